@@ -1,0 +1,1 @@
+"""Throughput and quality, measured beside peers."""

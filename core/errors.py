@@ -1,0 +1,16 @@
+"""The error that stands for a user's mistake, and checks that raise it."""
+
+import math
+
+
+class UsageError(ValueError):
+    """A mistake in the input or the settings. The message names it and gives the remedy."""
+
+
+def check_range(settings: object, low: float, high: float, *names: str) -> None:
+    """Refuse any of the named fields that lies outside [low, high]. None means "automatic"."""
+    for name in names:
+        value = getattr(settings, name)
+        if value is not None and not (low <= value <= high and math.isfinite(value)):
+            allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+            raise UsageError(f"{name} must be {allowed}, not {value}")

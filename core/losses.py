@@ -1,0 +1,56 @@
+"""SimTrans's losses. Each takes some rows of a batch and returns their sum, so that ranks add up."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
+
+from weakshot.core.simnet import Discriminator, Factors, SimNetHead
+from weakshot.core.tiles import sum_over_rows
+
+
+def weighted_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Eq. 2: Σ_m -w_m log f(x_m)_y, for logits [m, C]."""
+    return (weights * cross_entropy(logits, labels, reduction="none")).sum()
+
+
+def graph_regulariser(similarity: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Eq. 3: Σ_ij s_ij |h_i - h_j|², for s [m, M], rows [m, D] and columns [M, D]."""
+    # Distances ignore a shift. Removing the mean keeps the Gram form from cancelling badly.
+    centre = columns.detach().mean(0)
+    rows, columns = rows - centre, columns - centre
+    lengths = rows.square().sum(1, keepdim=True) + columns.square().sum(1)
+    return (similarity * (lengths - 2 * rows @ columns.T)).sum()
+
+
+def relation_loss(head: SimNetHead, factors: Factors, labels: Tensor, own: slice) -> Tensor:
+    """Appendix Eq. 4, second term: the cross-entropy of "same class" for `own` rows × M columns."""
+
+    def tile(a: Tensor, row_labels: Tensor) -> Tensor:
+        logits = head.logits(a, factors.b)
+        same = (row_labels[:, None] == labels).to(logits.dtype)
+        return binary_cross_entropy_with_logits(logits, same, reduction="sum")
+
+    return sum_over_rows(tile, len(labels), factors.a[own], labels[own])
+
+
+def domain_loss(
+    discriminator: Discriminator, factors: Factors, pairs: Tensor, *, is_base: bool
+) -> Tensor:
+    """Appendix Eq. 3 for one domain, over pairs [P] numbered i × M + j.
+
+    This is the ordinary cross-entropy, since the equation as printed is unbounded below.
+    """
+    a, b = factors
+
+    def tile(numbers: Tensor) -> Tensor:
+        i, j = torch.div(numbers, len(b), rounding_mode="floor"), numbers % len(b)
+        logits = discriminator((a.index_select(0, i) + b.index_select(0, j)).relu())
+        return softplus(-logits if is_base else logits).sum()
+
+    return sum_over_rows(tile, a.shape[1], pairs)
+
+
+def class_balance(labels: Tensor, classes: int) -> Tensor:
+    """Weights [N] with mean 1 that give every class the same total (section 5.7)."""
+    counts = torch.bincount(labels, minlength=classes)
+    return len(labels) / (counts.count_nonzero() * counts[labels])

@@ -1,0 +1,42 @@
+"""A linear layer whose float32 CPU products go to oneDNN.
+
+PyTorch sends them to MKL, which runs at less than half of oneDNN's speed on AMD processors.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weightᵀ: [M, D], [H, D] -> [M, H]."""
+    suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32 and x.numel() > 0
+    if _ONEDNN and suits and not torch.is_autocast_enabled("cpu"):
+        return _Linear.apply(x, weight)
+    return nn.functional.linear(x, weight)
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    # oneDNN takes a weight that is dense in either order.
+    dense = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, dense, None, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight = ctx.needs_input_grad
+        return (
+            _product(grad, weight.T) if for_x else None,
+            _product(grad.T, x.T) if for_weight else None,
+        )

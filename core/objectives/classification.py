@@ -1,0 +1,61 @@
+"""The main classifier's objective: SimTrans's Eq. 4, which is `plain` with both parts off."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.losses import graph_regulariser, weighted_cross_entropy
+from weakshot.core.objectives.base import Batch, Objective, Phase
+from weakshot.core.peers import Peers
+from weakshot.core.settings import OptimizerSettings
+from weakshot.core.simnet import SimNetHead
+
+
+class Classification(Objective):
+    """Reads the stream `train`, with the extra `weights`.
+
+    With a `simnet`, Eq. 3 is added as a mean over pairs. A SimNet that has a backbone sees the
+    augmented views; one without reads the extra `simnet_features`.
+    """
+
+    def __init__(
+        self,
+        classifier: Network[ClassifierHead],
+        settings: OptimizerSettings,
+        simnet: Network[SimNetHead] | None = None,
+        alpha: float = 0,
+    ) -> None:
+        super().__init__()
+        self.classifier, self.simnet = classifier, simnet
+        self.settings, self.alpha = settings, alpha
+
+    def optimizers(self) -> dict[str, OptimizerSettings]:
+        return {"classifier": self.settings}
+
+    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+        batch = batches["train"]
+        size = len(batch.labels)
+        own = peers.share(size)
+        features = self.classifier.features(batch.inputs)
+        logits = self.classifier.head(features)
+        fit = weighted_cross_entropy(logits, batch.labels[own], batch.extras["weights"][own]) / size
+        if self.simnet is None:
+            yield Phase("classifier", fit, {"classification": fit})
+            return
+        similarity = _similarity(self.simnet, batch, peers)
+        graph = graph_regulariser(similarity, features, peers.gather(features, size)) / size**2
+        yield Phase("classifier", fit + self.alpha * graph, {"classification": fit, "graph": graph})
+
+
+@torch.no_grad()
+def _similarity(simnet: Network[SimNetHead], batch: Batch, peers: Peers) -> Tensor:
+    """This rank's rows of S̃, [m, M]."""
+    size = len(batch.labels)
+    if simnet.backbone is None:
+        features = batch.extras["simnet_features"]
+    else:
+        features = peers.gather(simnet.features(batch.inputs), size)
+    a, b = simnet.head.factors(features)[0]
+    return simnet.head.logits(a[peers.share(size)], b).sigmoid_()

@@ -1,0 +1,116 @@
+"""The pairwise kernels for CUDA, in Triton.
+
+Both are outer-product loops: each step loads one vector per side and updates a tile held in
+registers. A reduction too narrow to fill the GPU is split, and the parts are added in a fixed
+order, so results are repeatable.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+TILE = 64
+WARPS = 4
+_PROGRAMS = 1024  # Enough blocks to give each of an H100's 132 SMs several.
+_LEAST_DEPTH = 64
+
+
+@triton.jit
+def max_kernel(
+    a_t: tl.tensor,
+    b_t: tl.tensor,
+    w: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    columns: int,
+    depth: int,
+    span: int,
+    TILE: tl.constexpr,
+) -> None:
+    """out[part] += Σ_h w[h] max(a_t[h, :, None], -b_t[h, None, :]), over the part's span of h."""
+    across = tl.cdiv(columns, TILE)
+    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
+    j = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
+    part = tl.program_id(1).to(tl.int64)
+    first = part * span
+    a_t += first * rows
+    b_t += first * columns
+    w += first
+    out += (part * rows + i) * columns + j
+    # Loading the zeros gives each thread an 8 × 4 patch; from tl.zeros it gets 32 × 1, and then
+    # needs a load for every term.
+    total = tl.load(out)
+    for _ in tl.range(tl.minimum(span, depth - tl.program_id(1) * span), loop_unroll_factor=4):
+        total += tl.load(w) * tl.maximum(tl.load(a_t + i), -tl.load(b_t + j))
+        a_t += rows
+        b_t += columns
+        w += 1
+    tl.store(out, total)
+
+
+@triton.jit
+def mask_kernel(
+    own: tl.tensor,
+    other: tl.tensor,
+    g_t: tl.tensor,
+    out: tl.tensor,
+    rows: int,
+    width: int,
+    depth: int,
+    span: int,
+    TILE: tl.constexpr,
+) -> None:
+    """out[part] += Σ_j g_t[j, :, None] [own > -other[j, None, :]], over the part's span of j."""
+    across = tl.cdiv(width, TILE)
+    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
+    h = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
+    part = tl.program_id(1).to(tl.int64)
+    g_t += part * span * rows
+    other += part * span * width
+    tile = tl.load(own + i.to(tl.int64) * width + h)
+    out += (part * rows + i) * width + h
+    total = tl.load(out)
+    for _ in tl.range(tl.minimum(span, depth - tl.program_id(1) * span), loop_unroll_factor=4):
+        total = tl.where(tile > -tl.load(other + h), total + tl.load(g_t + i), total)
+        g_t += rows
+        other += width
+    tl.store(out, total)
+
+
+def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
+    """Σ_h w_h max(a_ih, -b_jh): [M, H], [N, H], [H] -> [M, N]."""
+    a_t, b_t = _padded(a.T), _padded(b.T)
+    sums = _launch(max_kernel, (a_t, b_t, w.contiguous()), a_t.shape[1], b_t.shape[1], len(w))
+    return sums[: len(a), : len(b)].contiguous()
+
+
+def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+    """P and Q: [M, H], [N, H], [M, N] -> [M, H], [N, H]."""
+    return _one_side(a, b, g.T), _one_side(b, a, g)
+
+
+def _one_side(own: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
+    tiles = _padded(own, rows=True)
+    sums = _launch(mask_kernel, (tiles, _padded(other), _padded(g_t)), *tiles.shape, len(other))
+    return sums[: len(own), : own.shape[1]].contiguous()
+
+
+def _padded(matrix: Tensor, *, rows: bool = False) -> Tensor:
+    """Contiguous, with whole tiles of columns, so that the kernels' loads need no mask."""
+    below, right = -matrix.shape[0] % TILE if rows else 0, -matrix.shape[1] % TILE
+    if below or right:
+        matrix = torch.nn.functional.pad(matrix, (0, right, 0, below))
+    return matrix.contiguous()
+
+
+def _launch(
+    kernel: triton.JITFunction, inputs: tuple[Tensor, ...], rows: int, columns: int, depth: int
+) -> Tensor:
+    tiles = (rows // TILE) * (columns // TILE)
+    span = max(_LEAST_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
+    parts = triton.cdiv(depth, span)
+    out = inputs[0].new_zeros(parts, rows, columns)
+    with torch.cuda.device_of(out):
+        kernel[tiles, parts](*inputs, out, rows, columns, depth, span, TILE=TILE, num_warps=WARPS)
+    return out[0] if parts == 1 else out.sum(0)

@@ -1,0 +1,113 @@
+"""An explicit SIMD vector type for Numba.
+
+Numba's auto-vectoriser does not keep a tile of accumulators in registers. These intrinsics emit
+LLVM vectors, which LLVM splits into as many registers as the host needs. Nothing checks bounds.
+"""
+
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+
+def _register_lanes() -> int:
+    features = config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten()
+    return 16 if "+avx512f" in features else 8 if "+avx" in features else 4
+
+
+LANES = _register_lanes()
+"""The float32 values that one of the host's vector registers holds."""
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Vector({dtype}, {width})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.width))
+
+
+def _address(context: Any, builder: Any, array_type: Any, args: Any, vector: Vector) -> Any:
+    data = context.make_array(array_type)(context, builder, args[0]).data
+    pointer = context.get_value_type(vector).as_pointer()
+    return builder.bitcast(builder.gep(data, [args[1]]), pointer)
+
+
+def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, width), ir.Undefined)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), width), None)
+    return builder.shuffle_vector(first, empty, lane_zero)
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, array: Any, start: Any, width: Any) -> Any:
+    """array.flat[start : start + width], for a contiguous array and a constant width."""
+    vector = Vector(array.dtype, width.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, args, vector), align=4)
+
+    return vector(array, types.intp, width), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
+    """array.flat[start : start + width] = vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _address(context, builder, array, args, vector), align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, vector), emit
+
+
+@intrinsic
+def add(typing: Any, left: Any, right: Any) -> Any:
+    """left + right."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(*args)
+
+    return left(left, right), emit
+
+
+@intrinsic
+def add_scaled_max(typing: Any, total: Any, scale: Any, scalar: Any, vector: Any) -> Any:
+    """total + scale × max(scalar, vector): one max and one multiply-add."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        factor, left = (_splat(builder, value, total.width) for value in args[1:3])
+        larger = builder.select(builder.fcmp_ordered(">", left, args[3]), left, args[3])
+        name = f"llvm.fmuladd.v{total.width}f{total.dtype.bitwidth}"
+        kind = ir.FunctionType(larger.type, [larger.type] * 3)
+        fma = cgutils.get_or_insert_function(builder.module, kind, name)
+        return builder.call(fma, [factor, larger, args[0]])
+
+    return total(total, total.dtype, total.dtype, vector), emit
+
+
+@intrinsic
+def add_where_greater(typing: Any, p: Any, q: Any, scalar: Any, left: Any, right: Any) -> Any:
+    """Add the scalar to both p and q in the lanes where left > right."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        mask = builder.fcmp_ordered(">", args[3], args[4])
+        term = _splat(builder, args[2], p.width)
+        if LANES == 16:  # AVX-512 has masked adds; elsewhere one AND serves both sums.
+            sums = [builder.select(mask, builder.fadd(total, term), total) for total in args[:2]]
+        else:
+            term = builder.select(mask, term, ir.Constant(term.type, None))
+            sums = [builder.fadd(total, term) for total in args[:2]]
+        return context.make_tuple(builder, signature.return_type, sums)
+
+    return types.UniTuple(p, 2)(p, q, p.dtype, left, right), emit

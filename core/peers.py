@@ -1,0 +1,45 @@
+"""One process's view of those that share its batches."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A rank among `count` processes. The default, a lone process, never communicates."""
+
+    rank: int = 0
+    count: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def share(self, total: int) -> slice:
+        """This rank's run of `total` items. Lengths differ by at most one."""
+        return slice(total * self.rank // self.count, total * (self.rank + 1) // self.count)
+
+    def sum(self, value: Tensor) -> Tensor:
+        """The sum over ranks, on every rank. Differentiable."""
+        return value if self.count == 1 else _Sum.apply(value)
+
+    def gather(self, rows: Tensor, total: int) -> Tensor:
+        """Every rank's share of `total` rows, in order: [m, D] -> [total, D]. Differentiable."""
+        if self.count == 1:
+            return rows
+        own = self.share(total)
+        # A sum of zero-padded shares, unlike all_gather, takes shares of unequal length.
+        return self.sum(torch.nn.functional.pad(rows, (0, 0, own.start, total - own.stop)))
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        total = value.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Sum.apply(grad)

@@ -1,0 +1,72 @@
+"""Settings of the networks and their objectives. docs/settings.md explains each one."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import Literal
+
+from weakshot.core.errors import UsageError, check_range
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    pretrained: bool = True
+    batch_statistics: bool = False
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    lr: float = 1e-3
+    backbone_lr: float = 3e-4
+    weight_decay: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_range(self, 0, inf, "lr", "backbone_lr", "weight_decay")
+
+
+@dataclass(frozen=True)
+class TrainSettings(OptimizerSettings):
+    batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 1, inf, "batch_size")
+
+
+@dataclass(frozen=True)
+class SimNetSettings(OptimizerSettings):
+    backbone_lr: float = 1e-4
+    hidden: int = 1024
+    batch_size: int = 100
+    classes_per_batch: int = 10
+    head_steps: int = 1000
+    epochs: int = 2
+    warmup: Literal["web", "base", "none"] = "base"
+    warmup_epochs: int = 3
+    adversarial: bool = True
+    beta: float = 0.1
+    adversarial_pairs: int | Literal["all"] = 256
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 0, inf, "head_steps", "epochs", "beta")
+        check_range(self, 1, inf, "hidden", "warmup_epochs")
+        check_range(self, 2, inf, "classes_per_batch")
+        if self.adversarial_pairs != "all":
+            check_range(self, 1, inf, "adversarial_pairs")
+        if self.batch_size < 2 * self.classes_per_batch:
+            raise UsageError(
+                f"batch_size ({self.batch_size}) must be at least twice classes_per_batch "
+                f"({self.classes_per_batch}), or a batch holds no similar pairs"
+            )
+
+
+@dataclass(frozen=True)
+class SimTransSettings:
+    weights: bool = True
+    graph: bool = True
+    alpha: float = 0.1
+    graph_features: Literal["stored", "live"] = "stored"
+
+    def __post_init__(self) -> None:
+        check_range(self, 0, inf, "alpha")

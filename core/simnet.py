@@ -1,0 +1,104 @@
+"""SimNet's head and its discriminator (Chen et al. 2021, section 4.1), without the concatenation.
+
+The head is concat(x_i, x_j) -> FC -> BatchNorm -> ReLU -> FC. The first FC splits into A_i + B_j.
+Over all pairs of a batch its mean is mean(A) + mean(B) and its variance var(A) + var(B), so
+BatchNorm folds into the two factors, and the relation feature of a pair is relu(a_i + b_j).
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from weakshot.core.classifier import UnitFeatures
+from weakshot.core.matmul import linear
+from weakshot.core.pairwise.op import pair_logits
+
+
+class Factors(NamedTuple):
+    """a and b, each [M, H]: image i as the first of a pair, and image j as the second."""
+
+    a: Tensor
+    b: Tensor
+
+    def detach(self) -> "Factors":
+        return Factors(self.a.detach(), self.b.detach())
+
+
+class SimNetHead(nn.Module):
+    def __init__(self, centre: Tensor, hidden: int) -> None:
+        super().__init__()
+        self.unit = UnitFeatures(centre)
+        # The first FC has no bias, which BatchNorm would cancel.
+        self.first = nn.Linear(len(centre), hidden, bias=False)
+        self.second = nn.Linear(len(centre), hidden, bias=False)
+        self.norm = nn.BatchNorm1d(hidden)  # Holds the parameters and statistics; never called.
+        self.out = nn.Linear(hidden, 1)
+
+    def factors(self, *domains: Tensor) -> list[Factors]:
+        """Features [M, D] of each domain -> its factors.
+
+        In training, the pairs within each domain are normalised together. Normalised apart, base
+        and novel pairs would show the discriminator no gap.
+        """
+        raw = [
+            Factors(linear(x, self.first.weight), linear(x, self.second.weight))
+            for x in map(self.unit, domains)
+        ]
+        mean, variance = self._statistics(raw)
+        scale = self.norm.weight * torch.rsqrt(variance + self.norm.eps)
+        shift = self.norm.bias - mean * scale
+        return [Factors(torch.addcmul(shift, a, scale), b * scale) for a, b in raw]
+
+    def logits(self, a: Tensor, b: Tensor) -> Tensor:
+        """[M, H], [N, H] -> [M, N]. The similarity is their sigmoid."""
+        return pair_logits(a, b, self.out.weight[0]) + self.out.bias
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[M, D] -> the logits of all pairs, [M, M]."""
+        return self.logits(*self.factors(features)[0])
+
+    def _statistics(self, domains: list[Factors]) -> tuple[Tensor, Tensor]:
+        running_mean, running_var = self.norm.running_mean, self.norm.running_var
+        assert running_mean is not None
+        assert running_var is not None
+        if not self.training:
+            return running_mean, running_var
+        pairs = sum(len(a) * len(b) for a, b in domains)
+        groups = []
+        for a, b in domains:
+            (mean_a, var_a), (mean_b, var_b) = _moments(a), _moments(b)
+            groups.append((len(a) * len(b) / pairs, mean_a + mean_b, var_a + var_b))
+        mean = torch.stack([share * m for share, m, _ in groups]).sum(0)
+        variance = torch.stack([share * (v + (m - mean) ** 2) for share, m, v in groups]).sum(0)
+        with torch.no_grad():
+            running_mean.lerp_(mean, 0.1)
+            running_var.lerp_(variance * pairs / max(1, pairs - 1), 0.1)
+        return mean, variance
+
+    @classmethod
+    def restore(cls, state: dict[str, Tensor]) -> "SimNetHead":
+        head = cls(state["unit.centre"], len(state["first.weight"]))
+        head.load_state_dict(state)
+        return head.eval()
+
+
+def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    # torch.var_mean over the first dimension is not vectorised on CPUs, and is far slower.
+    mean = values.mean(0)
+    return mean, (values - mean).square().mean(0)
+
+
+class Discriminator(nn.Module):
+    """Says whether a relation feature comes from base classes (Appendix Eq. 2)."""
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(hidden, hidden)
+        self.norm = nn.LayerNorm(hidden)
+        self.out = nn.Linear(hidden, 1)
+
+    def forward(self, relations: Tensor) -> Tensor:
+        """[P, H] -> logits [P]."""
+        hidden = linear(relations, self.hidden.weight) + self.hidden.bias
+        return self.out(self.norm(hidden).relu())[:, 0]

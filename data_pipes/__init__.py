@@ -1,0 +1,1 @@
+"""Bytes to batches: sources, packing, manifests, samplers, decoders and the feature store."""

@@ -1,0 +1,138 @@
+"""The feature store: half-precision rows grouped by class, so that a class is one read."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.files import read_json, replacing, write_json
+from weakshot.data_pipes.samples import IDENTITY, Samples
+
+FEATURES_VERSION = 1
+CHUNK_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    """Rows of a .npy file. It travels to a worker as a path."""
+
+    path: Path
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.asarray(self._mapped[rows])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FeatureFile, (self.path,)
+
+    @cached_property
+    def _mapped(self) -> np.memmap:
+        return np.load(self.path, mmap_mode="r")
+
+    def read(self, rows: range) -> np.ndarray:
+        """Consecutive rows in float32. They are read, not mapped, so they leave memory after use."""
+        width, start = self._mapped.shape[1], self._mapped.offset
+        offset = start + rows.start * width * 2
+        values = np.fromfile(self.path, np.float16, len(rows) * width, offset=offset)
+        return values.reshape(len(rows), width).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class FeatureStore(Samples):
+    """Samples sorted by class. Within a class they keep the order in which they were written."""
+
+    file: FeatureFile
+    counts: list[int]
+    mean: np.ndarray
+    fingerprint: str
+
+    def class_rows(self) -> list[range]:
+        """The rows of each of `classes`."""
+        stops = np.cumsum(self.counts).tolist()
+        return [range(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
+
+    def chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        for start in range(0, len(self), size):
+            rows = range(start, min(start + size, len(self)))
+            yield slice(rows.start, rows.stop), self.file.read(rows)
+
+
+def write_features(
+    folder: Path, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
+) -> None:
+    """Regroup `chunks`, which hold the samples' features in their order, by class."""
+    labels = samples.labels(samples.classes)
+    order = np.argsort(labels, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    total, done = np.zeros(width), 0
+    with replacing(folder / "features.npy") as scratch, scratch.open("wb") as file:
+        header = {"descr": "<f2", "fortran_order": False, "shape": (len(samples), width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        start = file.tell()
+        for chunk in chunks:
+            half = _half(chunk, samples, done)
+            total += half.sum(0, dtype=np.float64)
+            # A chunk's rows of one class are neighbours in the store, so each class is one write.
+            targets = places[done : done + len(half)]
+            by_place = np.argsort(targets)
+            for run in np.split(by_place, np.flatnonzero(np.diff(targets[by_place]) != 1) + 1):
+                file.seek(start + int(targets[run[0]]) * width * 2)
+                file.write(half[run].data)
+            done += len(half)
+        assert done == len(samples)
+    with replacing(folder / "index.parquet") as scratch:
+        pq.write_table(samples.table.select(IDENTITY).take(order), scratch)
+    about = {"counts": np.bincount(labels).tolist(), "mean": (total / done).tolist()}
+    write_json(folder / "features.json", FEATURES_VERSION, about | {"fingerprint": fingerprint})
+
+
+def open_features(folder: Path) -> FeatureStore:
+    about = read_json(folder / "features.json", FEATURES_VERSION)
+    return FeatureStore(
+        pq.ParquetFile(folder / "index.parquet").read(),
+        FeatureFile(folder / "features.npy"),
+        about["counts"],
+        np.array(about["mean"], np.float32),
+        about["fingerprint"],
+    )
+
+
+def pooled_mean(stores: Sequence[FeatureStore]) -> np.ndarray:
+    means, sizes = [store.mean for store in stores], [len(store) for store in stores]
+    return np.average(means, axis=0, weights=sizes).astype(np.float32)
+
+
+class JoinedFeatures:
+    """Several stores as one column, each in the order of the samples that it is paired with."""
+
+    def __init__(self, parts: Sequence[tuple[FeatureStore, Samples]]) -> None:
+        self._files = [store.file for store, _ in parts]
+        self._rows = np.concatenate([store.rows_of(samples) for store, samples in parts])
+        self._stops = np.cumsum([len(samples) for _, samples in parts])
+        self._width = len(parts[0][0].mean)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(self._stops, rows, "right")
+        values = np.empty((len(rows), self._width), np.float16)
+        for index, file in enumerate(self._files):
+            own = owners == index
+            values[own] = file[self._rows[rows[own]]]
+        return values
+
+
+def _half(chunk: np.ndarray, samples: Samples, first: int) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        half = chunk.astype(np.float16, copy=False)
+    bad = np.flatnonzero(~np.isfinite(half).all(1))
+    if len(bad):
+        source = samples.table["source"][first + int(bad[0])].as_py()
+        raise UsageError(
+            f"The features of {source} are NaN, infinite or beyond half precision (65,504). "
+            "Fix or rescale them; if the backbone was fine-tuned, lower its learning rate."
+        )
+    return half

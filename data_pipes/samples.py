@@ -1,0 +1,49 @@
+"""What images and their features have in common: an id, a source and a label for each sample."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+IDENTITY = ["id", "source", "label"]
+
+
+def sample_id(*parts: str | bytes) -> int:
+    """63 bits that depend on the sample alone, so additions to its source leave them unchanged."""
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8))
+        digest.update(data)
+    return int.from_bytes(digest.digest()[:8]) >> 1
+
+
+@dataclass(frozen=True)
+class Samples:
+    table: pa.Table
+    """Holds at least the IDENTITY columns."""
+
+    def __len__(self) -> int:
+        return self.table.num_rows
+
+    def column(self, name: str) -> np.ndarray:
+        return self.table[name].to_numpy()
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted(pc.unique(self.table["label"]).to_pylist())
+
+    def labels(self, classes: Sequence[str]) -> np.ndarray:
+        """Each sample's index in `classes`, or -1."""
+        known = pa.array(classes, self.table["label"].type)
+        return pc.index_in(self.table["label"], known).fill_null(-1).to_numpy().astype(np.int64)
+
+    def rows_of(self, other: "Samples") -> np.ndarray:
+        """Where each of `other`'s samples lies here, joined on id."""
+        rows = pc.index_in(other.table["id"], self.table["id"].combine_chunks())
+        assert rows.null_count == 0
+        return rows.to_numpy().astype(np.int64)

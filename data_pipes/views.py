@@ -1,0 +1,49 @@
+"""The crop, rotation and flip of each image, drawn on the host so that any decoder repeats them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from weakshot.data_pipes.settings import AugmentSettings
+
+_MOST_STRETCH = 4 / 3
+
+
+@dataclass(frozen=True)
+class Views:
+    """Crop to `boxes`, resize to a square, then rotate about the centre and mirror."""
+
+    boxes: np.ndarray
+    """[B, 4] in whole pixels: top, left, height, width."""
+    angles: np.ndarray
+    """[B] in radians."""
+    flips: np.ndarray
+
+    def __getitem__(self, rows: slice) -> "Views":
+        return Views(self.boxes[rows], self.angles[rows], self.flips[rows])
+
+    def matrices(self) -> np.ndarray:
+        """[B, 2, 2]: from an output (x, y) to the one it shows, both measured from the centre."""
+        cos, sin, mirror = np.cos(self.angles), np.sin(self.angles), np.where(self.flips, -1, 1)
+        entries = np.stack([cos * mirror, -sin, sin * mirror, cos], axis=1)
+        return entries.reshape(-1, 2, 2).astype(np.float32)
+
+
+def centre_views(sizes: np.ndarray, crop: float) -> Views:
+    """The central square, `crop` of the short side, of images sized [B, 2] (height, width)."""
+    side = np.maximum(1, np.rint(sizes.min(1, keepdims=True) * crop)).astype(np.int64)
+    boxes = np.concatenate([(sizes - side) // 2, side, side], axis=1)
+    return Views(boxes, np.zeros(len(sizes)), np.zeros(len(sizes), bool))
+
+
+def random_views(sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Generator) -> Views:
+    """SimTrans's augmentation. A crop that would overhang shrinks to fit and keeps its shape."""
+    scale, stretch, top, left, turn, coin = rng.random((len(sizes), 6)).T
+    area = sizes.prod(1, dtype=np.float64) * (settings.min_scale + scale * (1 - settings.min_scale))
+    aspect = _MOST_STRETCH ** (2 * stretch - 1)
+    wanted = np.sqrt(np.stack([area / aspect, area * aspect], axis=1))
+    wanted *= np.minimum(1, (sizes / wanted).min(1, keepdims=True))
+    shape = np.clip(np.rint(wanted), 1, sizes).astype(np.int64)
+    corner = (np.stack([top, left], axis=1) * (sizes - shape + 1)).astype(np.int64)
+    angles = np.deg2rad(settings.rotation) * (2 * turn - 1)
+    return Views(np.concatenate([corner, shape], axis=1), angles, (coin < 0.5) & settings.flip)

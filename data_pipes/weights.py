@@ -1,0 +1,72 @@
+"""A network on disk: model.safetensors, and model.json to say what it holds."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from weakshot.core.backbones import Backbone, BackboneSpec
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.files import read_json, replacing, write_json
+
+MODEL_VERSION = 1
+DESCRIPTION = "model.json"
+WEIGHTS = "model.safetensors"
+
+
+def save_tensors(
+    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    # Copied, because ZeRO keeps parameters as views of one buffer, which safetensors refuses.
+    dense = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    with replacing(path) as scratch:
+        scratch.touch()
+        mode = scratch.stat().st_mode  # safetensors ignores the umask, and hides files from others.
+        save_file(dense, scratch, metadata)
+        scratch.chmod(mode)
+
+
+def load_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, named without it."""
+    try:
+        with safe_open(path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{path} is missing or damaged ({error}). Restore or remake it.") from error
+
+
+def save_network(
+    folder: Path, state: Mapping[str, Tensor], spec: BackboneSpec | None, **about: Any
+) -> None:
+    """Store a state dict whose keys start with `backbone.` or `head.`."""
+    save_tensors(folder / WEIGHTS, state)
+    backbone = None if spec is None else asdict(spec)
+    write_json(folder / DESCRIPTION, MODEL_VERSION, {"backbone": backbone, **about})
+
+
+def describe(folder: Path) -> dict[str, Any]:
+    return read_json(folder / DESCRIPTION, MODEL_VERSION)
+
+
+def load_spec(folder: Path) -> BackboneSpec:
+    return BackboneSpec(**describe(folder)["backbone"])
+
+
+def load_backbone(folder: Path) -> Backbone:
+    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random stream.
+        backbone = Backbone(load_spec(folder))
+    backbone.load_state_dict(load_tensors(folder / WEIGHTS, "backbone."))
+    return backbone
+
+
+def load_head(folder: Path) -> dict[str, Tensor]:
+    return load_tensors(folder / WEIGHTS, "head.")

@@ -1,0 +1,1 @@
+"""Placement: the Ray cluster, DeepSpeed, the training loop, checkpoints and sharded maps."""

@@ -1,0 +1,142 @@
+"""Joining a Ray cluster, or starting a private one that lives as long as the command.
+
+Anyone who reaches a Ray port can run code, so the embedded cluster listens on loopback only, asks
+for a token that exists only in its processes' environment, and contacts nothing outside.
+"""
+
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.ahead import available_cores
+
+MOST_THREADS = 16
+"""A GPU worker's share of the cores is capped here, to leave some for other jobs."""
+_OBJECT_STORE_BYTES = 2 << 30  # Images and features go through files, not through Ray.
+_QUIET = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address through a public DNS server.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_AUTH_MODE": "token",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    # Prestarted workers lack the job's environment, so they would only cost start-up time.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    threads: int
+    """The cores of one worker."""
+    gpu: bool
+    """Whether each worker takes a GPU."""
+    scratch: Path | None
+    """A private folder that every process sees. Only the embedded cluster has one."""
+
+
+@contextmanager
+def connect(workers: int, address: str | None) -> Iterator[Cluster]:
+    """Use the cluster that this process has joined, or the one at `address`, or a private one."""
+    if ray.is_initialized():
+        yield _divide(workers, None)
+    elif address is None:
+        with _embedded(workers) as scratch:
+            yield _divide(workers, scratch)
+    else:
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+            raise UsageError(f"Could not join Ray at --address {address}: {error}") from error
+        try:
+            yield _divide(workers, None)
+        finally:
+            ray.shutdown()
+
+
+def _divide(workers: int, scratch: Path | None) -> Cluster:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    with_gpus = [node for node in nodes if node.get("GPU")]
+    kind = "GPU" if with_gpus else "CPU"
+    slots = int(sum(node.get(kind, 0) for node in nodes))
+    if workers > slots:
+        raise UsageError(f"--workers {workers} needs as many {kind}s, and there are {slots}.")
+    if with_gpus:
+        fair = int(min(node.get("CPU", 0) // node["GPU"] for node in with_gpus))
+        return Cluster(max(1, min(MOST_THREADS, fair)), True, scratch)
+    threads = max(1, slots // workers)
+    while sum(node.get("CPU", 0) // threads for node in nodes) < workers:
+        threads -= 1
+    return Cluster(threads, False, scratch)
+
+
+@contextmanager
+def _embedded(workers: int) -> Iterator[Path]:
+    # Not under TMPDIR, which may be too deep for the 107 bytes of a socket's path.
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")
+    with tempfile.TemporaryDirectory(prefix="ws", dir=parent, ignore_cleanup_errors=True) as name:
+        scratch, home = Path(name), str(Path.home())
+        # Only this file, in the daemons' home, stops Ray from probing cloud metadata addresses.
+        (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+        private_home = {"HOME": name, "PYTHONUSERBASE": site.getuserbase()}
+        with _ray_environment(_QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+            try:
+                with _environment(private_home):
+                    ray.init(
+                        "local",
+                        num_cpus=max(workers, available_cores()),
+                        object_store_memory=_OBJECT_STORE_BYTES,
+                        include_dashboard=False,
+                        logging_level=logging.ERROR,
+                        log_to_driver=False,
+                        runtime_env={"env_vars": {"HOME": home}},
+                        _temp_dir=name,
+                    )
+                yield scratch
+            finally:
+                ray.shutdown(wait_for_processes=True)
+
+
+@contextmanager
+def _ray_environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Ray reads these once, perhaps before we were imported, so make it read them again."""
+
+    def reread(routable: bool) -> None:
+        ray_constants.ENABLE_RAY_CLUSTER = routable
+        Config.initialize("")
+        AuthenticationTokenLoader.instance().reset_cache()
+
+    before = ray_constants.ENABLE_RAY_CLUSTER
+    try:
+        with _environment(values):
+            reread(False)
+            yield
+    finally:
+        reread(before)
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

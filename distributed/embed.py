@@ -1,0 +1,49 @@
+"""Embedding one shard: the unit of work that is spread over the workers."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from weakshot.core.backbones import Backbone
+from weakshot.core.peers import Peers
+from weakshot.data_pipes.files import replacing
+from weakshot.data_pipes.loader import CentreCrops
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.weights import load_backbone
+from weakshot.distributed.place import Event, Place, prepare, to_channels_last
+from weakshot.distributed.settings import EngineSettings
+
+INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
+
+
+@dataclass(frozen=True)
+class Embedder:
+    backbone: Path
+    """A finished artifact, whose weights never change."""
+    engine: EngineSettings
+
+    def __call__(self, item: tuple[Manifest, Path], place: Place) -> None:
+        """Write the half-precision features of the shard's images, in its order."""
+        shard, target = item
+        device = place.peers.device
+        backbone = _loaded(self, device)
+        decoder = place.decoder(self.engine, backbone.spec.image_size)
+        crops = CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[device.type])
+        features = []
+        with torch.inference_mode():
+            for images in crops.batches(shard):
+                features.append(backbone(images).half())
+                place.report(Event(len(images)))
+        with replacing(target) as scratch, scratch.open("wb") as file:
+            np.save(file, torch.cat(features).cpu().numpy())
+
+
+@lru_cache(maxsize=1)
+def _loaded(embedder: Embedder, device: torch.device) -> Backbone:
+    backbone = load_backbone(embedder.backbone)
+    prepare(backbone, Peers(device=device), embedder.engine)
+    to_channels_last(backbone)
+    return backbone

@@ -1,0 +1,45 @@
+"""The actor through which the driver hands out work and hears back.
+
+It holds only bytes, so that its process never imports torch.
+"""
+
+import asyncio
+from contextlib import suppress
+
+
+class Mailbox:
+    def __init__(self) -> None:
+        self._changed = asyncio.Condition()
+        self._number, self._work = 0, b""
+        self._claimed = 0
+        self._letters: list[bytes] = []
+
+    async def post(self, work: bytes) -> None:
+        """Give the training group its next piece of work. Empty bytes end the group."""
+        async with self._changed:
+            self._number, self._work, self._claimed = self._number + 1, work, 0
+            self._changed.notify_all()
+
+    async def work_after(self, number: int) -> tuple[int, bytes]:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._number > number)
+            return self._number, self._work
+
+    async def claim(self) -> int:
+        """The next item of the current work that no worker has taken."""
+        self._claimed += 1
+        return self._claimed - 1
+
+    async def send(self, letter: bytes) -> None:
+        async with self._changed:
+            self._letters.append(letter)
+            self._changed.notify_all()
+
+    async def collect(self, seconds: float) -> list[bytes]:
+        """The letters since the last call, waiting up to `seconds` for the first."""
+        async with self._changed:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._changed.wait_for(lambda: bool(self._letters))
+            letters, self._letters = self._letters, []
+            return letters

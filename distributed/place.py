@@ -1,0 +1,82 @@
+"""Where a piece of work runs, and how a network is set up to run there."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import torch
+from timm.layers import convert_sync_batchnorm
+from torch import nn
+
+from weakshot.core.backbones import Backbone
+from weakshot.core.peers import Peers
+from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
+from weakshot.distributed.settings import EngineSettings
+
+
+class Event(NamedTuple):
+    """Progress, sent from the work to whoever asked for it."""
+
+    images: int = 0
+    """Finished since the last event."""
+    scalars: Mapping[str, float] = {}
+    step: int = 0
+    earlier: bool = False
+    """Whether an interrupted attempt did this work."""
+
+
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener of work that nobody watches."""
+
+
+@dataclass(frozen=True)
+class Place:
+    peers: Peers = field(default_factory=Peers)
+    report: Listener = ignore
+    deepspeed: bool = False
+    """Whether this is a Ray Train worker, whose optimisers DeepSpeed runs."""
+
+    def decoder(self, settings: EngineSettings, image_size: int) -> DecoderSpec:
+        name = best_decoder() if settings.decoder == "auto" else settings.decoder
+        return DecoderSpec(name, image_size, self.peers.device, torch.get_num_threads())
+
+
+def local_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def local_gpus() -> int:
+    return torch.cuda.device_count()
+
+
+def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
+    """Move a module to the device, and set the precision and compilation of its backbones."""
+    on_gpu = peers.device.type == "cuda"
+    precision = best_precision(peers.device) if settings.precision == "auto" else settings.precision
+    for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
+        backbone.bfloat16 = precision == "bfloat16"
+        if backbone.batch_statistics and on_gpu and peers.count > 1:
+            backbone.net = convert_sync_batchnorm(backbone.net)
+        if settings.compile:
+            backbone.compile()
+    module.to(peers.device)
+    if on_gpu:
+        torch.backends.cudnn.benchmark = True
+
+
+def to_channels_last(module: nn.Module) -> None:
+    nn.utils.convert_conv2d_weight_memory_format(module, torch.channels_last)

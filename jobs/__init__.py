@@ -1,0 +1,1 @@
+"""What users ask for: the config, stages, commands and reports."""
