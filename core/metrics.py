@@ -30,7 +30,8 @@ def pair_metrics(counts: Tensor) -> dict[str, dict[str, float]]:
     metrics = {}
     for index, kind in ((1, "similar"), (0, "dissimilar")):
         hits, called, true = (
-            int(value) for value in (counts[index, index], counts[:, index].sum(), counts[index].sum())
+            int(value)
+            for value in (counts[index, index], counts[:, index].sum(), counts[index].sum())
         )
         metrics[kind] = {
             "precision": 100 * hits / max(1, called),

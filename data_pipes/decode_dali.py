@@ -46,7 +46,11 @@ class DaliDecoder:
 
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> torch.Tensor:
         boxes = views.boxes.astype(np.int32)
-        inputs = {"jpegs": list(images), "corners": boxes[:, :2].copy(), "shapes": boxes[:, 2:].copy()}
+        inputs = {
+            "jpegs": list(images),
+            "corners": boxes[:, :2].copy(),
+            "shapes": boxes[:, 2:].copy(),
+        }
         if self._warps:
             linear = views.matrices()
             shift = (1 - linear.sum(2, keepdims=True)) * np.float32(self._spec.image_size / 2)

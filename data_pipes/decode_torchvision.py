@@ -37,7 +37,9 @@ class TorchvisionDecoder:
         crop = image[None, :, top : top + height, left : left + width]
         size = (self._spec.image_size,) * 2
         if crop.is_cuda:  # Only the CPU resizes uint8.
-            resized = interpolate(crop.float(), size, mode="bilinear", antialias=True).round_().byte()
+            resized = (
+                interpolate(crop.float(), size, mode="bilinear", antialias=True).round_().byte()
+            )
         else:
             resized = interpolate(crop, size, mode="bilinear", antialias=True)
         return resized[0].permute(1, 2, 0)

@@ -95,7 +95,9 @@ class CentreCrops:
 
     def batches(self, manifest: Manifest) -> Iterable[Tensor]:
         reader, sizes = ShardReader(manifest, blocks=True), _sizes(manifest)
-        parts = np.split(np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size))
+        parts = np.split(
+            np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)
+        )
         return map_ahead(
             lambda rows: self.decode(reader.read(rows), sizes[rows]),
             parts,

@@ -81,7 +81,9 @@ def open_pack(folder: Path) -> Manifest:
         path = folder / item["name"]
         if not path.is_file() or path.stat().st_size != item["bytes"]:
             raise UsageError(f"{path} is missing or cut short. Copy {folder} again, or repack it.")
-    shards = tuple(Shard(folder / item["name"], item["digest"], item["count"]) for item in described)
+    shards = tuple(
+        Shard(folder / item["name"], item["digest"], item["count"]) for item in described
+    )
     return Manifest(_read(folder / "manifest.parquet"), shards)
 
 
@@ -93,7 +95,9 @@ def _read(path: Path) -> pa.Table:
     try:
         return pq.ParquetFile(path).read()
     except (OSError, pa.ArrowInvalid) as error:
-        raise UsageError(f"{path} is missing or damaged. Copy the pack again, or repack it.") from error
+        raise UsageError(
+            f"{path} is missing or damaged. Copy the pack again, or repack it."
+        ) from error
 
 
 def _with(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:

@@ -51,7 +51,9 @@ def list_folder(root: Path, *, labelled: bool = True) -> Listing:
         return Listing(root.parent, [Entry(root.name, "", "")], [])
     if not root.is_dir():
         problem = "is a file" if root.exists() else "does not exist"
-        wanted = "a folder with a subfolder of images per class" if labelled else "an image or a folder"
+        wanted = (
+            "a folder with a subfolder of images per class" if labelled else "an image or a folder"
+        )
         raise UsageError(f"{root} {problem}. Give {wanted}.")
     entries, skipped = [], []
     for source, stamp, problem in _walk(root, "", frozenset()):

@@ -41,7 +41,9 @@ def load_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
             return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
     except (OSError, SafetensorError) as error:
-        raise UsageError(f"{path} is missing or damaged ({error}). Restore or remake it.") from error
+        raise UsageError(
+            f"{path} is missing or damaged ({error}). Restore or remake it."
+        ) from error
 
 
 def save_network(

@@ -14,7 +14,9 @@ from weakshot.distributed.engine import Engine
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.utils.logger.setLevel(logging.ERROR)
 
-_BUCKET_VALUES = 1 << 23  # DeepSpeed's default buckets take 2 GB each, and leave nothing to overlap.
+_BUCKET_VALUES = (
+    1 << 23
+)  # DeepSpeed's default buckets take 2 GB each, and leave nothing to overlap.
 
 
 class DeepSpeedEngine(Engine):

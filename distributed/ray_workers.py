@@ -51,7 +51,9 @@ class RayWorkers(Workers):
         if self._group is not None:  # It holds the resources that tasks would wait for.
             # Each rank also signs off, so that none claims an item of the next map by mistake.
             letters = len(items) + self.count
-            return self._on_group(partial(_claim_items, work, items), letters, listener)[: len(items)]
+            return self._on_group(partial(_claim_items, work, items), letters, listener)[
+                : len(items)
+            ]
         cluster = self.cluster
         # max_calls=0 keeps a GPU worker's process, and its loaded backbone, between tasks.
         task = ray.remote(num_cpus=cluster.threads, num_gpus=+cluster.gpu, max_calls=0)(_as_task)
@@ -138,7 +140,9 @@ def _one_item(work: Callable[..., Any], index: int, item: Any, mailbox: Any, pee
     _send(mailbox, index, work(item, alone))
 
 
-def _claim_items(work: Callable[..., Any], items: Sequence[Any], mailbox: Any, peers: Peers) -> None:
+def _claim_items(
+    work: Callable[..., Any], items: Sequence[Any], mailbox: Any, peers: Peers
+) -> None:
     while (index := ray.get(mailbox.claim.remote())) < len(items):
         _one_item(work, index, items[index], mailbox, peers)
     _send(mailbox, len(items) + peers.rank, None)

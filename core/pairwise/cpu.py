@@ -144,7 +144,9 @@ def _mask_strip(
 def _copy_columns(source: np.ndarray, start: int, target: np.ndarray, to: int, width: int) -> None:
     for i in range(len(source)):
         if width == STRIP:
-            store(target, i * target.shape[1] + to, load(source, i * source.shape[1] + start, STRIP))
+            store(
+                target, i * target.shape[1] + to, load(source, i * source.shape[1] + start, STRIP)
+            )
         else:
             for h in range(width):
                 target[i, to + h] = source[i, start + h]

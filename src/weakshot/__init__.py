@@ -1,3 +1,11 @@
-"""Train image classifiers from noisy web images, and find the wrong ones."""
+"""Train image classifiers from noisy web images, and find the wrong ones.
+
+The names here and `weakshot.core.pair_logits` are public. Every other module is private.
+"""
+
+from weakshot import core
+from weakshot.core.errors import UsageError
+from weakshot.jobs.api import load, run, score
 
 __version__ = "0.1.0"
+__all__ = ["UsageError", "core", "load", "run", "score"]

@@ -1,0 +1,83 @@
+"""The public Python functions, which `weakshot` exports."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import torch
+
+    from weakshot.jobs.model import Classifier
+    from weakshot.jobs.run import Run
+
+StrPath = str | PathLike[str]
+
+
+def run(
+    *,
+    web: StrPath | Sequence[StrPath] | None = None,
+    out: StrPath | None = None,
+    base: StrPath | None = None,
+    clean: StrPath | None = None,
+    val: StrPath | None = None,
+    test: StrPath | None = None,
+    method: str | None = None,
+    backbone: StrPath | None = None,
+    image_size: int | None = None,
+    finetune: bool | None = None,
+    epochs: int | None = None,
+    generalized: bool | None = None,
+    store: StrPath | None = None,
+    workers: int | None = None,
+    address: str | None = None,
+    seed: int | None = None,
+    config: StrPath | None = None,
+    settings: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+) -> "Run":
+    """Do what `weakshot run` does, and return the run's directory and metrics.
+
+    `settings` stands for `--set`, with dotted or nested names. `web` and `out` are required,
+    here or in the `config` file. A mistake raises `weakshot.UsageError`.
+    """
+    flags = {k: v for k, v in locals().items() if k not in ("config", "settings", "quiet")}
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.run import carry_out, plan_run
+
+    display = Display(quiet=quiet)
+    resolved = load_config(None if config is None else Path(config), flags, settings)
+    return carry_out(plan_run(resolved, display), display)
+
+
+def score(
+    features: Any,
+    labels: Any,
+    *,
+    base_features: Any = None,
+    base_labels: Any = None,
+    method: str | None = None,
+    seed: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> "pa.Table":
+    """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
+
+    Returns the columns of scores.parquet, a row per input row and in the same order. `id` is the
+    row's number. The method is simtrans when base features are given, and plain otherwise.
+    """
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.score import score_arrays
+
+    arrays = {"web": (features, labels)}
+    if base_features is not None or base_labels is not None:
+        arrays["base"] = (base_features, base_labels)
+    return score_arrays(load_config(None, {"method": method, "seed": seed}, settings), arrays)
+
+
+def load(path: StrPath, *, device: "str | torch.device | None" = None) -> "Classifier":
+    """Open a run's model, on `device` or else on the GPU if there is one."""
+    from weakshot.jobs.model import Classifier
+
+    return Classifier(path, device=device)

@@ -1,0 +1,137 @@
+"""The commands. Each imports what it needs when it runs, so that help is quick."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from weakshot import __version__
+
+app = typer.Typer(
+    help="Train image classifiers from noisy web images, and find the wrong ones.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"weakshot {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    web: Annotated[
+        list[str] | None, _option("SRC", "Web images, a folder per class. Repeatable.")
+    ] = None,
+    out: Annotated[str | None, _option("RUN", "The folder for the results.")] = None,
+    base: Annotated[str | None, _option("SRC", "Clean images of other classes.")] = None,
+    clean: Annotated[str | None, _option("SRC", "Verified images of the web classes.")] = None,
+    val: Annotated[str | None, _option("SRC", "Clean images to compare settings on.")] = None,
+    test: Annotated[str | None, _option("SRC", "Clean images to report accuracy on.")] = None,
+    method: Annotated[
+        str | None, _option("NAME", "simtrans (the default with --base) or plain.")
+    ] = None,
+    backbone: Annotated[
+        str | None, _option("NAME_OR_PATH", "A timm model or a folder. Default: resnet50.a1_in1k.")
+    ] = None,
+    image_size: Annotated[int | None, _option("PX", "Default: the backbone's own.")] = None,
+    finetune: Annotated[bool | None, typer.Option(help="Train the backbones too.")] = None,
+    epochs: Annotated[int | None, _option("N", "The classifier's passes over the data.")] = None,
+    generalized: Annotated[bool | None, typer.Option(help="Classify the base classes too.")] = None,
+    store: Annotated[str | None, _option("DIR", "Stages to share. Default: RUN/store.")] = None,
+    workers: Annotated[int | None, _option("N", "Processes. Default: one per GPU, or one.")] = None,
+    address: Annotated[
+        str | None, _option("RAY", "A Ray cluster that sees the same files.")
+    ] = None,
+    seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
+    config: Annotated[Path | None, _option("FILE.yaml", "Settings, which flags override.")] = None,
+    settings: Annotated[
+        list[str] | None, _option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the inputs and stop.")] = False,
+) -> None:
+    """Score web images and train a classifier on them. Run it again to resume."""
+    from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
+    from weakshot.jobs.display import Display
+
+    flags = {name: value for name, value in context.params.items() if name in DEFAULTS}
+    resolved = load_config(config, flags | {"web": web}, parse_overrides(settings or []))
+    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.summary import summarise
+
+    display = Display()
+    plan = plan_run(resolved, display)
+    if not dry_run:
+        typer.echo(summarise(carry_out(plan, display)))
+
+
+@app.command()
+def pack(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder per class.")],
+    out: Annotated[str, _option("DIR", "A new folder for the shards.")],
+    short_side: Annotated[int, typer.Option(metavar="PX", help="The cap; 0 for none.")] = 256,
+    quality: Annotated[int, typer.Option(metavar="N", help="JPEG quality, 1 to 100.")] = 90,
+) -> None:
+    """Pack images into WebDataset shards with a Parquet manifest."""
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.pack import pack_source
+
+    typer.echo(pack_source(*_paths(source, out), short_side, quality, Display()))
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="RUN/model")],
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder, a pack or one image.")],
+    out: Annotated[str, _option("FILE.csv", "Gets source, label and probability.")],
+) -> None:
+    """Label images with a trained model."""
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.predict import predict
+
+    typer.echo(predict(*_paths(model, source, out), Display()))
+
+
+@app.command()
+def demo(out: Annotated[str, typer.Option(metavar="DIR")] = "runs/demo") -> None:
+    """Run the main job on handwritten digits with planted noise."""
+    from weakshot.jobs.demo import run_demo
+    from weakshot.jobs.display import Display
+
+    typer.echo(run_demo(*_paths(out), Display()))
+
+
+@app.command("settings")
+def list_settings() -> None:
+    """List every setting of --set and --config, with its default."""
+    import json
+
+    from weakshot.jobs.config import DEFAULTS
+
+    for name, value in DEFAULTS.items():
+        typer.echo(f"{name}: {json.dumps(value)}")
+
+
+def _paths(*values: str) -> Any:
+    from weakshot.jobs.config import local_path
+
+    return [local_path(value, Path.cwd()) for value in values]

@@ -1,0 +1,205 @@
+"""A run's settings: defaults, then a YAML file, then flags, then dotted overrides."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from weakshot.core.errors import UsageError, check_range
+from weakshot.core.settings import NetworkSettings, SimNetSettings, SimTransSettings, TrainSettings
+from weakshot.data_pipes.files import check_version
+from weakshot.data_pipes.settings import AugmentSettings, PackSettings
+from weakshot.distributed.settings import EngineSettings
+
+CONFIG_VERSION = 1
+ROLES = ("web", "base", "clean", "val", "test")
+_PATHS = (*ROLES, "out", "store")
+_NULLS = ("", "~", "null", "Null", "NULL")
+
+
+@dataclass(frozen=True)
+class Config:
+    """None means "not given". A run fills in those that have an automatic value."""
+
+    web: tuple[str, ...] = ()
+    base: str | None = None
+    clean: str | None = None
+    val: str | None = None
+    test: str | None = None
+    out: str | None = None
+    store: str | None = None
+    method: str | None = None
+    backbone: str = "resnet50.a1_in1k"
+    image_size: int | None = None
+    finetune: bool = False
+    epochs: int | None = None
+    generalized: bool = False
+    workers: int | None = None
+    address: str | None = None
+    seed: int = 0
+    pack: PackSettings = field(default_factory=PackSettings)
+    augment: AugmentSettings = field(default_factory=AugmentSettings)
+    network: NetworkSettings = field(default_factory=NetworkSettings)
+    train: TrainSettings = field(default_factory=TrainSettings)
+    simnet: SimNetSettings = field(default_factory=SimNetSettings)
+    simtrans: SimTransSettings = field(default_factory=SimTransSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, inf, "epochs", "workers")
+        check_range(self, 8, 2048, "image_size")
+        check_range(self, 0, 2**32 - 1, "seed")
+
+    def sources(self) -> dict[str, list[Path]]:
+        """The paths given for each role that has any."""
+        given = {role: getattr(self, role) for role in ROLES}
+        return {
+            role: [Path(path) for path in (paths if role == "web" else [paths])]
+            for role, paths in given.items()
+            if paths
+        }
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        name = f"{prefix}{key}".strip().replace("-", "_")
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{name}.")
+        else:
+            yield name, value
+
+
+DEFAULTS = dict(flatten(dataclasses.asdict(Config())))
+_SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
+
+
+def load_config(
+    file: str | Path | None = None,
+    flags: Mapping[str, Any] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Config:
+    """Merge and validate. A flag that is None was not given; a None elsewhere means the default."""
+    values = {} if file is None else _read_file(Path(file))
+    given = {name: value for name, value in (flags or {}).items() if value is not None}
+    values |= _checked(given, Path.cwd(), "") | _checked(overrides or {}, Path.cwd(), "")
+    tree: dict[str, Any] = {}
+    for name, value in values.items():
+        section, _, key = name.rpartition(".")
+        if value is not None:
+            (tree.setdefault(section, {}) if section else tree)[key] = value
+    try:
+        return TypeAdapter(Config).validate_python(tree)
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def parse_overrides(items: Sequence[str]) -> dict[str, str | None]:
+    """`--set a.b=VALUE` arguments."""
+    overrides = {}
+    for item in items:
+        name, equals, value = (part.strip() for part in item.partition("="))
+        if not equals:
+            raise UsageError(f"--set {item} has no value. Write --set {name}=VALUE.")
+        overrides[name] = None if value in _NULLS else value
+    return overrides
+
+
+def to_yaml(config: Config, versions: Mapping[str, str]) -> str:
+    content = {"format_version": CONFIG_VERSION, **dataclasses.asdict(config), "versions": versions}
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def local_path(value: str | Path, origin: Path) -> Path:
+    if "://" in str(value):
+        raise UsageError(f"{value} is a URL, and only local paths are supported. Copy or mount it.")
+    return (origin / Path(value).expanduser()).resolve()
+
+
+def _checked(tree: Mapping[str, Any], origin: Path, where: str) -> dict[str, Any]:
+    """Dotted names, all known, with paths made absolute from `origin`."""
+    values: dict[str, Any] = {}
+    for name, value in flatten(tree):
+        if name in _SECTIONS and value is None:
+            continue
+        if name not in DEFAULTS:
+            raise UsageError(f"Unknown setting `{name}`{where}. {_suggest(name)}")
+        if name in values:
+            raise UsageError(f"The setting `{name}` is given twice{where}. Keep one.")
+        if name == "web" and isinstance(value, str | Path):
+            value = [value]
+        if name == "web" and isinstance(value, Sequence):
+            value = [_absolute(path, origin) for path in value]
+        elif name in _PATHS or (name == "backbone" and value and (origin / str(value)).is_dir()):
+            value = _absolute(value, origin)
+        values[name] = value
+    return values
+
+
+def _absolute(value: Any, origin: Path) -> Any:
+    if value == "":
+        raise UsageError("A path is empty. Is a shell variable unset?")
+    return str(local_path(value, origin)) if isinstance(value, str | Path) else value
+
+
+def _suggest(name: str) -> str:
+    leaf = name.rpartition(".")[2]
+    near = [
+        known for known in DEFAULTS if known.startswith(f"{name}.") or known.endswith(f".{leaf}")
+    ]
+    near = near or difflib.get_close_matches(name.lower(), DEFAULTS)
+    return f"Did you mean {' or '.join(near)}?" if near else "`weakshot settings` lists them."
+
+
+def _explain(error: ValidationError) -> str:
+    problems = error.errors()
+    location = [str(part) for part in problems[0]["loc"]]
+    if cause := problems[0].get("ctx", {}).get("error"):
+        return f"The setting {'.'.join([*location, str(cause)])}."
+    name = ".".join(location[: 2 if location[0] in _SECTIONS else 1])
+    wanted = [
+        p["msg"].removeprefix("Input ") for p in problems if p["loc"][:2] == problems[0]["loc"][:2]
+    ]
+    return f"The setting {name} is {problems[0]['input']!r}, but {', or '.join(wanted)}."
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for pydantic, so `1e-3` is a number and a folder `007` is not."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in _NULLS else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"`{key.value}` is given twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            tree = yaml.load(file, _TextLoader) or {}
+    except OSError as error:
+        raise UsageError(f"--config {path} cannot be read: {error.strerror}.") from error
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except yaml.YAMLError as error:
+        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} must hold `name: value` lines, with a space after each colon.")
+    tree.pop("versions", None)
+    version = str(tree.pop("format_version", CONFIG_VERSION))
+    if not version.isdecimal():
+        raise UsageError(f"format_version in {path} must be a whole number, not {version!r}.")
+    check_version(path, int(version), CONFIG_VERSION)
+    return _checked(tree, path.expanduser().resolve().parent, f" in {path}")

@@ -1,0 +1,61 @@
+"""Fitting the automatic settings to what this host has."""
+
+from dataclasses import replace
+from importlib import metadata
+
+from weakshot import __version__
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.decoders import best_decoder, installed
+from weakshot.distributed.place import best_precision, local_device, local_gpus
+from weakshot.jobs.config import Config
+
+_LIBRARIES = (
+    *("torch", "torchvision", "timm", "numpy", "numba", "triton", "pillow", "pyarrow", "ray"),
+    *("deepspeed", "nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+)
+
+
+def fit_to_host(config: Config) -> tuple[Config, list[str]]:
+    """Resolve the workers, decoder and precision, with a note for each part that is missing."""
+    engine, notes = config.engine, []
+    workers, address = config.workers or max(1, local_gpus()), config.address
+    missing = [name for name in ("Ray", "DeepSpeed") if not installed(name.lower())]
+    if missing and address:
+        raise UsageError(
+            f"--address needs {' and '.join(missing)}, which this host lacks. Use Linux."
+        )
+    if missing:
+        asked = f", not on {workers} workers" if workers > 1 else ""
+        verb = "is" if len(missing) == 1 else "are"
+        notes.append(
+            f"{' and '.join(missing)} {verb} not installed, so the job runs in process{asked}."
+        )
+        workers = 1
+    if engine.decoder != "torchvision" and best_decoder() != "dali":
+        remedy = "On Linux, install weakshot's extra cuda12 or cuda13"
+        if engine.decoder == "dali":
+            raise UsageError(
+                f"engine.decoder is dali, which is not installed. {remedy}; or --set "
+                "engine.decoder=torchvision."
+            )
+        notes.append(f"DALI is not installed, so torchvision decodes the images. {remedy}.")
+    if engine.decoder == "auto":
+        engine = replace(engine, decoder=best_decoder())
+    # On another cluster the workers' hardware decides, and it may not be this host's.
+    if engine.precision == "auto" and address is None:
+        engine = replace(engine, precision=best_precision(local_device()))
+    return replace(config, workers=workers, engine=engine), notes
+
+
+def describe_placement(config: Config) -> str:
+    engine = config.engine
+    where = f"in process on the {'GPU' if local_gpus() else 'CPU'}"
+    if config.workers != 1 or config.address:
+        trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
+        where = f"on {config.workers} Ray workers{trainer}"
+    return f"{config.method}, {where}; decoder {engine.decoder}, precision {engine.precision}"
+
+
+def library_versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {"weakshot": __version__} | {name: d.version for name, d in found.items() if d}

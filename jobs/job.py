@@ -1,0 +1,83 @@
+"""What every stage of a run shares, and the wrapper that makes a stage resumable."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.samples import Samples
+from weakshot.distributed.place import Event, Listener
+from weakshot.distributed.workers import IN_PROCESS, Workers
+from weakshot.jobs.config import Config
+from weakshot.jobs.curves import CurveWriter
+from weakshot.jobs.display import Display
+from weakshot.jobs.store import Artifact, Store
+
+Build = Callable[[Path, Listener], Mapping[str, Any] | None]
+
+
+@dataclass
+class Job:
+    config: Config
+    store: Store
+    display: Display
+    workers: Workers = IN_PROCESS
+    curves: CurveWriter = field(default_factory=CurveWriter)
+    sets: dict[str, Samples] = field(default_factory=dict)
+    """By role: a manifest of images, or a feature store when no backbone runs."""
+    backbone: Artifact | None = None
+    """The backbone as it was given."""
+    notes: list[str] = field(default_factory=list)
+    timings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _seen: dict[str, Artifact] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        """Tell the user now, and again in metrics.json and the report."""
+        if text not in self.notes:
+            self.notes.append(text)
+            self.display.say(f"Note: {text}")
+
+    def stage(
+        self, title: str, kind: str, version: int, depends: object, build: Build, images: int = 0
+    ) -> Artifact:
+        """Find the artifact, or `build` it into a folder that may hold an interrupted attempt.
+
+        `depends` must cover all that the result depends on, and `version` must rise whenever the
+        code changes that result. What `build` returns is kept as the artifact's facts.
+        """
+        key = fingerprint(kind, version, depends)
+        if key in self._seen:
+            return self._seen[key]
+        artifact = self.store.find(kind, key)
+        reused = artifact is not None
+        if artifact is None:
+            facts = self._build(title, self.store.folder(kind, key), build, images)
+            artifact = self.store.publish(kind, key, facts)
+        else:
+            for step, scalars in artifact.facts.get("curves", []):
+                self.curves.add(title, step, scalars)
+        timing = self.timings[title] = artifact.facts["timing"] | {"reused": reused}
+        rate = f", {timing['images_per_second']:,.0f} images/s" if images else ""
+        self.display.say(
+            f"{title}: " + ("reused" if reused else f"{timing['seconds']:.1f} s{rate}")
+        )
+        self._seen[key] = artifact
+        return artifact
+
+    def _build(self, title: str, folder: Path, build: Build, images: int) -> dict[str, Any]:
+        folder.mkdir(parents=True, exist_ok=True)
+        began, earlier = time.monotonic(), 0
+        with self.display.bar(title, images) as advance:
+
+            def listener(event: Event) -> None:
+                nonlocal earlier
+                earlier += event.images if event.earlier else 0
+                advance(event.images, event.earlier)
+                self.curves.add(title, event.step, event.scalars)
+
+            facts = build(folder, listener) or {}
+        seconds, fresh = time.monotonic() - began, images - earlier
+        timing = {"seconds": seconds, "images": fresh, "images_per_second": fresh / seconds}
+        return {**facts, "timing": timing}

@@ -1,0 +1,27 @@
+"""The baseline: train on the labels as they are."""
+
+import numpy as np
+import torch
+
+from weakshot.distributed.place import Event, Listener
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.evaluate import class_logits
+from weakshot.jobs.stages.scores import score_stage
+
+
+def judge(job: Job) -> Verdict:
+    """Every weight is 1. The score is the classifier's own probability of the given label."""
+    classifier = train_classifier(job)
+    web = embed(job, "web", classifier.backbone, "classifier")
+
+    def compute(listener: Listener) -> tuple[np.ndarray, np.ndarray]:
+        labels, scores = torch.from_numpy(web.labels(classifier.classes)), np.empty(len(web))
+        for rows, logits in class_logits(classifier, web):
+            scores[rows] = logits.softmax(1).gather(1, labels[rows, None])[:, 0].numpy()
+            listener(Event(len(logits)))
+        return scores, np.ones(len(web))
+
+    return Verdict(score_stage(job, web, ("plain", classifier.head.fingerprint), compute))

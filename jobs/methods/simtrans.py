@@ -1,0 +1,64 @@
+"""SimTrans (Chen et al. 2021): similarity learnt on base classes judges the web images."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from weakshot.core.draws import generator
+from weakshot.core.sample_weights import mean_similarity, unit_mean, weight_to_score
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.features import FeatureFile
+from weakshot.data_pipes.weights import load_head
+from weakshot.distributed.per_class import map_classes
+from weakshot.distributed.place import Listener
+from weakshot.jobs.inputs import some
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.stages.classifier import Guidance
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.evaluate import evaluate_pairs
+from weakshot.jobs.stages.scores import score_stage
+from weakshot.jobs.stages.simnet import train_simnet
+
+
+def judge(job: Job) -> Verdict:
+    config, switches = job.config, job.config.simtrans
+    if switches.graph and not config.finetune:
+        job.note(
+            "The backbone is frozen, so graph regularisation (Eq. 3) has nothing to train, and "
+            "there is no warm-up. Add --finetune to use them."
+        )
+    if shared := set(job.sets["base"].classes) & set(job.sets["web"].classes):
+        job.note(
+            f"--base and --web share classes ({some(shared)}). Clean images of the web classes "
+            "reach the classifier only through --clean or --generalized."
+        )
+    simnet = train_simnet(job)
+    web = embed(job, "web", simnet.backbone, "SimNet")
+
+    def compute(listener: Listener) -> tuple[np.ndarray, np.ndarray]:
+        scorer = partial(_class_weights, simnet.head.path, web.file, config.seed)
+        weights = map_classes(job.workers, scorer, web.class_rows(), listener)
+        return weight_to_score(weights), weights if switches.weights else np.ones(len(web))
+
+    scores = score_stage(job, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute)
+    guidance = Guidance(
+        scores if switches.weights else None,
+        simnet if switches.graph and config.finetune else None,
+    )
+    clean_role = next((role for role in ("test", "val") if role in job.sets), None)
+    pairs = {"pairs": evaluate_pairs(job, clean_role, simnet)} if clean_role else {}
+    return Verdict(scores, guidance, pairs)
+
+
+def _class_weights(
+    simnet: Path, file: FeatureFile, seed: int, classes: list[range], device: torch.device
+) -> list[np.ndarray]:
+    head, weights = SimNetHead.restore(load_head(simnet)).to(device), []
+    for rows in classes:
+        features = torch.from_numpy(file.read(rows)).to(device)
+        means = mean_similarity(head, features, generator(seed, "columns", len(rows)))
+        weights.append(unit_mean(means.cpu()).numpy())
+    return weights

@@ -1,0 +1,110 @@
+"""A trained classifier, for prediction. It needs neither Ray, DeepSpeed nor DALI."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.errors import UsageError
+from weakshot.core.peers import Peers
+from weakshot.data_pipes.ahead import available_cores, map_ahead
+from weakshot.data_pipes.images import BadImage, Jpeg, encode, normalise, read_image
+from weakshot.data_pipes.loader import CentreCrops
+from weakshot.data_pipes.sources import printable
+from weakshot.data_pipes.weights import DESCRIPTION, describe, load_backbone, load_head
+from weakshot.distributed.embed import INFERENCE_BATCH
+from weakshot.distributed.place import Place, local_device, prepare, to_channels_last
+from weakshot.distributed.settings import EngineSettings
+
+ImageLike = str | PathLike[str] | bytes | Image.Image
+
+
+class Classifier:
+    """What `weakshot.load` returns. Images go through the same steps as in the run's evaluation."""
+
+    classes: list[str]
+
+    def __init__(
+        self, path: str | PathLike[str], *, device: str | torch.device | None = None
+    ) -> None:
+        given = Path(path).expanduser()
+        folder = given if (given / DESCRIPTION).is_file() else given / "model"
+        if not (folder / DESCRIPTION).is_file() or "classes" not in (about := describe(folder)):
+            raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")
+        self.classes, self._pack = about["classes"], about["pack"]
+        backbone = load_backbone(folder)
+        self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
+        place = Place(Peers(device=local_device() if device is None else torch.device(device)))
+        engine = EngineSettings(
+            "float32" if about["precision"] == "float32" else "auto", "torchvision"
+        )
+        prepare(self._network, place.peers, engine)
+        to_channels_last(self._network)
+        decoder = place.decoder(engine, backbone.spec.image_size)
+        batch_size = INFERENCE_BATCH.get(place.peers.device.type, INFERENCE_BATCH["cpu"])
+        self._crops = CentreCrops(decoder, backbone.spec.crop, batch_size)
+
+    def probabilities(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """[N, C], in the order of `classes`, for paths, encoded bytes or Pillow images."""
+        batch, rows = _listed(images), []
+        for index, result in enumerate(self._stream(batch)):
+            if isinstance(result, BadImage):
+                raise UsageError(f"{_name(batch[index], index)}: {result}.")
+            rows.append(result)
+        return np.array(rows, np.float32).reshape(len(batch), len(self.classes))
+
+    def predict(self, images: ImageLike | Iterable[ImageLike]) -> pa.Table:
+        """A row per image: `source` (its path, or else its position), `label` and `probability`."""
+        batch = _listed(images)
+        probabilities = self.probabilities(batch)
+        return pa.table(
+            {
+                "source": pa.array([_name(image, i) for i, image in enumerate(batch)], pa.string()),
+                "label": pa.array([self.classes[i] for i in probabilities.argmax(1)], pa.string()),
+                "probability": probabilities.max(1),
+            }
+        )
+
+    def _stream(self, images: Iterable[ImageLike | Jpeg]) -> Iterator[np.ndarray | BadImage]:
+        """Each image's probabilities, or why it has none, with reading ahead of the network."""
+        size = self._crops.batch_size
+        with closing(
+            map_ahead(self._read, images, threads=available_cores(), depth=2 * size)
+        ) as read:
+            while batch := list(islice(read, size)):
+                good = [item for item in batch if isinstance(item, Jpeg)]
+                rows = iter(self._classify(good) if good else ())
+                yield from (next(rows) if isinstance(item, Jpeg) else item for item in batch)
+
+    def _read(self, image: ImageLike | Jpeg) -> Jpeg | BadImage:
+        try:
+            if isinstance(image, Jpeg):
+                return image
+            if isinstance(image, Image.Image):
+                return encode(image, **self._pack)
+            if isinstance(image, bytes):
+                return normalise(image, **self._pack)
+            return read_image(Path(image).expanduser(), **self._pack)
+        except BadImage as error:
+            return error
+
+    @torch.inference_mode()
+    def _classify(self, images: list[Jpeg]) -> np.ndarray:
+        encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
+        pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
+        return self._network.head(self._network.features(pixels)).softmax(1).cpu().numpy()
+
+
+def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
+    return [images] if isinstance(images, str | PathLike | bytes | Image.Image) else list(images)
+
+
+def _name(image: ImageLike, index: int) -> str:
+    return printable(str(image)) if isinstance(image, str | PathLike) else f"image {index}"

@@ -1,0 +1,80 @@
+"""report.html: the run at a glance, in one file that needs no network and runs no script."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
+
+from weakshot.data_pipes.files import write_text
+from weakshot.data_pipes.reader import ShardReader
+from weakshot.jobs.job import Job
+from weakshot.jobs.stages.pack import SkippedFile
+from weakshot.jobs.stages.scores import Scores
+from weakshot.jobs.stages.training import manifest_of
+
+THUMBNAIL = 96
+MOST_PER_END = 8
+MOST_THUMBNAILS = 4000
+MOST_SKIPPED = 100
+BINS = 20
+
+
+def write_report(
+    path: Path, job: Job, scores: Scores, metrics: Mapping[str, Any], skipped: Sequence[SkippedFile]
+) -> None:
+    templates = Environment(
+        loader=PackageLoader("weakshot.jobs", "."), autoescape=True, undefined=StrictUndefined
+    )
+    page = templates.get_template("report.html").render(
+        config=job.config,
+        metrics=metrics,
+        classes=_class_sheets(job, scores),
+        skipped=skipped[:MOST_SKIPPED],
+    )
+    write_text(path, page)
+
+
+def _class_sheets(job: Job, scores: Scores) -> list[dict[str, Any]]:
+    web = manifest_of(job, "web")
+    reader, places = ShardReader(web, blocks=False), web.rows_of(scores)
+    values, labels = scores.column("score"), scores.labels(scores.classes)
+    per_end = max(1, min(MOST_PER_END, MOST_THUMBNAILS // (2 * len(scores.classes))))
+
+    def pictures(rows: np.ndarray) -> list[dict[str, Any]]:
+        return [
+            {
+                "source": scores.table["source"][row].as_py(),
+                "score": values[row],
+                "uri": _thumbnail(data),
+            }
+            for row, data in zip(rows.tolist(), reader.read(places[rows]), strict=True)
+        ]
+
+    sheets = []
+    by_class = np.split(np.lexsort((-values, labels)), np.cumsum(np.bincount(labels))[:-1])
+    for name, rows in zip(scores.classes, by_class, strict=True):
+        best = min(per_end, (len(rows) + 1) // 2)
+        counts = np.histogram(values[rows], BINS, (0, 1))[0]
+        sheets.append(
+            {
+                "name": name,
+                "count": len(rows),
+                "histogram": (counts / counts.max()).round(2).tolist(),
+                "highest": pictures(rows[:best]),
+                "lowest": pictures(rows[best:][::-1][:per_end]),
+            }
+        )
+    return sheets
+
+
+def _thumbnail(data: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    with Image.open(io.BytesIO(data.tobytes())) as image:
+        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.save(buffer, "JPEG", quality=70, optimize=True, icc_profile=None, comment=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,85 @@
+"""The run directory: what may be written there, and the writing of it."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.files import write_json, write_text
+from weakshot.data_pipes.weights import (
+    WEIGHTS,
+    load_spec,
+    load_tensors,
+    save_network,
+)
+from weakshot.jobs.config import Config, to_yaml
+from weakshot.jobs.host import library_versions
+from weakshot.jobs.stages.classifier import TrainedClassifier
+from weakshot.jobs.stages.pack import SkippedFile
+from weakshot.jobs.stages.scores import Scores, write_scores
+from weakshot.jobs.tables import write_csv
+
+RUN_VERSION = 1
+MARKER = ".weakshot-run"
+OUTPUTS = (
+    *("scores.parquet", "skipped.csv", "metrics.json", "model", "report.html", "config.yaml"),
+    "tensorboard",
+)
+
+
+def check_run_folder(out: Path) -> None:
+    taken = [name for name in OUTPUTS if (out / name).exists()]
+    if taken and not (out / MARKER).exists():
+        raise UsageError(
+            f"--out {out} is not a weakshot run, and a run would overwrite its {taken[0]}. "
+            "Choose another folder."
+        )
+
+
+def claim(out: Path) -> None:
+    write_json(out / MARKER, RUN_VERSION, {})
+
+
+def write_skipped(out: Path, skipped: Sequence[SkippedFile]) -> None:
+    write_csv(out / "skipped.csv", SkippedFile._fields, skipped)
+
+
+def write_results(
+    out: Path,
+    config: Config,
+    scores: Scores,
+    classifier: TrainedClassifier,
+    metrics: dict[str, Any],
+) -> None:
+    order = [("label", "ascending"), ("score", "descending"), ("id", "ascending")]
+    write_scores(scores.table.sort_by(order), out / "scores.parquet")
+    _write_model(out / "model", config, classifier)
+    write_text(out / "config.yaml", to_yaml(config, library_versions()))
+    write_json(out / "metrics.json", RUN_VERSION, metrics)
+
+
+def _write_model(folder: Path, config: Config, classifier: TrainedClassifier) -> None:
+    """Swap in the whole folder, so that weights never stand beside another run's class names."""
+    assert classifier.backbone is not None
+    state = load_tensors(classifier.backbone.path / WEIGHTS) | load_tensors(
+        classifier.head.path / WEIGHTS
+    )
+    new, old = folder.with_name(".model-new"), folder.with_name(".model-old")
+    save_network(
+        new,
+        state,
+        load_spec(classifier.backbone.path),
+        classes=classifier.classes,
+        pack=vars(config.pack),
+        precision=config.engine.precision,
+    )
+    if folder.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        folder.rename(old)
+    new.rename(folder)
+    if old.exists():
+        for kept in old.iterdir():  # Files that the user put there.
+            if not (folder / kept.name).exists():
+                kept.rename(folder / kept.name)
+        shutil.rmtree(old)

@@ -1,0 +1,80 @@
+"""Scoring features that are already in memory, by the same stages as a run."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.features import CHUNK_ROWS, FeatureStore, open_features, write_features
+from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.config import Config
+from weakshot.jobs.display import Display
+from weakshot.jobs.inputs import check_classes
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import choose_method, judge
+from weakshot.jobs.stages.classifier import default_epochs
+from weakshot.jobs.store import Store
+
+
+def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Table:
+    """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order."""
+    if config.finetune:
+        raise UsageError("finetune needs images, and score() has only features. Use run().")
+    config = replace(config, method=choose_method(config.method, arrays))
+    given = {role: _checked(role, *pair) for role, pair in arrays.items()}
+    widths = {role: features.shape[1] for role, (features, _) in given.items()}
+    if len(set(widths.values())) > 1:
+        raise UsageError(f"The features must have one width, and have {widths}.")
+    # The store is half precision, and every scorer ignores the features' overall scale.
+    scale = max(max(float(values.max()), -float(values.min())) for values, _ in given.values()) or 1
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+        job = Job(config, Store(Path(scratch)), Display(quiet=True))
+        for role, (features, labels) in given.items():
+            job.sets[role] = _store(Path(scratch) / role, features, labels, scale)
+        check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
+        job.config = replace(config, epochs=config.epochs or default_epochs(job))
+        table = judge(job).scores.table.sort_by("id").replace_schema_metadata()
+    return table.set_column(table.schema.get_field_index("label"), "label", given["web"][1])
+
+
+def _checked(role: str, features: Any, labels: Any) -> tuple[np.ndarray, pa.Array]:
+    prefix = "" if role == "web" else f"{role}_"
+    if features is None or labels is None:
+        raise UsageError(f"Give both {prefix}features and {prefix}labels.")
+    if isinstance(features, torch.Tensor):
+        features = features.detach().cpu().float()
+    try:
+        values = np.asarray(features)
+        names = pa.array(
+            labels.tolist() if hasattr(labels, "tolist") else list(labels), from_pandas=True
+        )
+    except (ValueError, TypeError) as error:
+        raise UsageError(
+            f"{prefix}features or {prefix}labels is not a regular array: {error}"
+        ) from error
+    if values.ndim != 2 or values.dtype.kind not in "fiub" or not values.size:
+        raise UsageError(
+            f"{prefix}features must be numbers of shape [N, D], not {list(values.shape)}."
+        )
+    if len(names) != len(values) or pa.types.is_nested(names.type) or names.null_count:
+        raise UsageError(
+            f"{prefix}labels must hold one label for each of the {len(values):,} rows."
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+        raise UsageError(f"Row {bad[0]} of {prefix}features holds a NaN or an infinity. Remove it.")
+    return values, names
+
+
+def _store(folder: Path, features: np.ndarray, labels: pa.Array, scale: float) -> FeatureStore:
+    rows = pa.array(np.arange(len(features)))
+    text = pa.large_string()
+    samples = Samples(pa.table({"id": rows, "source": rows.cast(text), "label": labels.cast(text)}))
+    chunks = (features[at : at + CHUNK_ROWS] / scale for at in range(0, len(features), CHUNK_ROWS))
+    write_features(folder, samples, chunks, features.shape[1], folder.name)
+    return open_features(folder)

@@ -1,0 +1,52 @@
+"""The backbone stage: weights are fetched once into the store, so workers need no network."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from weakshot.core.backbones import Backbone, BackboneSource, build_backbone, find_backbone
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.files import file_digest
+from weakshot.data_pipes.weights import (
+    DESCRIPTION,
+    WEIGHTS,
+    load_backbone,
+    load_spec,
+    save_network,
+)
+from weakshot.distributed.place import Listener
+from weakshot.jobs.config import Config
+from weakshot.jobs.job import Job
+from weakshot.jobs.store import Artifact
+
+
+def locate_backbone(config: Config) -> BackboneSource:
+    """A timm name, a timm folder, or the model folder of an earlier run."""
+    folder = Path(config.backbone)
+    if not (folder / DESCRIPTION).is_file():
+        return find_backbone(
+            config.backbone, image_size=config.image_size, pretrained=config.network.pretrained
+        )
+    spec = load_spec(folder)
+    size = config.image_size or spec.image_size
+    if size != spec.image_size and "img_size" in spec.options:
+        raise UsageError(
+            f"{folder} takes {spec.image_size} px images only. Leave out --image-size."
+        )
+    weights = folder / WEIGHTS if config.network.pretrained else None
+    return BackboneSource(replace(spec, image_size=size), weights)
+
+
+def store_backbone(job: Job, source: BackboneSource) -> Artifact:
+    def build(folder: Path, listener: Listener) -> None:
+        if source.weights is not None and source.spec.width:  # Only our own models know theirs.
+            backbone = Backbone(source.spec, load_backbone(source.weights.parent).net)
+        else:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(job.config.seed)
+                backbone = build_backbone(source)
+        save_network(folder, backbone.state_dict(prefix="backbone."), backbone.spec)
+
+    weights = job.config.seed if source.weights is None else file_digest(source.weights)
+    return job.stage("load backbone", "backbone", 1, (source.spec, weights), build)

@@ -1,0 +1,169 @@
+"""The classifier stage: a head on stored features or, with --finetune, the whole network."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.losses import class_balance
+from weakshot.core.objectives.classification import Classification
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.features import JoinedFeatures, pooled_mean
+from weakshot.data_pipes.loader import Column, Stream
+from weakshot.data_pipes.manifest import join
+from weakshot.data_pipes.samplers import Epochs, Lanes, steps_for
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.weights import load_backbone, load_head, load_spec
+from weakshot.jobs.inputs import training_roles
+from weakshot.jobs.job import Job
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.scores import Scores
+from weakshot.jobs.stages.training import (
+    augmented,
+    manifest_of,
+    trainable_backbone,
+    training_stage,
+)
+from weakshot.jobs.store import Artifact
+
+FINETUNE_EPOCHS = 10
+HEAD_STEPS = 1000
+LEAST_HEAD_EPOCHS = 3
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A network in the store. With a frozen backbone, its two parts are different artifacts."""
+
+    backbone: Artifact | None
+    head: Artifact
+
+
+@dataclass(frozen=True)
+class TrainedClassifier(Trained):
+    classes: list[str]
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What a method adds to plain training."""
+
+    weights: Scores | None = None
+    simnet: Trained | None = None
+    """Its similarities regularise the features (Eq. 3)."""
+
+
+def default_epochs(job: Job) -> int:
+    if job.config.finetune:
+        return FINETUNE_EPOCHS
+    images = sum(len(job.sets[role]) for role in training_roles(job.config, job.sets))
+    batch = min(images, job.config.train.batch_size)
+    return max(LEAST_HEAD_EPOCHS, -(-HEAD_STEPS * batch // images))
+
+
+def train_classifier(job: Job, guidance: Guidance | None = None) -> TrainedClassifier:
+    config = job.config
+    assert config.epochs is not None
+    roles = training_roles(config, job.sets)
+    recipe = _Recipe(roles, config.epochs, config.generalized, guidance or Guidance())
+    return (_finetune if config.finetune else _fit_head)(job, "train classifier", recipe)
+
+
+def warm_up(job: Job, role: str) -> Artifact | None:
+    """A backbone for SimNet to start from: that of a plain classifier of one set."""
+    recipe = _Recipe([role], job.config.simnet.warmup_epochs, False, Guidance())
+    return _finetune(job, "warm up", recipe).backbone
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    roles: list[str]
+    epochs: int
+    balanced: bool
+    guidance: Guidance
+
+    def targets(self, sets: Sequence[Samples]) -> tuple[list[str], np.ndarray, np.ndarray]:
+        """The classes, and the label and weight of each row of the sets laid end to end."""
+        classes = sorted({name for samples in sets for name in samples.classes})
+        labels = np.concatenate([samples.labels(classes) for samples in sets])
+        scores = self.guidance.weights
+        weights = np.concatenate(
+            [
+                scores.weights_of(samples) if scores and role == "web" else np.ones(len(samples))
+                for role, samples in zip(self.roles, sets, strict=True)
+            ]
+        )
+        if self.balanced:
+            weights = weights * class_balance(torch.from_numpy(labels), len(classes)).numpy()
+        return classes, labels, weights.astype(np.float32)
+
+    def depends(self, job: Job) -> object:
+        scores = self.guidance.weights
+        return job.config.train, self.balanced, scores and scores.fingerprint
+
+
+def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
+    settings = job.config.train
+    stores = [embed(job, role, job.backbone) for role in recipe.roles]
+    classes, labels, weights = recipe.targets(stores)
+    sampler = Epochs(len(labels), settings.batch_size, job.config.seed)
+    features = JoinedFeatures([(store, store) for store in stores])
+
+    def build() -> Classification:
+        centre = torch.from_numpy(pooled_mean(stores))
+        head = ClassifierHead(len(centre), len(classes), centre)
+        return Classification(Network(None, head), settings)
+
+    head = training_stage(
+        job,
+        title,
+        (recipe.depends(job), [store.fingerprint for store in stores]),
+        build=build,
+        keep="classifier",
+        streams={"train": Stream(features, labels, sampler, {"weights": weights})},
+        steps=steps_for(recipe.epochs, sampler),
+        backbone=None,
+    )
+    return TrainedClassifier(job.backbone, head, classes)
+
+
+def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
+    config, start, simnet = job.config, job.backbone, recipe.guidance.simnet
+    assert start is not None
+    sets = [manifest_of(job, role) for role in recipe.roles]
+    images = join(sets)
+    classes, labels, weights = recipe.targets(sets)
+    sampler = Lanes([shard.count for shard in images.shards], config.train.batch_size, config.seed)
+    extras: dict[str, Column] = {"weights": weights}
+    live = config.simtrans.graph_features == "live"
+    graph = None
+    if simnet is not None:
+        graph = (simnet.head.fingerprint, replace(config.simtrans, weights=True))
+        if not live:
+            stores = [embed(job, role, simnet.backbone, "SimNet") for role in recipe.roles]
+            extras["simnet_features"] = JoinedFeatures(list(zip(stores, sets, strict=True)))
+
+    def build() -> Classification:
+        head = ClassifierHead(load_spec(start.path).width, len(classes))
+        classifier = Network(trainable_backbone(start.path, config.network), head)
+        teacher = None if simnet is None else _teacher(simnet, live)
+        return Classification(classifier, config.train, teacher, config.simtrans.alpha)
+
+    trained = training_stage(
+        job,
+        title,
+        (recipe.depends(job), images.fingerprint, graph),
+        build=build,
+        keep="classifier",
+        streams={"train": Stream(augmented(job, images, "train"), labels, sampler, extras)},
+        steps=steps_for(recipe.epochs, sampler),
+        backbone=start,
+    )
+    return TrainedClassifier(trained, trained, classes)
+
+
+def _teacher(simnet: Trained, live: bool) -> Network[SimNetHead]:
+    backbone = load_backbone(simnet.backbone.path) if live and simnet.backbone else None
+    return Network(backbone, SimNetHead.restore(load_head(simnet.head.path)))

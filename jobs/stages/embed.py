@@ -1,0 +1,46 @@
+"""The embed stage: features are computed and kept by shard, then regrouped by class."""
+
+from pathlib import Path
+
+import numpy as np
+
+from weakshot.data_pipes.features import FeatureStore, open_features, write_features
+from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.weights import load_spec
+from weakshot.distributed.embed import Embedder
+from weakshot.distributed.place import Event, Listener
+from weakshot.jobs.job import Job
+from weakshot.jobs.store import Artifact
+
+VERSION = 1
+
+
+def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
+    """The features of a set under a backbone. `by` names that backbone unless it is the given one."""
+    images = job.sets[role]
+    if isinstance(images, FeatureStore):
+        return images
+    assert isinstance(images, Manifest)
+    assert backbone is not None
+    engine = job.config.engine
+    how = (VERSION, backbone.fingerprint, engine.precision, engine.decoder)
+
+    def build(folder: Path, listener: Listener) -> None:
+        shards = images.by_shard()
+        paths = [
+            job.store.root / "shard-features" / f"{fingerprint(how, shard.fingerprint)}.npy"
+            for shard in shards
+        ]
+        missing = {
+            path: shard for shard, path in zip(shards, paths, strict=True) if not path.exists()
+        }
+        listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
+        work = [(shard, path) for path, shard in missing.items()]
+        job.workers.map(Embedder(backbone.path, engine), work, listener)
+        width = load_spec(backbone.path).width
+        write_features(folder, images, map(np.load, paths), width, folder.name)
+
+    title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
+    stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
+    return open_features(stage.path)

@@ -1,0 +1,99 @@
+"""The evaluation stages. They only report: nothing that trains or selects reads them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weakshot.core.classifier import ClassifierHead
+from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.features import FeatureStore
+from weakshot.data_pipes.samplers import ClassBatches
+from weakshot.data_pipes.weights import load_head
+from weakshot.distributed.place import Event, Listener, local_device
+from weakshot.jobs.job import Job
+from weakshot.jobs.stages.classifier import Trained, TrainedClassifier
+from weakshot.jobs.stages.embed import embed
+
+# The paper's protocol for pairs, whatever the batches were in training.
+PAIR_BATCH, PAIR_CLASSES, PAIR_BATCHES = 100, 10, 200
+
+
+def class_logits(
+    classifier: TrainedClassifier, store: FeatureStore
+) -> Iterator[tuple[slice, Tensor]]:
+    device = local_device()
+    head = ClassifierHead.restore(load_head(classifier.head.path)).requires_grad_(False).to(device)
+    for rows, features in store.chunks():
+        yield rows, head(torch.from_numpy(features).to(device)).cpu()
+
+
+def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> dict[str, Any]:
+    """Accuracy in percent. Features are stored one row an image, so each counts exactly once."""
+    store = embed(job, role, classifier.backbone, "classifier")
+    labels = store.labels(classifier.classes)
+    counted = labels >= 0
+    groups = _groups(job, store) if job.config.generalized else {}
+
+    def build(folder: Path, listener: Listener) -> dict[str, Any]:
+        ranks = np.empty(len(store), np.int64)
+        for rows, logits in class_logits(classifier, store):
+            ranks[rows] = label_ranks(logits, torch.from_numpy(labels[rows].clip(0))).numpy()
+            listener(Event(len(logits)))
+        metrics = {"top1": top_k(ranks[counted], 1), "top5": top_k(ranks[counted], 5)}
+        metrics |= {f"{name}_top1": top_k(ranks[members], 1) for name, members in groups.items()}
+        return {"metrics": metrics | {"images": int(counted.sum())}}
+
+    if not counted.all():
+        job.note(
+            f"{(~counted).sum():,} {role} images are of base classes, and are left out of the "
+            "accuracy. Add --generalized to classify those too."
+        )
+    depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(job), list(groups))
+    return job.stage(f"evaluate {role}", "accuracy", 1, depends, build, len(store)).facts["metrics"]
+
+
+def evaluate_pairs(job: Job, role: str, simnet: Trained) -> dict[str, Any]:
+    """SimNet's pair precision, recall and F1, on novel classes and on any base classes."""
+    store = embed(job, role, simnet.backbone, "SimNet")
+
+    def build(folder: Path, listener: Listener) -> dict[str, Any]:
+        head = SimNetHead.restore(load_head(simnet.head.path)).to(local_device())
+        labels = store.labels(store.classes)
+        chosen = {
+            name: np.where(members, labels, -1) for name, members in _groups(job, store).items()
+        }
+        return {"metrics": {name: measure_pairs(head, store, own) for name, own in chosen.items()}}
+
+    depends = (simnet.head.fingerprint, store.fingerprint, _novel_classes(job))
+    return job.stage("evaluate pairs", "pairs", 1, depends, build).facts["metrics"]
+
+
+@torch.no_grad()
+def measure_pairs(head: SimNetHead, store: FeatureStore, labels: np.ndarray) -> dict[str, Any]:
+    """Pair metrics over the rows whose label is not -1."""
+    sampler, device = (
+        ClassBatches(labels, PAIR_BATCH, PAIR_CLASSES, 0, "pairs"),
+        head.out.bias.device,
+    )
+    counts = torch.zeros(2, 2, dtype=torch.int64)
+    for step in range(PAIR_BATCHES):
+        rows = sampler.rows(step)
+        logits = head(torch.from_numpy(store.file[rows]).to(device).float()).cpu()
+        counts += pair_counts(logits, torch.from_numpy(labels[rows]), torch.from_numpy(rows))
+    return pair_metrics(counts)
+
+
+def _novel_classes(job: Job) -> list[str]:
+    roles = [role for role in ("web", "clean") if role in job.sets]
+    return sorted({name for role in roles for name in job.sets[role].classes})
+
+
+def _groups(job: Job, store: FeatureStore) -> dict[str, np.ndarray]:
+    """Masks of the base and the novel rows, for those that occur."""
+    novel = store.labels(_novel_classes(job)) >= 0
+    return {name: mask for name, mask in (("base", ~novel), ("novel", novel)) if mask.any()}

@@ -1,0 +1,108 @@
+"""The SimNet stages: warm up a backbone, fit the head on its features, then fine-tune both."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from weakshot.core.classifier import Network
+from weakshot.core.objectives.similarity import Similarity
+from weakshot.core.settings import SimNetSettings
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.features import pooled_mean
+from weakshot.data_pipes.loader import Column, Images, Stream
+from weakshot.data_pipes.samplers import ClassBatches, steps_for
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.weights import load_head
+from weakshot.jobs.job import Job
+from weakshot.jobs.stages.classifier import Trained, warm_up
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.training import (
+    augmented,
+    manifest_of,
+    trainable_backbone,
+    training_stage,
+)
+from weakshot.jobs.store import Artifact
+
+
+def train_simnet(job: Job) -> Trained:
+    config, backbone = job.config, job.backbone
+    if config.finetune and config.simnet.warmup != "none":
+        backbone = warm_up(job, config.simnet.warmup)
+    head = _fit_head(job, backbone)
+    if not (config.finetune and config.simnet.epochs):
+        return Trained(backbone, head)
+    assert backbone is not None
+    tuned = _finetune(job, backbone, head)
+    return Trained(tuned, tuned)
+
+
+def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
+    settings, seed = _relevant(job.config.simnet), job.config.seed
+    stores = {role: embed(job, role, backbone, "warmed up") for role in ("base", "web")}
+
+    def build() -> Similarity:
+        centre = torch.from_numpy(pooled_mean(list(stores.values())))
+        return Similarity(Network(None, SimNetHead(centre, settings.hidden)), settings, seed)
+
+    return training_stage(
+        job,
+        "fit SimNet head",
+        (replace(settings, backbone_lr=0), [store.fingerprint for store in stores.values()]),
+        build=build,
+        keep="simnet",
+        streams=_streams(
+            job, {role: (store, store.file) for role, store in stores.items()}, "head"
+        ),
+        steps=job.config.simnet.head_steps,
+        backbone=None,
+    )
+
+
+def _finetune(job: Job, backbone: Artifact, head: Artifact) -> Artifact:
+    config, settings = job.config, _relevant(job.config.simnet)
+    sets = {role: manifest_of(job, role) for role in ("base", "web")}
+    inputs = {role: (images, augmented(job, images, role)) for role, images in sets.items()}
+    streams = _streams(job, inputs, "images")
+
+    def build() -> Similarity:
+        network = Network(
+            trainable_backbone(backbone.path, config.network),
+            SimNetHead.restore(load_head(head.path)),
+        )
+        return Similarity(network, settings, config.seed)
+
+    return training_stage(
+        job,
+        "fine-tune SimNet",
+        (settings, head.fingerprint),
+        build=build,
+        keep="simnet",
+        streams=streams,
+        steps=steps_for(config.simnet.epochs, streams["base"].sampler),
+        backbone=backbone,
+    )
+
+
+def _streams(
+    job: Job, sets: Mapping[str, tuple[Samples, Images | Column]], purpose: str
+) -> dict[str, Stream]:
+    settings, streams = job.config.simnet, {}
+    for name, role in (("base", "base"), ("novel", "web"))[: 1 + settings.adversarial]:
+        samples, inputs = sets[role]
+        labels = samples.labels(samples.classes)
+        sampler = ClassBatches(
+            labels,
+            settings.batch_size,
+            settings.classes_per_batch,
+            job.config.seed,
+            f"{name} {purpose}",
+        )
+        streams[name] = Stream(inputs, labels, sampler)
+    return streams
+
+
+def _relevant(settings: SimNetSettings) -> SimNetSettings:
+    """Blank the settings that reach a stage through its inputs or its step count."""
+    return replace(settings, head_steps=0, epochs=0, warmup="none", warmup_epochs=1)

@@ -1,0 +1,76 @@
+"""What the training stages share: running the loop as a stage, and reading sets as streams."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from weakshot.core.backbones import Backbone
+from weakshot.core.errors import UsageError
+from weakshot.core.objectives.base import Objective
+from weakshot.core.settings import NetworkSettings
+from weakshot.data_pipes.loader import Images, Stream
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.weights import load_backbone, load_spec
+from weakshot.distributed.checkpoints import CHECKPOINT
+from weakshot.distributed.loop import Training, train
+from weakshot.distributed.place import Listener
+from weakshot.distributed.workers import IN_PROCESS
+from weakshot.jobs.job import Job
+from weakshot.jobs.store import Artifact
+
+LOOP_VERSION = 1
+
+
+def training_stage(
+    job: Job,
+    title: str,
+    depends: object,
+    *,
+    build: Callable[[], Objective],
+    keep: str,
+    streams: Mapping[str, Stream],
+    steps: int,
+    backbone: Artifact | None,
+) -> Artifact:
+    """Train `backbone` on all workers or, without one, a head on stored features in this process."""
+    config = job.config
+    workers, image_size = IN_PROCESS, None
+    if backbone is not None:
+        workers, image_size = job.workers, load_spec(backbone.path).image_size
+        how = (config.network.batch_statistics, config.engine.precision, config.engine.decoder)
+        depends = (depends, backbone.fingerprint, config.augment, how)
+    sizes = [stream.sampler.size for stream in streams.values()]
+
+    def run(folder: Path, listener: Listener) -> dict[str, Any]:
+        if min(sizes) < workers.count:
+            raise UsageError(
+                f"A batch of {min(sizes)} images cannot be spread over {workers.count} workers. "
+                "Lower --workers, or raise the batch size."
+            )
+        training = Training(
+            build, streams, steps, keep, folder, config.engine, config.seed, image_size
+        )
+        curves = workers.together(partial(train, training), listener)
+        return {"curves": curves, "workers": workers.count, "deepspeed": workers is not IN_PROCESS}
+
+    depends = (depends, steps, config.seed)
+    artifact = job.stage(title, keep, LOOP_VERSION, depends, run, steps * sum(sizes))
+    (artifact.path / CHECKPOINT).unlink(missing_ok=True)
+    return artifact
+
+
+def manifest_of(job: Job, role: str) -> Manifest:
+    images = job.sets[role]
+    assert isinstance(images, Manifest)
+    return images
+
+
+def augmented(job: Job, images: Manifest, purpose: str) -> Images:
+    return Images(images, job.config.augment, job.config.seed, purpose)
+
+
+def trainable_backbone(folder: Path, settings: NetworkSettings) -> Backbone:
+    backbone = load_backbone(folder)
+    backbone.batch_statistics = settings.batch_statistics
+    return backbone

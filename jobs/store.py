@@ -1,0 +1,38 @@
+"""The store: finished stages by fingerprint, shared between runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weakshot.data_pipes.files import read_json, write_json
+
+STORE_VERSION = 1
+MARKER = "done.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A stage's output. It exists once its marker does, and never changes afterwards."""
+
+    path: Path
+    fingerprint: str
+    facts: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def folder(self, kind: str, fingerprint: str) -> Path:
+        return self.root / kind / fingerprint
+
+    def find(self, kind: str, fingerprint: str) -> Artifact | None:
+        folder = self.folder(kind, fingerprint)
+        if not (folder / MARKER).exists():
+            return None
+        return Artifact(folder, fingerprint, read_json(folder / MARKER, STORE_VERSION))
+
+    def publish(self, kind: str, fingerprint: str, facts: dict[str, Any]) -> Artifact:
+        folder = self.folder(kind, fingerprint)
+        write_json(folder / MARKER, STORE_VERSION, facts)
+        return Artifact(folder, fingerprint, read_json(folder / MARKER, STORE_VERSION))
