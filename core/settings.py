@@ -16,7 +16,7 @@ class NetworkSettings:
 @dataclass(frozen=True)
 class OptimizerSettings:
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    lr: float = 1e-3
+    lr: float = 2e-3
     backbone_lr: float = 3e-4
     weight_decay: float = 0.01
 
@@ -35,11 +35,13 @@ class TrainSettings(OptimizerSettings):
 
 @dataclass(frozen=True)
 class SimNetSettings(OptimizerSettings):
+    lr: float = 3e-4
     backbone_lr: float = 1e-4
     hidden: int = 1024
+    init: Literal["distance", "random"] = "distance"
     batch_size: int = 100
     classes_per_batch: int = 10
-    head_steps: int = 1000
+    head_steps: int | None = None
     epochs: int = 2
     warmup: Literal["web", "base", "none"] = "base"
     warmup_epochs: int = 3

@@ -15,6 +15,11 @@ from weakshot.core.matmul import linear
 from weakshot.core.pairwise.op import pair_logits
 
 
+_DISTANCE_GAIN = 64
+_MEAN_RELU = 0.4  # Of a standard normal variable, which is what BatchNorm makes of a pair.
+_PRIOR_LOGIT = -2.2  # One pair in ten is similar.
+
+
 class Factors(NamedTuple):
     """a and b, each [M, H]: image i as the first of a pair, and image j as the second."""
 
@@ -34,6 +39,18 @@ class SimNetHead(nn.Module):
         self.second = nn.Linear(len(centre), hidden, bias=False)
         self.norm = nn.BatchNorm1d(hidden)  # Holds the parameters and statistics; never called.
         self.out = nn.Linear(hidden, 1)
+
+    @torch.no_grad()
+    def start_as_distance(self) -> None:
+        """Make the logit fall with the L1 distance between random projections of the two features.
+
+        A head that starts as a metric needs fewer steps, and memorises the base classes less.
+        """
+        weight, half = self.first.weight, len(self.first.weight) // 2
+        weight[half : 2 * half] = -weight[:half]
+        self.second.weight.copy_(-weight)
+        self.out.weight.fill_(-_DISTANCE_GAIN / len(weight))
+        self.out.bias.fill_(_DISTANCE_GAIN * _MEAN_RELU + _PRIOR_LOGIT)
 
     def factors(self, *domains: Tensor) -> list[Factors]:
         """Features [M, D] of each domain -> its factors.
@@ -59,9 +76,7 @@ class SimNetHead(nn.Module):
         return self.logits(*self.factors(features)[0])
 
     def _statistics(self, domains: list[Factors]) -> tuple[Tensor, Tensor]:
-        running_mean, running_var = self.norm.running_mean, self.norm.running_var
-        assert running_mean is not None
-        assert running_var is not None
+        running_mean, running_var, seen = self.norm.buffers()
         if not self.training:
             return running_mean, running_var
         pairs = sum(len(a) * len(b) for a, b in domains)
@@ -72,8 +87,10 @@ class SimNetHead(nn.Module):
         mean = torch.stack([share * m for share, m, _ in groups]).sum(0)
         variance = torch.stack([share * (v + (m - mean) ** 2) for share, m, v in groups]).sum(0)
         with torch.no_grad():
-            running_mean.lerp_(mean, 0.1)
-            running_var.lerp_(variance * pairs / max(1, pairs - 1), 0.1)
+            # Average the first batches evenly, or a short run would keep the arbitrary start.
+            momentum = (1 / seen.add_(1).to(mean.dtype)).clamp_min(0.1)
+            running_mean.lerp_(mean, momentum)
+            running_var.lerp_(variance * pairs / max(1, pairs - 1), momentum)
         return mean, variance
 
     @classmethod

@@ -16,7 +16,7 @@ def define(spec: DecoderSpec, batch_size: int, warps: bool) -> Pipeline:
     pipeline = Pipeline(
         batch_size,
         spec.threads,
-        device_id=(spec.device.index or 0) if on_gpu else None,
+        device_id=spec.device.index if on_gpu else None,
         prefetch_queue_depth=1,  # The loader's thread already runs ahead.
         exec_dynamic=True,
     )

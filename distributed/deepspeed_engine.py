@@ -38,6 +38,7 @@ class DeepSpeedEngine(Engine):
             "zero_allow_untested_optimizer": True,
             "zero_optimization": {
                 "stage": self._zero,
+                "compute_grad_norm": not self._zero,  # Only clipping needs it, and it syncs.
                 "reduce_bucket_size": _BUCKET_VALUES,
                 "overlap_comm": self._peers.device.type == "cuda",
             },
@@ -52,6 +53,11 @@ class DeepSpeedEngine(Engine):
     def _step(self, loss: Tensor) -> None:
         self._engine.backward(loss * self._peers.count)  # DeepSpeed averages over ranks.
         self._engine.step()
+        if self._zero and self._engine.global_steps == 1:
+            # ZeRO links parameters to their state after the first group's step, when later groups
+            # have no state yet. Unlinked, theirs could be neither saved nor restored.
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _get(self, parameter: Tensor, key: str) -> Tensor:
         if self._zero == 0:

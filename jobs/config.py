@@ -55,6 +55,11 @@ class Config:
         check_range(self, 1, inf, "epochs", "workers")
         check_range(self, 8, 2048, "image_size")
         check_range(self, 0, 2**32 - 1, "seed")
+        if self.simnet.head_steps == 0 and not (self.finetune and self.simnet.epochs):
+            raise UsageError(
+                "simnet.head_steps is 0, so SimNet would never train. Raise it, or use --finetune "
+                "with simnet.epochs above 0"
+            )
 
     def sources(self) -> dict[str, list[Path]]:
         """The paths given for each role that has any."""

@@ -21,7 +21,8 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
 from weakshot.jobs.report import write_report
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
-from weakshot.jobs.stages.classifier import default_epochs, train_classifier
+from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import SkippedFile, pack_sources
 from weakshot.jobs.store import Store
@@ -89,7 +90,7 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         job.backbone = store_backbone(job, backbone)
         skipped = pack_sources(job, plan.sources)
         _check_readable(job, plan, skipped)
-        job.config = replace(config, epochs=config.epochs or default_epochs(job))
+        job.config = fit_to_data(config, job.sets)
         job.curves = stack.enter_context(closing(CurveWriter(out / "tensorboard")))
         verdict = judge(job)
         classifier = train_classifier(job, verdict.guidance)

@@ -29,7 +29,7 @@ def max_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """out[part] += Σ_h w[h] max(a_t[h, :, None], -b_t[h, None, :]), over the part's span of h."""
-    across = tl.cdiv(columns, TILE)
+    across = columns // TILE
     i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
     j = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
     part = tl.program_id(1).to(tl.int64)
@@ -62,7 +62,7 @@ def mask_kernel(
     TILE: tl.constexpr,
 ) -> None:
     """out[part] += Σ_j g_t[j, :, None] [own > -other[j, None, :]], over the part's span of j."""
-    across = tl.cdiv(width, TILE)
+    across = width // TILE
     i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
     h = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
     part = tl.program_id(1).to(tl.int64)

@@ -28,10 +28,6 @@ from weakshot.jobs.stages.training import (
 )
 from weakshot.jobs.store import Artifact
 
-FINETUNE_EPOCHS = 10
-HEAD_STEPS = 1000
-LEAST_HEAD_EPOCHS = 3
-
 
 @dataclass(frozen=True)
 class Trained:
@@ -53,14 +49,6 @@ class Guidance:
     weights: Scores | None = None
     simnet: Trained | None = None
     """Its similarities regularise the features (Eq. 3)."""
-
-
-def default_epochs(job: Job) -> int:
-    if job.config.finetune:
-        return FINETUNE_EPOCHS
-    images = sum(len(job.sets[role]) for role in training_roles(job.config, job.sets))
-    batch = min(images, job.config.train.batch_size)
-    return max(LEAST_HEAD_EPOCHS, -(-HEAD_STEPS * batch // images))
 
 
 def train_classifier(job: Job, guidance: Guidance | None = None) -> TrainedClassifier:

@@ -40,11 +40,15 @@ def train_simnet(job: Job) -> Trained:
 
 def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
     settings, seed = _relevant(job.config.simnet), job.config.seed
+    assert job.config.simnet.head_steps is not None
     stores = {role: embed(job, role, backbone, "warmed up") for role in ("base", "web")}
 
     def build() -> Similarity:
         centre = torch.from_numpy(pooled_mean(list(stores.values())))
-        return Similarity(Network(None, SimNetHead(centre, settings.hidden)), settings, seed)
+        head = SimNetHead(centre, settings.hidden)
+        if settings.init == "distance":
+            head.start_as_distance()
+        return Similarity(Network(None, head), settings, seed)
 
     return training_stage(
         job,

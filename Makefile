@@ -1,0 +1,27 @@
+PYTHON ?= python3
+VENV ?= .venv
+# DALI's build must suit the NVIDIA driver: cuda12 or cuda13. Either one decodes on a CPU.
+CUDA ?= cuda13
+BIN := $(VENV)/bin
+
+.PHONY: install demo test lint
+
+install: $(VENV)/installed-$(CUDA)
+
+$(VENV)/installed-$(CUDA): pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "weakshot needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable '.[$(CUDA),dev]'
+	touch $@
+
+demo: install
+	$(BIN)/weakshot demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

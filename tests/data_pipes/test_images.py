@@ -1,0 +1,118 @@
+import io
+import struct
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
+from weakshot.data_pipes.images import BadImage, normalise
+from weakshot.data_pipes.views import centre_views
+
+
+def saved(image, format="JPEG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def stored(data, short_side=256):
+    jpeg = normalise(data, short_side=short_side, quality=95)
+    image = Image.open(io.BytesIO(jpeg.data))
+    assert (image.format, image.mode, image.size) == ("JPEG", "RGB", (jpeg.width, jpeg.height))
+    return image
+
+
+def noise(width=40, height=30):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}]
+)
+@pytest.mark.parametrize("trailer", [b"", b"\0\0 a phone's video"])
+def test_a_jpeg_that_is_already_right_keeps_its_bytes(options, trailer):
+    data = saved(noise(), **options) + trailer
+    assert normalise(data, short_side=30, quality=10).data == data
+
+
+@pytest.mark.parametrize(("cap", "size"), [(100, (133, 100)), (0, (800, 600)), (700, (800, 600))])
+def test_the_short_side_is_capped_and_never_enlarged(cap, size):
+    assert stored(saved(noise(800, 600)), cap).size == size
+
+
+def test_exif_rotation_is_applied_once():
+    image, exif = Image.new("RGB", (80, 40), "black"), Image.Exif()
+    image.paste("white", (0, 0, 40, 40))
+    exif[0x0112] = 6  # Shown turned clockwise, so the left half is on top.
+    upright = stored(saved(image, exif=exif), 20)
+    assert upright.size == (20, 40)
+    assert upright.getpixel((10, 5))[0] > 240 > 15 > upright.getpixel((10, 35))[0]
+    assert 0x0112 not in upright.getexif()
+
+
+@pytest.mark.parametrize(
+    ("image", "format", "colour"),
+    [
+        (Image.new("L", (9, 9), 77), "JPEG", (77, 77, 77)),
+        (Image.new("CMYK", (9, 9), (0, 255, 255, 0)), "JPEG", (255, 0, 0)),
+        (Image.new("RGBA", (9, 9), (0, 0, 255, 0)), "PNG", (255, 255, 255)),
+        (Image.new("RGBA", (9, 9), (0, 0, 255, 128)), "PNG", (127, 127, 255)),
+        (Image.new("I;16", (9, 9), 0x8000), "PNG", (128, 128, 128)),
+        (Image.new("RGB", (9, 9), (0, 255, 0)), "GIF", (0, 255, 0)),
+        (Image.new("RGB", (9, 9), (9, 99, 199)), "WEBP", (9, 99, 199)),
+    ],
+)
+def test_other_kinds_come_out_as_seen_on_white(image, format, colour):
+    assert stored(saved(image, format)).getpixel((4, 4)) == pytest.approx(colour, abs=4)
+
+
+def claiming(width, height):
+    data = bytearray(saved(noise()))
+    at = data.index(b"\xff\xc0") + 5
+    data[at : at + 4] = struct.pack(">HH", height, width)
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "empty file"),
+        (b"<html>404</html>", "not an image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
+        (saved(noise())[:-300], "damaged image"),
+        (saved(noise(), "PNG")[:-300], "damaged image"),
+        (claiming(20_000, 20_000), "more than 256 megapixels"),
+        (claiming(60_000, 60_000), "more than 256 megapixels"),
+    ],
+    ids=range(7),
+)
+def test_bad_files_give_their_reason(data, reason):
+    with pytest.raises(BadImage, match=reason):
+        normalise(data, short_side=256, quality=90)
+
+
+@pytest.mark.parametrize("name", sorted({best_decoder(), "torchvision"}))
+def test_whatever_packing_accepts_the_decoders_accept(name):
+    decode = DecoderSpec(name, 16, torch.device("cpu"), 1).build(1, warps=False)
+    originals = [saved(noise()), saved(noise(), progressive=True)]
+    rng, accepted = np.random.default_rng(0), 0
+    for trial in range(600):
+        data = bytearray(
+            originals[trial % 2][: -int(rng.integers(1, 3)) if trial % 9 == 0 else None]
+        )
+        data[rng.integers(len(data))] = rng.choice([0, 255, rng.integers(256)])
+        try:
+            jpeg = normalise(bytes(data), short_side=256, quality=90)
+        except BadImage:
+            continue
+        views = centre_views(np.array([[jpeg.height, jpeg.width]]), 1)
+        assert decode([np.frombuffer(bytearray(jpeg.data), np.uint8)], views).shape == (
+            1,
+            3,
+            16,
+            16,
+        )
+        accepted += 1
+    assert accepted > 200

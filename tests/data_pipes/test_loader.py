@@ -1,0 +1,114 @@
+import io
+import threading
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from weakshot.core.peers import Peers
+from weakshot.data_pipes.decoders import FILL, DecoderSpec, best_decoder
+from weakshot.data_pipes.loader import CentreCrops, Images, Stream
+from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.samplers import Lanes
+from weakshot.data_pipes.settings import AugmentSettings
+from weakshot.data_pipes.views import Views, random_views
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["dali", "torchvision"])
+def decoder(request, device):
+    if request.param == "dali" and best_decoder() != "dali":
+        pytest.skip("DALI is not installed")
+    return DecoderSpec(request.param, 24, device, 2)
+
+
+def stream(manifest, size=10):
+    sampler = Lanes([shard.count for shard in manifest.shards], size, 0)
+    images = Images(manifest, AugmentSettings(), 0, "train")
+    return Stream(images, manifest.labels(manifest.classes), sampler, {"id": manifest.column("id")})
+
+
+def test_views_match_pillow(decoder, packed):
+    (data,) = ShardReader(packed, blocks=False).read(np.array([0]))
+    views = Views(np.array([[3, 5, 30, 33]] * 3), np.deg2rad([0, 0, 20]), np.array([0, 1, 0], bool))
+    batch = decoder.build(3, warps=True)([data] * 3, views)
+    assert (batch.dtype, batch.device.type) == (torch.uint8, decoder.device.type)
+    assert batch.is_contiguous(memory_format=torch.channels_last)
+    crop = (
+        Image.open(io.BytesIO(data))
+        .crop((5, 3, 38, 33))
+        .resize((24, 24), Image.Resampling.BILINEAR)
+    )
+    turned = crop.rotate(20, Image.Resampling.BILINEAR, fillcolor=(FILL,) * 3)
+    wanted = (crop, crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT), turned)
+    slack = 0 if decoder.device == CPU else 4  # nvJPEG upsamples colour differently.
+    for got, want, bound in zip(batch.cpu(), wanted, (1, 1, 3), strict=True):
+        assert np.abs(got.permute(1, 2, 0).numpy() - np.asarray(want, float)).mean() < bound + slack
+
+
+def test_a_batch_is_the_same_on_any_ranks_and_after_a_restart(decoder, packed):
+    whole = list(stream(packed).batches(range(12), Peers(device=decoder.device), decoder))
+    shares = [
+        list(stream(packed).batches(range(8, 12), Peers(rank, 3, decoder.device), decoder))
+        for rank in range(3)
+    ]
+    for batch, *parts in zip(whole[8:], *shares, strict=True):
+        assert torch.equal(torch.cat([part.inputs for part in parts]), batch.inputs)
+        assert all(torch.equal(part.labels, batch.labels) for part in parts)
+        assert batch.extras["id"].tolist() == packed.column("id")[batch.rows.cpu()].tolist()
+
+
+def test_centre_crops_give_each_image_once_in_order(decoder, packed):
+    crops = CentreCrops(decoder, 0.9, 40)
+    batches = list(crops.batches(packed))
+    assert [len(batch) for batch in batches] == [40, 40, 16]
+    alone = crops.decode(
+        ShardReader(packed, blocks=False).read(np.array([85])), np.array([[36, 42]])
+    )
+    assert torch.equal(batches[2][5], alone[0])
+
+
+def test_reading_runs_ahead_of_the_consumer(packed):
+    third_is_ready = threading.Event()
+
+    class Witness:
+        calls = 0
+
+        def __getitem__(self, rows):
+            self.calls += 1
+            if self.calls == 3:
+                third_is_ready.set()
+            return rows
+
+    plain = stream(packed)
+    watched = Stream(plain.inputs, plain.labels, plain.sampler, {"witness": Witness()})
+    with closing(
+        watched.batches(range(9), Peers(), DecoderSpec("torchvision", 24, CPU, 1))
+    ) as batches:
+        next(batches)
+        assert third_is_ready.wait(60)
+
+
+def test_random_views_stay_inside_any_image():
+    rng = np.random.default_rng(0)
+    sizes = np.concatenate([rng.integers(1, 900, (5000, 2)), np.full((5000, 2), 200)])
+    views = random_views(sizes, AugmentSettings(), rng)
+    corners, shapes = views.boxes[:, :2], views.boxes[:, 2:]
+    assert (corners >= 0).all()
+    assert (shapes >= 1).all()
+    assert (corners + shapes <= sizes).all()
+    areas = shapes[5000:].prod(1) / 200**2
+    assert (areas.min(), areas.max()) == pytest.approx((0.5, 1), abs=0.03)
+    assert np.rad2deg([views.angles.min(), views.angles.max()]) == pytest.approx([-30, 30], abs=0.1)
+    assert views.flips.mean() == pytest.approx(0.5, abs=0.02)
+
+
+def test_the_gpu_graph_of_dali_can_be_defined_without_a_gpu():
+    pytest.importorskip("nvidia.dali")
+    from weakshot.data_pipes.decode_dali import define
+
+    pipeline = define(DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, warps=True)
+    assert b"mixed" in pipeline.serialize()

@@ -1,0 +1,219 @@
+"""Two real Ray Train workers on DeepSpeed against the in-process loop. They share one cluster."""
+
+import os
+import sys
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from weakshot.core.backbones import Backbone, BackboneSpec
+from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.errors import UsageError
+from weakshot.core.objectives.classification import Classification
+from weakshot.core.objectives.similarity import Similarity
+from weakshot.core.settings import SimNetSettings, TrainSettings
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.loader import Images, Stream
+from weakshot.data_pipes.samplers import ClassBatches, Lanes
+from weakshot.data_pipes.settings import AugmentSettings
+from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+from weakshot.distributed.loop import Training, train
+from weakshot.distributed.place import Event
+from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.workers import IN_PROCESS, open_workers
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs or none"),
+]
+WIDTHS = {"resnet18": 512, "test_resnet": 96}
+# One step of SGD at rate 1 moves each weight by exactly its gradient.
+GRADIENT = {"optimizer": "sgd", "lr": 1, "backbone_lr": 1, "weight_decay": 0}
+
+
+@pytest.fixture(scope="module")
+def workers():
+    from ray import cloudpickle
+
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    with closing(open_workers(2, None)) as workers:
+        yield workers
+
+
+def backbone(name):
+    options = {"zero_init_last": False}  # Or most gradients would be zero.
+    return Backbone(BackboneSpec(name, 32, 1, [0.5] * 3, [0.25] * 3, options, WIDTHS[name]))
+
+
+def classification(name, settings):
+    head = ClassifierHead(WIDTHS[name], 4)
+    torch.nn.init.normal_(head.linear.weight, std=0.05)
+    teacher = Network(backbone("test_resnet"), SimNetHead(torch.zeros(96), 16))
+    return Classification(Network(backbone(name), head), settings, teacher, alpha=0.1)
+
+
+def similarity(name, settings):
+    head = SimNetHead(torch.zeros(WIDTHS[name]), settings.hidden)
+    return Similarity(Network(backbone(name), head), settings, 0)
+
+
+def make_training(kind, name, images, folder, steps, options, **engine):
+    """Batches of 7 and 9 images, and 15 pairs, so that the two ranks' shares differ."""
+    labels = images.labels(images.classes)
+
+    def stream(sampler, purpose):
+        weights = {"weights": np.linspace(0, 2, len(images), dtype=np.float32)}
+        return Stream(Images(images, AugmentSettings(), 0, purpose), labels, sampler, weights)
+
+    if kind == "classifier":
+        build = partial(classification, name, TrainSettings(**options))
+        streams = {"train": stream(Lanes([s.count for s in images.shards], 7, 0), "train")}
+    else:
+        build = partial(
+            similarity, name, SimNetSettings(hidden=24, adversarial_pairs=15, beta=1, **options)
+        )
+        streams = {
+            key: stream(ClassBatches(labels, 9, 3, 0, key), key) for key in ("base", "novel")
+        }
+    settings = EngineSettings(**{"precision": "float32"} | engine)
+    return Training(build, streams, steps, kind, folder, settings, image_size=32)
+
+
+def change(training, on):
+    """How training on these workers moves each tensor of the network."""
+    torch.manual_seed(training.seed)
+    start = getattr(training.build(), training.keep).state_dict()
+    on.together(partial(train, training))
+    return {
+        key: (value - start[key]).double()
+        for key, value in load_tensors(training.folder / WEIGHTS).items()
+    }
+
+
+def assert_same_change(got, wanted, tolerance):
+    assert sum(bool(value.any()) for value in wanted.values()) > len(wanted) / 3
+    for key, value in wanted.items():
+        assert (got[key] - value).norm() <= tolerance * value.norm() + 1e-6, key
+
+
+def report_process(item, place):
+    place.report(Event(item))
+    return item * item, os.getpid(), place.peers.count
+
+
+def test_a_map_runs_as_tasks_then_on_the_training_group(workers):
+    for _ in ("tasks", "group", "group again"):
+        events = []
+        squares, processes, counts = zip(
+            *workers.map(report_process, range(9), events.append), strict=True
+        )
+        assert squares == tuple(item * item for item in range(9))
+        assert sorted(event.images for event in events) == list(range(9))
+        assert os.getpid() not in processes
+        assert set(counts) == {1}
+        assert workers.together(lambda place: (place.peers.count, place.deepspeed)) == (2, True)
+    assert workers.together(lambda place: os.environ["HOME"]) == os.environ["HOME"]
+
+
+@pytest.mark.parametrize("kind", ["classifier", "simnet"])
+def test_two_workers_give_one_workers_gradients_on_resnet18(workers, packed, tmp_path, kind):
+    make = partial(make_training, kind, "resnet18", packed, steps=1, options=GRADIENT)
+    wanted = change(make(tmp_path / "one"), IN_PROCESS)
+    for zero in (0, 1, 2):
+        assert_same_change(change(make(tmp_path / str(zero), zero=zero), workers), wanted, 2e-4)
+
+
+def test_bfloat16_follows_float32(workers, packed, tmp_path):
+    make = partial(make_training, "classifier", "test_resnet", packed, steps=1, options=GRADIENT)
+    wanted = change(make(tmp_path / "one"), IN_PROCESS)
+    got = change(make(tmp_path / "two", precision="bfloat16"), workers)
+    got, wanted = (torch.cat([value.flatten() for value in run.values()]) for run in (got, wanted))
+    assert 1e-4 < (got - wanted).norm() / wanted.norm() < 0.1
+
+
+def stop_after_three_steps(training, place):
+    """Leaves the checkpoint of step 3 behind, on every rank alike."""
+
+    def build():
+        objective = training.build()
+        phases = objective.phases
+
+        def until_three(step, batches, peers):
+            if step == 3:
+                raise InterruptedError
+            return phases(step, batches, peers)
+
+        objective.phases = until_three
+        return objective
+
+    with pytest.raises(InterruptedError):
+        train(replace(training, build=build), place)
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "zero"),
+    [("classifier", "adamw", 2), ("classifier", "sgd", 0), ("simnet", "sgd", 1)],
+)
+def test_a_checkpoint_resumes_on_another_number_of_workers(
+    workers, packed, tmp_path, kind, optimizer, zero
+):
+    options = {"optimizer": optimizer, "lr": 1e-3, "backbone_lr": 1e-4}
+    make = partial(
+        make_training,
+        kind,
+        "test_resnet",
+        packed,
+        steps=6,
+        options=options,
+        zero=zero,
+        checkpoint_seconds=0,
+    )
+    wanted = change(make(tmp_path / "whole"), IN_PROCESS)
+    for name, first, second in (("up", IN_PROCESS, workers), ("down", workers, IN_PROCESS)):
+        first.together(partial(stop_after_three_steps, make(tmp_path / name)))
+        assert (tmp_path / name / "checkpoint.safetensors").exists()
+        assert_same_change(change(make(tmp_path / name), second), wanted, 5e-3)
+
+
+def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
+    workers, task, tmp_path
+):
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.run import carry_out, plan_run
+
+    flags = {role: task / role for role in ("web", "base", "test")}
+    settings = {
+        **{"backbone": "test_resnet", "image_size": 32, "finetune": True, "epochs": 2},
+        **{"network.pretrained": False, "engine.precision": "float32"},
+        "train": {"batch_size": 21, "optimizer": "sgd"},
+        "simnet": {"hidden": 32, "head_steps": 10, "batch_size": 25, "optimizer": "sgd"},
+    }
+    quiet, runs = Display(quiet=True), []
+    for on in (IN_PROCESS, workers):
+        config = load_config(None, flags | {"out": tmp_path / str(on.count)}, settings)
+        runs.append(carry_out(plan_run(config, quiet), quiet, on))
+    one, two = (pq.read_table(run.out / "scores.parquet").sort_by("id") for run in runs)
+    assert two["score"].to_numpy() == pytest.approx(one["score"].to_numpy(), abs=5e-3)
+    assert [run.metrics["images"] for run in runs] == [20, 20]  # One shard, for two workers.
+    assert runs[0].metrics["top1"] == runs[1].metrics["top1"]
+
+
+def fail_on_rank_one(place):
+    if place.peers.rank == 1:
+        raise UsageError("rank 1 objects")
+    place.peers.sum(torch.ones(1, device=place.peers.device))
+
+
+def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
+    import ray
+
+    with pytest.raises(UsageError, match="rank 1 objects"):
+        workers.together(fail_on_rank_one)
+    assert not ray.is_initialized()
+    assert "RAY_AUTH_TOKEN" not in os.environ
