@@ -39,7 +39,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.spec = spec
         self.net = net or timm.create_model(spec.architecture, num_classes=0, **spec.options)
-        self.bfloat16 = False
+        self.autocast = False
         self.batch_statistics = False
         mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
         self.register_buffer("mean", mean, persistent=False)
@@ -57,7 +57,7 @@ class Backbone(nn.Module):
         pixels = (images.contiguous(memory_format=torch.channels_last) - self.mean).mul_(
             self.inverse_std
         )
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.autocast):
             return self.net(pixels).to(self.mean.dtype)
 
 

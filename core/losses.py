@@ -1,4 +1,4 @@
-"""SimTrans's losses. Each takes some rows of a batch and returns their sum, so that ranks add up."""
+"""SimTrans's losses. Each sums over some rows of a batch, so that the ranks' results add up."""
 
 import torch
 from torch import Tensor

@@ -13,7 +13,7 @@ def label_ranks(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def top_k(ranks: np.ndarray, k: int) -> float:
-    return 100 * float(np.mean(ranks < k))
+    return 100 * int(np.sum(ranks < k)) / len(ranks)
 
 
 def pair_counts(logits: Tensor, labels: Tensor, images: Tensor) -> Tensor:

@@ -36,14 +36,14 @@ class TrainSettings(OptimizerSettings):
 @dataclass(frozen=True)
 class SimNetSettings(OptimizerSettings):
     lr: float = 3e-4
-    backbone_lr: float = 1e-4
+    backbone_lr: float = 3e-5
     hidden: int = 1024
     init: Literal["distance", "random"] = "distance"
     batch_size: int = 100
     classes_per_batch: int = 10
     head_steps: int | None = None
-    epochs: int = 2
-    warmup: Literal["web", "base", "none"] = "base"
+    epochs: int = 1
+    warmup: Literal["web", "base", "none"] = "web"
     warmup_epochs: int = 3
     adversarial: bool = True
     beta: float = 0.1

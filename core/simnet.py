@@ -14,7 +14,6 @@ from weakshot.core.classifier import UnitFeatures
 from weakshot.core.matmul import linear
 from weakshot.core.pairwise.op import pair_logits
 
-
 _DISTANCE_GAIN = 64
 _MEAN_RELU = 0.4  # Of a standard normal variable, which is what BatchNorm makes of a pair.
 _PRIOR_LOGIT = -2.2  # One pair in ten is similar.

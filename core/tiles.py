@@ -15,7 +15,7 @@ def row_tiles(rows: int, values_per_row: int) -> Iterator[slice]:
 
 
 def sum_over_rows(term: Callable[..., Tensor], values_per_row: int, *rows: Tensor) -> Tensor:
-    """Σ term(*tile) over tiles of the `rows` tensors, recomputing each tile in the backward pass."""
+    """Σ term(*tile) over tiles of the `rows` tensors, each recomputed in the backward pass."""
     tiles = list(row_tiles(len(rows[0]), values_per_row))
     if len(tiles) <= 1:
         return term(*rows)

@@ -34,7 +34,7 @@ class FeatureFile:
         return np.load(self.path, mmap_mode="r")
 
     def read(self, rows: range) -> np.ndarray:
-        """Consecutive rows in float32. They are read, not mapped, so they leave memory after use."""
+        """Consecutive rows in float32. Read, not mapped, so they leave memory after use."""
         width, start = self._mapped.shape[1], self._mapped.offset
         offset = start + rows.start * width * 2
         values = np.fromfile(self.path, np.float16, len(rows) * width, offset=offset)

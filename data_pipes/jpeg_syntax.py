@@ -14,7 +14,7 @@ _LUMA_SAMPLINGS = {0x11, 0x21, 0x12, 0x22}  # 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
 
 
 def is_ordinary_jpeg(data: bytes) -> bool:
-    """Whether the file is one 8-bit, three-channel frame in unbroken segments, with its end marker."""
+    """Whether it is one 8-bit, three-channel frame in unbroken segments, with an end marker."""
     at, frames, scans = 2, 0, 0
     while data[at : at + 1] == b"\xff" and at + 1 < len(data):
         marker = data[at + 1]

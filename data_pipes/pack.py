@@ -37,7 +37,8 @@ def pack(
     identity = pack_identity(listing, short_side, quality)
     (folder / PARTS).mkdir(parents=True, exist_ok=True)
     read = partial(_try_read, listing.root, short_side, quality)
-    tables, shards, skipped = [], [], list(listing.skipped)
+    shards: list[dict[str, Any]] = []
+    tables, skipped = [], list(listing.skipped)
     count = -(-len(entries) // SHARD_IMAGES)
     for number in range(count):
         # Equal shards keep workers that take a shard each equally busy.

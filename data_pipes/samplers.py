@@ -1,5 +1,6 @@
 """Which rows make up each batch. Every sampler is a pure function of its seed and the step."""
 
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -114,7 +115,7 @@ class ClassBatches:
 def block_starts(shard_counts: list[int]) -> np.ndarray:
     """The first row of every block, and the total. No block crosses a shard."""
     firsts = np.cumsum([0, *shard_counts])
-    starts = [np.arange(a, b, BLOCK_IMAGES) for a, b in zip(firsts, firsts[1:], strict=False)]
+    starts = [np.arange(a, b, BLOCK_IMAGES) for a, b in pairwise(firsts)]
     return np.concatenate([*starts, firsts[-1:]])
 
 

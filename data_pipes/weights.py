@@ -64,8 +64,7 @@ def load_spec(folder: Path) -> BackboneSpec:
 
 
 def load_backbone(folder: Path) -> Backbone:
-    with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's random stream.
-        backbone = Backbone(load_spec(folder))
+    backbone = Backbone(load_spec(folder))
     backbone.load_state_dict(load_tensors(folder / WEIGHTS, "backbone."))
     return backbone
 

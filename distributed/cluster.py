@@ -16,7 +16,7 @@ from pathlib import Path
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import available_cores
@@ -25,7 +25,7 @@ MOST_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
 _OBJECT_STORE_BYTES = 2 << 30  # Images and features go through files, not through Ray.
 _QUIET = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address through a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by a public DNS server.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "RAY_GRAFANA_HOST": "DISABLED",

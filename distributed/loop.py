@@ -57,9 +57,8 @@ def rate_at(step: int, steps: int) -> float:
 def train(training: Training, place: Place) -> Curves:
     """Run, or resume, to the last step. Every rank calls this."""
     peers, path = place.peers, training.folder / CHECKPOINT
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(training.seed)
-        objective = training.build().eval()
+    torch.default_generator.manual_seed(training.seed)
+    objective = training.build().eval()
     start, curves = checkpoints.restore_weights(path, objective)
     prepare(objective, peers, training.engine)
     with ExitStack() as stack:

@@ -68,7 +68,7 @@ def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
     on_gpu = peers.device.type == "cuda"
     precision = best_precision(peers.device) if settings.precision == "auto" else settings.precision
     for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
-        backbone.bfloat16 = precision == "bfloat16"
+        backbone.autocast = precision == "bfloat16"
         if backbone.batch_statistics and on_gpu and peers.count > 1:
             backbone.net = convert_sync_batchnorm(backbone.net)
         if settings.compile:

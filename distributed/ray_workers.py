@@ -35,7 +35,7 @@ class RayWorkers(Workers):
     @cached_property
     def _mailbox(self) -> Any:
         assert self.cluster
-        return ray.remote(num_cpus=0, max_concurrency=10_000)(Mailbox).remote()
+        return ray.remote(Mailbox).options(num_cpus=0, max_concurrency=10_000).remote()
 
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
         return self._on_group(partial(_as_rank, work), self.count, listener)[0]

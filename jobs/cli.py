@@ -95,7 +95,7 @@ def pack(
     from weakshot.jobs.display import Display
     from weakshot.jobs.pack import pack_source
 
-    typer.echo(pack_source(*_paths(source, out), short_side, quality, Display()))
+    typer.echo(pack_source(_path(source), _path(out), short_side, quality, Display()))
 
 
 @app.command()
@@ -108,7 +108,7 @@ def predict(
     from weakshot.jobs.display import Display
     from weakshot.jobs.predict import predict
 
-    typer.echo(predict(*_paths(model, source, out), Display()))
+    typer.echo(predict(_path(model), _path(source), _path(out), Display()))
 
 
 @app.command()
@@ -117,7 +117,7 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR")] = "runs/demo") -> None
     from weakshot.jobs.demo import run_demo
     from weakshot.jobs.display import Display
 
-    typer.echo(run_demo(*_paths(out), Display()))
+    typer.echo(run_demo(_path(out), Display()))
 
 
 @app.command("settings")
@@ -131,7 +131,7 @@ def list_settings() -> None:
         typer.echo(f"{name}: {json.dumps(value)}")
 
 
-def _paths(*values: str) -> Any:
+def _path(value: str) -> Path:
     from weakshot.jobs.config import local_path
 
-    return [local_path(value, Path.cwd()) for value in values]
+    return local_path(value, Path.cwd())

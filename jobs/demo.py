@@ -1,4 +1,4 @@
-"""The demo: the main job with and without denoising, on data and a network that need no download."""
+"""The demo: the main job with and without denoising, on data and a net that need no download."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 from sklearn.metrics import roc_auc_score
 
+from weakshot.distributed.place import local_gpus
 from weakshot.distributed.workers import open_workers
 from weakshot.jobs import digits
 from weakshot.jobs.config import load_config
@@ -17,7 +18,7 @@ SETTINGS = {
     "backbone": "test_resnet",
     "image_size": digits.SIZE,
     "finetune": True,
-    "workers": 2,
+    "workers": min(2, local_gpus() or 2),  # Where there are GPUs, each worker needs its own.
     "epochs": 20,
     "network": {"pretrained": False, "batch_statistics": True},
     "engine": {"precision": "float32"},

@@ -1,18 +1,11 @@
 """Fitting the automatic settings to what this host has."""
 
 from dataclasses import replace
-from importlib import metadata
 
-from weakshot import __version__
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
 from weakshot.jobs.config import Config
-
-_LIBRARIES = (
-    *("torch", "torchvision", "timm", "numpy", "numba", "triton", "pillow", "pyarrow", "ray"),
-    *("deepspeed", "nvidia-dali-cuda120", "nvidia-dali-cuda130"),
-)
 
 
 def fit_to_host(config: Config) -> tuple[Config, list[str]]:
@@ -31,6 +24,12 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             f"{' and '.join(missing)} {verb} not installed, so the job runs in process{asked}."
         )
         workers = 1
+    for section in ("train", "simnet") if config.method == "simtrans" else ("train",):
+        if config.finetune and (size := getattr(config, section).batch_size) < workers:
+            raise UsageError(
+                f"{section}.batch_size ({size}) is less than --workers ({workers}). The batch is "
+                "shared by all workers, so raise it or use fewer."
+            )
     if engine.decoder != "torchvision" and best_decoder() != "dali":
         remedy = "On Linux, install weakshot's extra cuda12 or cuda13"
         if engine.decoder == "dali":
@@ -54,8 +53,3 @@ def describe_placement(config: Config) -> str:
         trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
         where = f"on {config.workers} Ray workers{trainer}"
     return f"{config.method}, {where}; decoder {engine.decoder}, precision {engine.precision}"
-
-
-def library_versions() -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    return {"weakshot": __version__} | {name: d.version for name, d in found.items() if d}

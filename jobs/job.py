@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.samples import Samples
 from weakshot.distributed.place import Event, Listener
@@ -77,7 +79,9 @@ class Job:
                 advance(event.images, event.earlier)
                 self.curves.add(title, event.step, event.scalars)
 
-            facts = build(folder, listener) or {}
+            # Building a network draws random numbers, which must not disturb a caller's stream.
+            with torch.random.fork_rng(devices=[]):
+                facts = build(folder, listener) or {}
         seconds, fresh = time.monotonic() - began, images - earlier
         timing = {"seconds": seconds, "images": fresh, "images_per_second": fresh / seconds}
         return {**facts, "timing": timing}

@@ -39,8 +39,9 @@ class Classifier:
         if not (folder / DESCRIPTION).is_file() or "classes" not in (about := describe(folder)):
             raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")
         self.classes, self._pack = about["classes"], about["pack"]
-        backbone = load_backbone(folder)
-        self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
+        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
+            backbone = load_backbone(folder)
+            self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
         place = Place(Peers(device=local_device() if device is None else torch.device(device)))
         engine = EngineSettings(
             "float32" if about["precision"] == "float32" else "auto", "torchvision"

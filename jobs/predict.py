@@ -12,8 +12,8 @@ from weakshot.data_pipes.reader import ShardReader
 from weakshot.data_pipes.sources import Skipped, list_folder, printable
 from weakshot.jobs.display import Display
 from weakshot.jobs.model import Classifier
-from weakshot.jobs.targets import check_target
 from weakshot.jobs.tables import write_csv
+from weakshot.jobs.targets import check_target
 
 
 def predict(model: Path, source: Path, out: Path, display: Display) -> str:

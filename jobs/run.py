@@ -20,9 +20,9 @@ from weakshot.jobs.host import describe_placement, fit_to_host
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
 from weakshot.jobs.report import write_report
+from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.stages.classifier import train_classifier
-from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import SkippedFile, pack_sources
 from weakshot.jobs.store import Store

@@ -14,11 +14,11 @@ from weakshot.data_pipes.weights import (
     save_network,
 )
 from weakshot.jobs.config import Config, to_yaml
-from weakshot.jobs.host import library_versions
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.pack import SkippedFile
 from weakshot.jobs.stages.scores import Scores, write_scores
 from weakshot.jobs.tables import write_csv
+from weakshot.jobs.versions import library_versions
 
 RUN_VERSION = 1
 MARKER = ".weakshot-run"

@@ -33,7 +33,7 @@ def _picture(kind, rng):
 
 @pytest.fixture(scope="session")
 def write_classes():
-    """write(folder, kinds, count, wrong=0): a folder per kind, whose first images show other kinds."""
+    """write(folder, kinds, count, wrong=0): a folder per kind, whose first images are wrong."""
 
     def write(folder, kinds, count, wrong=0, seed=0):
         rng = np.random.default_rng(seed)

@@ -92,7 +92,8 @@ def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
 
 def _one_side(own: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
     tiles = _padded(own, rows=True)
-    sums = _launch(mask_kernel, (tiles, _padded(other), _padded(g_t)), *tiles.shape, len(other))
+    rows, width = tiles.shape
+    sums = _launch(mask_kernel, (tiles, _padded(other), _padded(g_t)), rows, width, len(other))
     return sums[: len(own), : own.shape[1]].contiguous()
 
 

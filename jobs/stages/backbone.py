@@ -43,9 +43,8 @@ def store_backbone(job: Job, source: BackboneSource) -> Artifact:
         if source.weights is not None and source.spec.width:  # Only our own models know theirs.
             backbone = Backbone(source.spec, load_backbone(source.weights.parent).net)
         else:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(job.config.seed)
-                backbone = build_backbone(source)
+            torch.default_generator.manual_seed(job.config.seed)
+            backbone = build_backbone(source)
         save_network(folder, backbone.state_dict(prefix="backbone."), backbone.spec)
 
     weights = job.config.seed if source.weights is None else file_digest(source.weights)

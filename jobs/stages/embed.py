@@ -17,7 +17,7 @@ VERSION = 1
 
 
 def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
-    """The features of a set under a backbone. `by` names that backbone unless it is the given one."""
+    """The features of a set under a backbone, which `by` names unless it is the given one."""
     images = job.sets[role]
     if isinstance(images, FeatureStore):
         return images

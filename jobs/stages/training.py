@@ -33,7 +33,7 @@ def training_stage(
     steps: int,
     backbone: Artifact | None,
 ) -> Artifact:
-    """Train `backbone` on all workers or, without one, a head on stored features in this process."""
+    """Train `backbone` on all workers or, without one, a head on stored features in process."""
     config = job.config
     workers, image_size = IN_PROCESS, None
     if backbone is not None:
@@ -45,8 +45,7 @@ def training_stage(
     def run(folder: Path, listener: Listener) -> dict[str, Any]:
         if min(sizes) < workers.count:
             raise UsageError(
-                f"A batch of {min(sizes)} images cannot be spread over {workers.count} workers. "
-                "Lower --workers, or raise the batch size."
+                f"{min(sizes)} images cannot be spread over {workers.count} workers. Use fewer."
             )
         training = Training(
             build, streams, steps, keep, folder, config.engine, config.seed, image_size

@@ -60,8 +60,8 @@ subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 with connect(2, None):
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-m", "weakshot", *sys.argv[1:], "--address", address]
-    print(subprocess.run([*command, "--workers", "9999", "--no-finetune"], stdout=sys.stderr).returncode)
-    print(subprocess.run(command, stdout=sys.stderr).returncode)
+    for more in (["--workers", "9999", "--no-finetune"], []):
+        print(subprocess.run(command + more, stdout=sys.stderr).returncode)
     deadline = time.monotonic() + 30
     while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
         assert time.monotonic() < deadline, "the run kept its workers"

@@ -1,0 +1,15 @@
+"""The versions of the libraries that results depend on."""
+
+from importlib import metadata
+
+from weakshot import __version__
+
+_LIBRARIES = (
+    *("torch", "torchvision", "timm", "numpy", "numba", "triton", "pillow", "pyarrow", "ray"),
+    *("deepspeed", "nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+)
+
+
+def library_versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {"weakshot": __version__} | {name: d.version for name, d in found.items() if d}

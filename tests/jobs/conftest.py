@@ -1,0 +1,53 @@
+import sys
+
+import pytest
+
+pytest.importorskip("pydantic")
+
+SMALL = {
+    "backbone": "test_resnet",
+    "image_size": 32,
+    "workers": 1,
+    "network.pretrained": False,
+    "engine.precision": "float32",
+    "simnet.hidden": 64,
+    "simnet.head_steps": 60,
+}
+
+
+@pytest.fixture(scope="session")
+def small():
+    """Settings that make a run take about a second, with no download."""
+    return SMALL
+
+
+@pytest.fixture(scope="session")
+def run_task(task):
+    """run_task(out, **settings), with `__` for a dot. A setting of None is left out."""
+    import weakshot
+
+    def run(out, **settings):
+        given = SMALL | {role: task / role for role in ("web", "base", "test")}
+        given |= {name.replace("__", "."): value for name, value in settings.items()}
+        return weakshot.run(out=out, settings=given, quiet=True)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def finished(run_task, tmp_path_factory):
+    return run_task(tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command line in this process, and return (status, stdout, stderr)."""
+    from weakshot.__main__ import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["weakshot", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

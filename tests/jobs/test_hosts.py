@@ -1,0 +1,54 @@
+"""Hosts that lack part of the stack, imitated by blocking its imports in a fresh process."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1]
+
+
+def without(modules, code, *arguments, cwd):
+    block = f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n"
+    command = [sys.executable, "-c", block + code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd)
+
+
+def test_on_a_mac_the_job_runs_in_process_and_says_so(task, small, tmp_path):
+    settings = small | {"workers": 2, "finetune": True, "epochs": 1, "simnet.head_steps": 5}
+    arguments = [f"--{role}={task / role}" for role in ("web", "base", "test")]
+    arguments += [f"--set={name}={value}" for name, value in settings.items()]
+    code = (
+        "from weakshot.__main__ import main\ntry: main()\nfinally: assert 'ray' not in sys.modules"
+    )
+    blocked = ["nvidia.dali", "triton", "deepspeed"]
+    result = without(blocked, code, "run", "--out=run", *arguments, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (
+        "DeepSpeed is not installed, so the job runs in process, not on 2 workers" in result.stderr
+    )
+    assert "DALI is not installed, so torchvision decodes the images" in result.stderr
+    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["images"] == 20
+
+
+def test_a_minimal_gpu_host_runs_the_lower_layers_and_their_tests(tmp_path):
+    blocked = [
+        "pydantic",
+        "ray",
+        "deepspeed",
+        "webdataset",
+        "nvidia.dali",
+        "hypothesis",
+        "tensorboard",
+    ]
+    chosen = [TESTS / "core" / "test_simnet.py", TESTS / "data_pipes", TESTS / "distributed"]
+    code = "import weakshot.benchmarks.pairs, pytest; sys.exit(pytest.main())"
+    options = ["-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
+    result = without(blocked, code, *options, *chosen, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_help_imports_no_heavy_library(tmp_path):
+    code = "from weakshot.__main__ import main; main()"
+    result = without(["torch", "numpy", "pyarrow", "pydantic"], code, "run", "--help", cwd=tmp_path)
+    assert "--finetune" in result.stdout, result.stderr
