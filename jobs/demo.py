@@ -19,12 +19,12 @@ SETTINGS = {
     "image_size": digits.SIZE,
     "finetune": True,
     "workers": min(2, local_gpus() or 2),  # Where there are GPUs, each worker needs its own.
-    "epochs": 20,
+    "epochs": 40,
     "network": {"pretrained": False, "batch_statistics": True},
     "engine": {"precision": "float32"},
     "augment": {"rotation": 5, "min_scale": 0.9, "flip": False},
     "train": {"lr": 3e-3, "backbone_lr": 3e-3},
-    "simnet": {"hidden": 256, "warmup_epochs": 15},
+    "simnet": {"hidden": 256, "warmup_epochs": 20},
 }
 
 

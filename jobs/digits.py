@@ -15,7 +15,7 @@ from weakshot.data_pipes.files import replacing
 
 SIZE = 32
 NOVEL, BASE = 10, 40
-PER_CLASS = {"web": 100, "base": 30, "test": 50}
+PER_CLASS = {"web": 60, "base": 30, "test": 50}
 FLIPS, OUTLIERS = 0.25, 0.25
 
 

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from weakshot.data_pipes.decoders import installed
+
 
 def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
@@ -61,8 +63,8 @@ def test_bad_arguments(refused, arguments, message):
     assert message in refused(*arguments.split())
 
 
+@pytest.mark.skipif(not installed("deepspeed"), reason="without DeepSpeed there is one worker")
 def test_more_workers_than_images_in_a_batch(refused):
-    pytest.importorskip("deepspeed")
     message = refused("--finetune", "--workers", "3", "--set", "train.batch_size=2")
     assert "train.batch_size (2) is less than --workers (3)" in message
 
