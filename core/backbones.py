@@ -8,7 +8,6 @@ from typing import Any
 import timm
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -100,15 +99,21 @@ def build_backbone(source: BackboneSource) -> Backbone:
     except (RuntimeError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
         raise UsageError(f"{weights} does not hold {spec.architecture} weights: {cause}") from error
+    except AssertionError as error:
+        raise _wrong_size(spec, error) from error
     try:
         with torch.no_grad():
             feature = Backbone(spec, net)(torch.zeros(1, 3, spec.image_size, spec.image_size))
     except (RuntimeError, AssertionError) as error:
-        raise UsageError(
-            f"{spec.architecture} cannot take {spec.image_size} px images ({error}). "
-            "Choose another --image-size."
-        ) from error
+        raise _wrong_size(spec, error) from error
     return Backbone(replace(spec, width=feature.shape[1]), net)
+
+
+def _wrong_size(spec: BackboneSpec, error: Exception) -> UsageError:
+    return UsageError(
+        f"{spec.architecture} cannot take {spec.image_size} px images ({error}). "
+        "Choose another --image-size."
+    )
 
 
 def _read_timm_folder(folder: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
@@ -147,7 +152,7 @@ def _download(name: str, repository: str | None) -> Path:
         raise UsageError(f"timm publishes no safetensors weights for {name}. {remedy}")
     try:
         return Path(hf_hub_download(repository, "model.safetensors"))
-    except (EntryNotFoundError, HfHubHTTPError, OSError) as error:
+    except Exception as error:  # The hub passes on its HTTP client's errors, which share no base.
         raise UsageError(
             f"Could not fetch {repository} from huggingface.co ({type(error).__name__}). {remedy}"
         ) from error

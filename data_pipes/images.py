@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from weakshot.data_pipes.jpeg_syntax import is_ordinary_jpeg
+from weakshot.data_pipes.sources import UNREADABLE
 
 MAX_PIXELS = 256_000_000
 MAX_FILE_BYTES = 512 << 20
@@ -16,6 +17,15 @@ MAX_JPEG_SIDE = 65_500
 DEFAULT_SHORT_SIDE = 256
 # Pillow's other readers include some that start programs, such as Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Pillow warns past its limit and refuses past twice that. Ours, checked below, lies between.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -39,7 +49,7 @@ def read_image(path: Path, *, short_side: int, quality: int) -> Jpeg:
             raise BadImage(f"larger than {MAX_FILE_BYTES >> 20} MiB")
         data = path.read_bytes()
     except OSError as error:
-        raise BadImage(f"cannot be read: {error.strerror}") from error
+        raise BadImage(f"{UNREADABLE}: {error.strerror}") from error
     return normalise(data, short_side=short_side, quality=quality)
 
 
@@ -68,7 +78,10 @@ def normalise(data: bytes, *, short_side: int, quality: int) -> Jpeg:
 
 def encode(image: Image.Image, *, short_side: int, quality: int) -> Jpeg:
     """Store a decoded image as a viewer shows it on white."""
-    rgb = _on_white(ImageOps.exif_transpose(image))
+    image.load()  # A TIFF turns itself upright as it loads, and drops the tag.
+    # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on any mistyped tag.
+    turn, rgb = _turn(image), _on_white(image)
+    rgb = rgb if turn is None else rgb.transpose(turn)
     rgb = rgb.resize(_capped(rgb.size, short_side), Image.Resampling.BICUBIC, reducing_gap=3)
     buffer = io.BytesIO()
     # Halving the colour resolution of an image that is already small would be visible.
@@ -80,9 +93,13 @@ def _is_ready(image: Image.Image, data: bytes) -> bool:
     return (
         image.format == "JPEG"
         and image.mode == "RGB"
-        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        and _turn(image) is None
         and is_ordinary_jpeg(data)
     )
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def _capped(size: tuple[int, int], short_side: int) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """Batches, read and decoded in threads while the previous ones are in use."""
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -15,8 +15,8 @@ from weakshot.core.peers import Peers
 from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.decoders import DecoderSpec
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.reader import ShardReader
-from weakshot.data_pipes.samplers import Sampler
+from weakshot.data_pipes.reader import CACHE_BYTES, ShardReader
+from weakshot.data_pipes.samplers import Epochs, Lanes, Sampler
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.views import Views, centre_views, random_views
 
@@ -83,6 +83,14 @@ class Stream:
         return Batch(inputs, _tensor(self.labels[rows], peers), _tensor(rows, peers), extras)
 
 
+def epochs_over(images: Manifest, size: int, seed: int) -> Sampler:
+    """Lanes, unless several packs fit the cache: lanes would bring a small one in bursts."""
+    mixed = len({shard.path.parent for shard in images.shards}) > 1
+    if mixed and images.column("length").sum(dtype=np.int64) <= CACHE_BYTES:
+        return Epochs(len(images), size, seed)
+    return Lanes([shard.count for shard in images.shards], size, seed)
+
+
 class CentreCrops:
     """Each image once, in order and unaugmented: for embedding, evaluation and prediction."""
 
@@ -93,7 +101,7 @@ class CentreCrops:
     def decode(self, encoded: list[np.ndarray], sizes: np.ndarray) -> Tensor:
         return self._decode(encoded, centre_views(sizes, self._crop))
 
-    def batches(self, manifest: Manifest) -> Iterable[Tensor]:
+    def batches(self, manifest: Manifest) -> Generator[Tensor, None, None]:
         reader, sizes = ShardReader(manifest, blocks=True), _sizes(manifest)
         parts = np.split(
             np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)

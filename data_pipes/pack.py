@@ -15,9 +15,15 @@ import pyarrow.parquet as pq
 from weakshot.data_pipes.ahead import available_cores, map_ahead
 from weakshot.data_pipes.files import fingerprint, replacing, write_json
 from weakshot.data_pipes.images import BadImage, Jpeg, read_image
-from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, SCHEMA, SKIPPED_SCHEMA
+from weakshot.data_pipes.manifest import (
+    PACK_MARKER,
+    PACK_VERSION,
+    SCHEMA,
+    SKIPPED_SCHEMA,
+    read_skipped,
+)
 from weakshot.data_pipes.samples import sample_id
-from weakshot.data_pipes.sources import Entry, Listing, Skipped, printable
+from weakshot.data_pipes.sources import UNREADABLE, Entry, Listing, Skipped, printable
 
 SHARD_IMAGES = 1024
 PARTS = ".parts"
@@ -36,6 +42,13 @@ def pack(
     entries = sorted(listing.entries, key=lambda entry: sample_id(printable(entry.source)))
     identity = pack_identity(listing, short_side, quality)
     (folder / PARTS).mkdir(parents=True, exist_ok=True)
+    if not any((folder / PARTS).glob(f"{identity}-*")):  # Whatever is here is another attempt's.
+        for stale in (
+            folder / PACK_MARKER,
+            *(folder / PARTS).iterdir(),
+            *folder.glob("shard-*.tar"),
+        ):
+            stale.unlink(missing_ok=True)
     read = partial(_try_read, listing.root, short_side, quality)
     shards: list[dict[str, Any]] = []
     tables, skipped = [], list(listing.skipped)
@@ -77,6 +90,15 @@ def pack(
 
 def pack_identity(listing: Listing, short_side: int, quality: int) -> str:
     return fingerprint(PACK_VERSION, listing.fingerprint, short_side, quality)
+
+
+def readable_again(listing: Listing, folder: Path) -> list[str]:
+    """The files that a finished pack skipped for a fault of the storage which has since passed."""
+    failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
+    entries = (
+        [entry for entry in listing.entries if printable(entry.source) in failed] if failed else []
+    )
+    return [e.source for e in entries if isinstance(_try_read(listing.root, 1, 1, e), Jpeg)]
 
 
 def _try_read(root: Path, short_side: int, quality: int, entry: Entry) -> Jpeg | str:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from weakshot.core.errors import UsageError
 
+UNREADABLE = "cannot be read"
+"""How the reason starts when the fault lies with the storage, and may pass."""
+
 
 class Entry(NamedTuple):
     source: str
@@ -39,7 +42,8 @@ class Listing:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
+        # Two folders can agree in every name, size and time, so the place counts too.
+        digest = hashlib.sha256(os.fsencode(self.root.resolve()))
         for row in (*self.entries, *self.skipped):
             digest.update(ascii(row).encode())
         return digest.hexdigest()[:20]
@@ -101,4 +105,4 @@ def _walk(
                 reason = reason or ("" if child.is_file() else "not a regular file")
                 yield source, f"{stat.st_size}:{stat.st_mtime_ns}", reason
         except OSError as error:
-            yield source, "", f"cannot be read: {error.strerror}"
+            yield source, "", f"{UNREADABLE}: {error.strerror}"

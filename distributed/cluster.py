@@ -49,12 +49,12 @@ class Cluster:
 
 
 @contextmanager
-def connect(workers: int, address: str | None) -> Iterator[Cluster]:
+def connect(workers: int, address: str | None, local_gpus: int) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one."""
     if ray.is_initialized():
         yield _divide(workers, None)
     elif address is None:
-        with _embedded(workers) as scratch:
+        with _embedded(workers, local_gpus) as scratch:
             yield _divide(workers, scratch)
     else:
         try:
@@ -84,7 +84,7 @@ def _divide(workers: int, scratch: Path | None) -> Cluster:
 
 
 @contextmanager
-def _embedded(workers: int) -> Iterator[Path]:
+def _embedded(workers: int, gpus: int) -> Iterator[Path]:
     # Not under TMPDIR, which may be too deep for the 107 bytes of a socket's path.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="ws", dir=parent, ignore_cleanup_errors=True) as name:
@@ -98,6 +98,7 @@ def _embedded(workers: int) -> Iterator[Path]:
                     ray.init(
                         "local",
                         num_cpus=max(workers, available_cores()),
+                        num_gpus=gpus,
                         object_store_memory=_OBJECT_STORE_BYTES,
                         include_dashboard=False,
                         logging_level=logging.ERROR,

@@ -1,5 +1,6 @@
 """Embedding one shard: the unit of work that is spread over the workers."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -28,13 +29,10 @@ class Embedder:
     def __call__(self, item: tuple[Manifest, Path], place: Place) -> None:
         """Write the half-precision features of the shard's images, in its order."""
         shard, target = item
-        device = place.peers.device
-        backbone = _loaded(self, device)
-        decoder = place.decoder(self.engine, backbone.spec.image_size)
-        crops = CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[device.type])
+        backbone, crops = _loaded(self, place.peers)
         features = []
-        with torch.inference_mode():
-            for images in crops.batches(shard):
+        with torch.inference_mode(), closing(crops.batches(shard)) as batches:
+            for images in batches:
                 features.append(backbone(images).half())
                 place.report(Event(len(images)))
         with replacing(target) as scratch, scratch.open("wb") as file:
@@ -42,8 +40,10 @@ class Embedder:
 
 
 @lru_cache(maxsize=1)
-def _loaded(embedder: Embedder, device: torch.device) -> Backbone:
+def _loaded(embedder: Embedder, peers: Peers) -> tuple[Backbone, CentreCrops]:
+    """Kept between shards, since a shard is only a few batches on a GPU."""
     backbone = load_backbone(embedder.backbone)
-    prepare(backbone, Peers(device=device), embedder.engine)
+    prepare(backbone, peers, embedder.engine)
     to_channels_last(backbone)
-    return backbone
+    decoder = Place(peers).decoder(embedder.engine, backbone.spec.image_size)
+    return backbone, CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[peers.device.type])

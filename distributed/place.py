@@ -51,7 +51,8 @@ def local_device() -> torch.device:
 
 
 def local_gpus() -> int:
-    return torch.cuda.device_count()
+    """Those that torch can use. It counts GPUs whose driver is too old for it too."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:

@@ -14,7 +14,7 @@ from weakshot.core.errors import UsageError
 from weakshot.core.peers import Peers
 from weakshot.distributed.cluster import Cluster, connect
 from weakshot.distributed.mailbox import Mailbox
-from weakshot.distributed.place import Listener, Place, ignore, local_device
+from weakshot.distributed.place import Listener, Place, ignore, local_device, local_gpus
 from weakshot.distributed.train_group import run_group
 from weakshot.distributed.workers import Item, Result, Workers
 
@@ -30,12 +30,16 @@ class RayWorkers(Workers):
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self._stack.enter_context(connect(self.count, self._address))
+        return self._stack.enter_context(connect(self.count, self._address, local_gpus()))
 
     @cached_property
     def _mailbox(self) -> Any:
-        assert self.cluster
+        self._join()
         return ray.remote(Mailbox).options(num_cpus=0, max_concurrency=10_000).remote()
+
+    def check(self) -> None:
+        if self._address is not None or ray.is_initialized():
+            self._join()
 
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
         return self._on_group(partial(_as_rank, work), self.count, listener)[0]
@@ -75,6 +79,9 @@ class RayWorkers(Workers):
             self._mailbox.post.remote(b"")
             ray.wait([self._group], timeout=_PARTING_SECONDS)
         self._abandon()
+
+    def _join(self) -> Cluster:
+        return self.cluster
 
     def _abandon(self) -> None:
         if self._group is not None:

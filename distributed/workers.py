@@ -15,6 +15,9 @@ class Workers:
 
     count = 1
 
+    def check(self) -> None:
+        """Refuse now, not after hours of packing, if the workers cannot be had."""
+
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
         """Run `work` on all workers at once, as ranks. Rank 0 reports, and gives the result."""
         return work(Place(Peers(device=local_device()), listener))

@@ -64,7 +64,7 @@ def score(
 ) -> "pa.Table":
     """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
 
-    Returns the columns of scores.parquet, a row per input row and in the same order. `id` is the
+    Returns `id`, `source`, `label`, `score` and `weight` in the rows' order. `id` is the
     row's number. The method is simtrans when base features are given, and plain otherwise.
     """
     from weakshot.jobs.config import load_config

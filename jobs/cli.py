@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from weakshot import __version__
 
@@ -36,12 +37,21 @@ def _root(
     pass
 
 
-@app.command()
+class _ManyWebSources(TyperCommand):
+    """Reads `--web a b` as `--web a --web b`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelt: list[str] = []
+        for word in args:
+            follows = spelt[-2:-1] == ["--web"] and not word.startswith("-")
+            spelt += ["--web", word] if follows else [word]
+        return super().parse_args(ctx, spelt)
+
+
+@app.command(cls=_ManyWebSources)
 def run(
     context: typer.Context,
-    web: Annotated[
-        list[str] | None, _option("SRC", "Web images, a folder per class. Repeatable.")
-    ] = None,
+    web: Annotated[list[str] | None, _option("SRC...", "Web images, a folder per class.")] = None,
     out: Annotated[str | None, _option("RUN", "The folder for the results.")] = None,
     base: Annotated[str | None, _option("SRC", "Clean images of other classes.")] = None,
     clean: Annotated[str | None, _option("SRC", "Verified images of the web classes.")] = None,

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
@@ -24,6 +26,16 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             f"{' and '.join(missing)} {verb} not installed, so the job runs in process{asked}."
         )
         workers = 1
+    if address is None and 0 < local_gpus() < workers:
+        raise UsageError(
+            f"--workers {workers} needs as many GPUs, and this host has {local_gpus()}. Use fewer, "
+            "or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    if torch.cuda.device_count() > local_gpus():
+        notes.append(
+            f"This torch, built for CUDA {torch.version.cuda}, cannot use the GPU, so the job runs "
+            "on the CPU. Update the NVIDIA driver, or install a torch that suits it."
+        )
     for section in ("train", "simnet") if config.method == "simtrans" else ("train",):
         if config.finetune and (size := getattr(config, section).batch_size) < workers:
             raise UsageError(

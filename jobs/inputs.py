@@ -5,9 +5,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.manifest import Manifest, is_pack, open_pack
-from weakshot.data_pipes.sources import Listing, list_folder
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.sources import Listing, list_folder, printable
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
 
@@ -82,6 +86,25 @@ def check_classes(config: Config, classes: Mapping[str, Collection[str]], noun: 
                 f"--{role} has base classes only, which the classifier does not learn. "
                 "Add --generalized, or give images of the web classes."
             )
+
+
+def check_base(config: Config, base: Samples | None) -> None:
+    if (
+        config.method == "simtrans"
+        and base
+        and (np.bincount(base.labels(base.classes)) > 1).sum() < 2
+    ):
+        raise UsageError(
+            "--base needs at least two classes with two or more images each, or SimNet sees no "
+            "similar pairs. Add base images."
+        )
+
+
+def origins(joined: Samples, paths: list[Path], counts: list[int]) -> Samples:
+    """Which source each id comes from, for sources that lie end to end in `joined`."""
+    names = pa.array([printable(str(path)) for path in paths], pa.large_string())
+    inputs = pa.DictionaryArray.from_arrays(np.repeat(np.arange(len(paths)), counts), names)
+    return Samples(pa.table({"id": joined.table["id"], "input": inputs}))
 
 
 def show_sources(sources: list[Source], display: Display) -> None:

@@ -29,6 +29,8 @@ class Job:
     curves: CurveWriter = field(default_factory=CurveWriter)
     sets: dict[str, Samples] = field(default_factory=dict)
     """By role: a manifest of images, or a feature store when no backbone runs."""
+    origins: Samples | None = None
+    """The `input` that each web image's `id` comes from."""
     backbone: Artifact | None = None
     """The backbone as it was given."""
     notes: list[str] = field(default_factory=list)

@@ -48,6 +48,7 @@ class Classifier:
         )
         prepare(self._network, place.peers, engine)
         to_channels_last(self._network)
+        self._device = place.peers.device
         decoder = place.decoder(engine, backbone.spec.image_size)
         batch_size = INFERENCE_BATCH.get(place.peers.device.type, INFERENCE_BATCH["cpu"])
         self._crops = CentreCrops(decoder, backbone.spec.crop, batch_size)
@@ -100,11 +101,23 @@ class Classifier:
     def _classify(self, images: list[Jpeg]) -> np.ndarray:
         encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
         pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
-        return self._network.head(self._network.features(pixels)).softmax(1).cpu().numpy()
+        return (
+            self._network.head(self._network.features(pixels.to(self._device)))
+            .softmax(1)
+            .cpu()
+            .numpy()
+        )
 
 
 def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
-    return [images] if isinstance(images, str | PathLike | bytes | Image.Image) else list(images)
+    kinds = (str, PathLike, bytes, Image.Image)
+    batch = [images] if isinstance(images, kinds) else list(images)
+    if wrong := [type(image).__name__ for image in batch if not isinstance(image, kinds)]:
+        raise UsageError(
+            f"An image must be a path, encoded bytes or a Pillow image, not {wrong[0]}. "
+            "PIL.Image.fromarray converts an array."
+        )
+    return batch
 
 
 def _name(image: ImageLike, index: int) -> str:

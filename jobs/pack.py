@@ -5,7 +5,7 @@ from pathlib import Path
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_json
 from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, is_pack, open_pack, read_skipped
-from weakshot.data_pipes.pack import PARTS, pack, pack_identity
+from weakshot.data_pipes.pack import PARTS, pack, pack_identity, readable_again
 from weakshot.data_pipes.settings import PackSettings
 from weakshot.data_pipes.sources import Skipped, list_folder
 from weakshot.jobs.display import Display
@@ -21,15 +21,14 @@ def pack_source(source: Path, out: Path, short_side: int, quality: int, display:
     listing = list_folder(source)
     check_target("--out", out, [source])
     identity = pack_identity(listing, short_side, quality)
-    if is_pack(out):
-        if read_json(out / PACK_MARKER, PACK_VERSION)["identity"] != identity:
-            raise UsageError(
-                f"--out {out} holds a pack of other files or settings. Delete it, or choose "
-                "another folder."
-            )
-    elif out.exists() and any(out.iterdir()) and not (out / PARTS).is_dir():
+    if is_pack(out) and read_json(out / PACK_MARKER, PACK_VERSION)["identity"] != identity:
+        raise UsageError(
+            f"--out {out} holds a pack of other files or settings. Delete it, or choose another "
+            "folder."
+        )
+    if out.exists() and any(out.iterdir()) and not (is_pack(out) or (out / PARTS).is_dir()):
         raise UsageError(f"--out {out} is not empty. Choose a new or empty folder.")
-    else:
+    if not is_pack(out) or readable_again(listing, out):
         with display.bar("pack", len(listing.entries)) as advance:
             pack(
                 listing,

@@ -45,10 +45,12 @@ def _class_sheets(job: Job, scores: Scores) -> list[dict[str, Any]]:
     values, labels = scores.column("score"), scores.labels(scores.classes)
     per_end = max(1, min(MOST_PER_END, MOST_THUMBNAILS // (2 * len(scores.classes))))
 
+    path_columns = ("input", "source") if len(job.config.web) > 1 else ("source",)
+
     def pictures(rows: np.ndarray) -> list[dict[str, Any]]:
         return [
             {
-                "source": scores.table["source"][row].as_py(),
+                "source": "/".join(scores.table[name][row].as_py() for name in path_columns),
                 "score": values[row],
                 "uri": _thumbnail(data),
             }

@@ -25,6 +25,7 @@ from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import SkippedFile, pack_sources
+from weakshot.jobs.stages.scores import with_inputs
 from weakshot.jobs.store import Store
 from weakshot.jobs.targets import check_target
 
@@ -66,6 +67,11 @@ def plan_run(config: Config, display: Display) -> Plan:
     fitted, notes = fit_to_host(replace(config, method=method))
     if config.method is None and method == "plain":
         notes.append("Without --base the method is plain, which trains on the labels as they are.")
+    if method == "plain" and "base" in given and not config.generalized:
+        notes.append(
+            "The method is plain, which learns nothing from --base. Try --method simtrans."
+        )
+    locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
     sources = inputs.find_sources(fitted)
     inputs.check_classes(fitted, inputs.classes_by_role(sources))
     inputs.show_sources(sources, display)
@@ -83,6 +89,7 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         workers = workers or stack.enter_context(
             closing(open_workers(config.workers, config.address))
         )
+        workers.check()
         run_folder.claim(out)
         job = Job(config, Store(Path(config.store or out / "store")), display, workers)
         for note in plan.notes:
@@ -90,6 +97,7 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         job.backbone = store_backbone(job, backbone)
         skipped = pack_sources(job, plan.sources)
         _check_readable(job, plan, skipped)
+        inputs.check_base(config, job.sets.get("base"))
         job.config = fit_to_data(config, job.sets)
         job.curves = stack.enter_context(closing(CurveWriter(out / "tensorboard")))
         verdict = judge(job)
@@ -112,8 +120,10 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         "stages": job.timings,
     }
     run_folder.write_skipped(out, skipped)
-    write_report(out / "report.html", job, verdict.scores, metrics, skipped)
-    run_folder.write_results(out, job.config, verdict.scores, classifier, metrics)
+    assert job.origins is not None
+    scores = with_inputs(verdict.scores, job.origins)
+    write_report(out / "report.html", job, scores, metrics, skipped)
+    run_folder.write_results(out, job.config, scores, classifier, metrics)
     return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
 
 

@@ -11,9 +11,9 @@ from weakshot.core.losses import class_balance
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.simnet import SimNetHead
 from weakshot.data_pipes.features import JoinedFeatures, pooled_mean
-from weakshot.data_pipes.loader import Column, Stream
+from weakshot.data_pipes.loader import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
-from weakshot.data_pipes.samplers import Epochs, Lanes, steps_for
+from weakshot.data_pipes.samplers import Epochs, steps_for
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.weights import load_backbone, load_head, load_spec
 from weakshot.jobs.inputs import training_roles
@@ -89,7 +89,10 @@ class _Recipe:
 
     def depends(self, job: Job) -> object:
         scores = self.guidance.weights
-        return job.config.train, self.balanced, scores and scores.fingerprint
+        train = (
+            job.config.train if job.config.finetune else replace(job.config.train, backbone_lr=0)
+        )
+        return train, self.balanced, scores and scores.fingerprint
 
 
 def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
@@ -123,7 +126,7 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     sets = [manifest_of(job, role) for role in recipe.roles]
     images = join(sets)
     classes, labels, weights = recipe.targets(sets)
-    sampler = Lanes([shard.count for shard in images.shards], config.train.batch_size, config.seed)
+    sampler = epochs_over(images, config.train.batch_size, config.seed)
     extras: dict[str, Column] = {"weights": weights}
     live = config.simtrans.graph_features == "live"
     graph = None

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
-from weakshot.data_pipes.pack import pack, pack_identity
-from weakshot.data_pipes.sources import Listing
+from weakshot.data_pipes.pack import pack, pack_identity, readable_again
+from weakshot.data_pipes.sources import Listing, printable
 from weakshot.distributed.place import Event, Listener
-from weakshot.jobs.inputs import Source
+from weakshot.jobs.inputs import Source, origins
 from weakshot.jobs.job import Job
 
 
@@ -28,8 +28,10 @@ def pack_sources(job: Job, sources: list[Source]) -> list[SkippedFile]:
         content = source.content
         folder = _pack(job, title, content) if isinstance(content, Listing) else source.path
         earlier.append(open_pack(folder))
-        skipped += [SkippedFile(*row, str(source.path)) for row in read_skipped(folder)]
+        skipped += [SkippedFile(*row, printable(str(source.path))) for row in read_skipped(folder)]
     job.sets |= {role: join(manifests) for role, manifests in parts.items()}
+    paths = [source.path for source in sources if source.role == "web"]
+    job.origins = origins(job.sets["web"], paths, [len(part) for part in parts["web"]])
     return skipped
 
 
@@ -43,5 +45,9 @@ def _pack(job: Job, title: str, listing: Listing) -> Path:
 
         pack(listing, folder, short_side=short_side, quality=quality, advance=advance)
 
-    identity = pack_identity(listing, short_side, quality)
-    return job.stage(title, "pack", 1, identity, build, len(listing.entries)).path
+    depends: list[object] = [pack_identity(listing, short_side, quality)]
+    while True:
+        folder = job.stage(title, "pack", 1, depends, build, len(listing.entries)).path
+        if not (recovered := readable_again(listing, folder)) or recovered in depends:
+            return folder
+        depends.append(recovered)

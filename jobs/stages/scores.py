@@ -45,6 +45,12 @@ def score_stage(
     return Scores(pq.ParquetFile(stage.path / "scores.parquet").read(), stage.fingerprint)
 
 
+def with_inputs(scores: Scores, origins: Samples) -> Scores:
+    """Add the SRC that holds each image, since two sources may have the same paths."""
+    inputs = origins.table["input"].take(origins.rows_of(scores)).cast(pa.large_string())
+    return Scores(scores.table.append_column("input", inputs), scores.fingerprint)
+
+
 def write_scores(table: pa.Table, path: Path) -> None:
     with replacing(path) as scratch:
         pq.write_table(

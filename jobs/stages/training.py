@@ -43,9 +43,11 @@ def training_stage(
     sizes = [stream.sampler.size for stream in streams.values()]
 
     def run(folder: Path, listener: Listener) -> dict[str, Any]:
-        if min(sizes) < workers.count:
+        least = 2 if backbone and config.network.batch_statistics else 1
+        if min(sizes) < least * workers.count:
             raise UsageError(
-                f"{min(sizes)} images cannot be spread over {workers.count} workers. Use fewer."
+                f"A batch of {min(sizes)} cannot give each of {workers.count} workers the {least} "
+                "images that it needs. Raise the batch size, or use fewer workers."
             )
         training = Training(
             build, streams, steps, keep, folder, config.engine, config.seed, image_size

@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
 from weakshot.data_pipes.images import BadImage, normalise
@@ -116,3 +116,19 @@ def test_whatever_packing_accepts_the_decoders_accept(name):
         )
         accepted += 1
     assert accepted > 200
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_matches_pillows(format, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(3, 2).resize((48, 32)), format, exif=exif)
+    wanted = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))), float)
+    assert np.abs(np.asarray(stored(data)) - wanted).mean() < 3
+
+
+def test_a_mistyped_exif_tag_does_not_cost_the_photo():
+    tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert stored(saved(noise(), exif=exif)).size == (30, 40)

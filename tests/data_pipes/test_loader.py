@@ -1,6 +1,8 @@
 import io
 import threading
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from PIL import Image
 
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.decoders import FILL, DecoderSpec, best_decoder
-from weakshot.data_pipes.loader import CentreCrops, Images, Stream
+from weakshot.data_pipes.loader import CentreCrops, Images, Stream, epochs_over
+from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.reader import ShardReader
 from weakshot.data_pipes.samplers import Lanes
 from weakshot.data_pipes.settings import AugmentSettings
@@ -112,3 +115,13 @@ def test_the_gpu_graph_of_dali_can_be_defined_without_a_gpu():
 
     pipeline = define(DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, warps=True)
     assert b"mixed" in pipeline.serialize()
+
+
+def test_a_small_pack_is_spread_evenly_over_a_larger_ones_batches(packed):
+    other = replace(
+        packed.by_shard()[0], shards=(replace(packed.shards[0], path=Path("other/0.tar")),)
+    )
+    sampler = epochs_over(join([packed] * 50 + [other] * 5), 64, 0)
+    small = [(sampler.rows(step) >= 50 * len(packed)).sum() for step in range(76)]
+    assert max(small) < 8
+    assert isinstance(epochs_over(packed, 64, 0), Lanes)

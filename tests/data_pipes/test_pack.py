@@ -17,6 +17,17 @@ def pack_folder(source, out, **options):
     return open_pack(out)
 
 
+def interrupt_after(calls):
+    seen = []
+
+    def advance(images):
+        seen.append(images)
+        if len(seen) == calls:
+            raise KeyboardInterrupt
+
+    return advance
+
+
 def ids_by_source(manifest):
     return dict(zip(manifest.column("source"), manifest.column("id"), strict=True))
 
@@ -91,15 +102,8 @@ def test_joined_sources_keep_duplicates_under_their_own_ids(packed):
 
 def test_an_interrupted_pack_keeps_its_finished_shards(tmp_path, task, packed, monkeypatch):
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
-    seen = []
-
-    def advance(images):
-        seen.append(images)
-        if len(seen) == 50:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        pack_folder(task / "web", tmp_path, advance=advance)
+        pack_folder(task / "web", tmp_path, advance=interrupt_after(50))
     first = (tmp_path / "shard-000001.tar").stat().st_mtime_ns
     resumed = pack_folder(task / "web", tmp_path)
     assert (tmp_path / "shard-000001.tar").stat().st_mtime_ns == first
@@ -117,3 +121,24 @@ def test_a_cut_shard_and_a_newer_format_are_named(tmp_path, task):
     (tmp_path / "pack.json").write_text('{"format_version": 99}')
     with pytest.raises(UsageError, match=r"format version 99.*Upgrade"):
         open_pack(tmp_path)
+
+
+def test_attempts_with_other_settings_leave_nothing_behind(tmp_path, task, packed, monkeypatch):
+    monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
+    for short_side in (256, 9):
+        with pytest.raises(KeyboardInterrupt):
+            pack.pack(
+                list_folder(task / "web"),
+                tmp_path,
+                short_side=short_side,
+                quality=90,
+                advance=interrupt_after(50),
+            )
+    shards = pack_folder(task / "web", tmp_path).shards
+    assert [s.path.read_bytes() for s in shards] == [s.path.read_bytes() for s in packed.shards]
+
+
+def test_folders_with_the_same_names_sizes_and_times_are_told_apart(tmp_path, task):
+    copy = shutil.copytree(task / "test", tmp_path / "copy")
+    assert list_folder(copy).entries == list_folder(task / "test").entries
+    assert list_folder(copy).fingerprint != list_folder(task / "test").fingerprint

@@ -57,7 +57,7 @@ import ray
 from weakshot.distributed.cluster import connect
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-with connect(2, None):
+with connect(2, None, 0):
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-m", "weakshot", *sys.argv[1:], "--address", address]
     for more in (["--workers", "9999", "--no-finetune"], []):

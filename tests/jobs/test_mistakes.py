@@ -32,6 +32,8 @@ def refused(command, task, finished, small, monkeypatch):
         ("--web nowhere", "nowhere does not exist"),
         ("--base web/kind0/right9.jpg", "right9.jpg is a file"),
         ("--web web/kind0", "has no images in class folders"),
+        ("--web web nowhere", "nowhere does not exist"),
+        ("--backbone no_such_net --dry-run", "neither a timm model"),
         ("--web s3://bucket/web", "is a URL"),
         (
             "--test everything --set base=null --method plain",
@@ -105,3 +107,8 @@ def test_pack_repeats_for_free_and_never_overwrites(command, task, tmp_path):
     assert "holds a pack of other files" in command("pack", task / "web", "--out", tmp_path)[2]
     assert "is not empty" in command("pack", task / "web", "--out", task / "test")[2]
     assert (tmp_path / "shard-000000.tar").stat().st_mtime_ns == written
+
+
+def test_a_base_set_without_similar_pairs(run_task, tmp_path, write_classes):
+    with pytest.raises(ValueError, match="two or more images each"):
+        run_task(tmp_path / "run", base=write_classes(tmp_path / "base", range(10, 15), 1))

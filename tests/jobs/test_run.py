@@ -1,6 +1,8 @@
 import csv
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -29,7 +31,7 @@ def redone(run):
 
 def test_simtrans_finds_the_wrong_images_and_learns_the_classes(finished):
     scores = scores_of(finished)
-    assert scores.column_names == ["id", "source", "label", "score", "weight"]
+    assert scores.column_names == ["id", "source", "label", "score", "weight", "input"]
     assert len(set(scores["id"].to_pylist())) == 96
     right = ["right" in source for source in scores["source"].to_pylist()]
     assert roc_auc_score(right, scores["score"]) > 0.95
@@ -84,7 +86,7 @@ def test_the_saved_config_repeats_the_run_from_its_store(finished, tmp_path):
 @pytest.mark.parametrize(
     ("change", "stages"),
     [
-        ({"engine__zero": 2, "simtrans__alpha": 0.5, "augment__flip": False}, set()),
+        ({"engine__zero": 2, "simtrans__alpha": 0.5, "train__backbone_lr": 1}, set()),
         ({"train__lr": 0.01}, {"train classifier", "evaluate test"}),
         ({"simtrans__weights": False}, {"score", "train classifier", "evaluate test"}),
         (
@@ -102,7 +104,8 @@ def test_a_changed_setting_redoes_only_what_depends_on_it(
 
 def test_a_pack_gives_the_same_result_as_its_folder(finished, run_task, task, tmp_path):
     pack_source(task / "web", tmp_path / "pack", 256, 90, Display(quiet=True))
-    assert scores_of(run_task(tmp_path / "run", web=tmp_path / "pack")) == scores_of(finished)
+    scores = scores_of(run_task(tmp_path / "run", web=tmp_path / "pack"))
+    assert scores.drop_columns("input") == scores_of(finished).drop_columns("input")
 
 
 def test_test_labels_never_reach_the_model(finished, run_task, task, tmp_path):
@@ -140,8 +143,14 @@ def test_clean_images_train_and_several_web_sources_are_all_scored(
 ):
     clean = write_classes(tmp_path / "clean", [7], 12)
     val = write_classes(tmp_path / "val", [0, 7], 3, seed=9)
-    run = run_task(tmp_path / "run", web=[task / "web", task / "web"], clean=clean, val=val)
-    assert len(set(scores_of(run)["id"].to_pylist())) == 192
+    copy = shutil.copytree(task / "web", tmp_path / "copy")
+    run = run_task(tmp_path / "run", web=[task / "web", copy], clean=clean, val=val)
+    scores = scores_of(run).to_pydict()
+    assert (
+        len(set(scores["id"]))
+        == len(set(zip(scores["input"], scores["source"], strict=True)))
+        == 192
+    )
     assert (run.metrics["classes"], run.metrics["val"]["top1"]) == (5, 100)
 
 
@@ -234,3 +243,18 @@ def test_the_report_shows_each_classs_extremes(finished):
         highest, lowest = section.split(">lowest<")
         assert highest.split('title="')[1].startswith(sources[-1])
         assert lowest.split('title="')[1].startswith(sources[0])
+
+
+def test_a_file_that_could_not_be_read_is_tried_again(run_task, task, tmp_path, monkeypatch):
+    read_bytes = Path.read_bytes
+
+    def failing(path):
+        if path.name == "right9.jpg":
+            raise OSError(errno.EIO, "Input/output error")
+        return read_bytes(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", failing)
+        assert run_task(tmp_path, method="plain").metrics["web_images"] == 92
+    assert run_task(tmp_path, method="plain").metrics["web_images"] == 96
+    assert not redone(run_task(tmp_path, method="plain"))
