@@ -121,7 +121,7 @@ def finetune(
     rate: Annotated[list[float] | None, typer.Option(help="The backbone rates to try.")] = None,
 ) -> None:
     """Tune plain and SimTrans over the same rates, then switch off each of SimTrans's parts."""
-    rates, name = rate or [1e-4, 3e-4, 1e-3], "train.backbone_lr"
+    rates, name = rate or [3e-4, 1e-3], "train.backbone_lr"
     shared, rows = {"finetune": True, "epochs": epochs}, []
     with closing(open_workers(workers, None)) as pool:
         bench = Bench(task, out, pool)

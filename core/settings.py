@@ -45,13 +45,14 @@ class SimNetSettings(OptimizerSettings):
     epochs: int = 1
     warmup: Literal["web", "base", "none"] = "web"
     warmup_epochs: int = 3
+    warmup_lr: float = 3e-4
     adversarial: bool = True
     beta: float = 0.1
     adversarial_pairs: int | Literal["all"] = 256
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, 0, inf, "head_steps", "epochs", "beta")
+        check_range(self, 0, inf, "head_steps", "epochs", "beta", "warmup_lr")
         check_range(self, 1, inf, "hidden", "warmup_epochs")
         check_range(self, 2, inf, "classes_per_batch")
         if self.adversarial_pairs != "all":
@@ -67,7 +68,8 @@ class SimNetSettings(OptimizerSettings):
 class SimTransSettings:
     weights: bool = True
     graph: bool = True
-    alpha: float = 0.1
+    alpha: float = 1.0
+    unit_features: bool = True
     graph_features: Literal["stored", "live"] = "stored"
 
     def __post_init__(self) -> None:

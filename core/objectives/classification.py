@@ -9,7 +9,7 @@ from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.losses import graph_regulariser, weighted_cross_entropy
 from weakshot.core.objectives.base import Batch, Objective, Phase
 from weakshot.core.peers import Peers
-from weakshot.core.settings import OptimizerSettings
+from weakshot.core.settings import OptimizerSettings, SimTransSettings
 from weakshot.core.simnet import SimNetHead
 
 
@@ -25,11 +25,11 @@ class Classification(Objective):
         classifier: Network[ClassifierHead],
         settings: OptimizerSettings,
         simnet: Network[SimNetHead] | None = None,
-        alpha: float = 0,
+        graph: SimTransSettings | None = None,
     ) -> None:
         super().__init__()
         self.classifier, self.simnet = classifier, simnet
-        self.settings, self.alpha = settings, alpha
+        self.settings, self.graph = settings, graph or SimTransSettings()
 
     def optimizers(self) -> dict[str, OptimizerSettings]:
         return {"classifier": self.settings}
@@ -45,8 +45,14 @@ class Classification(Objective):
             yield Phase("classifier", fit, {"classification": fit})
             return
         similarity = _similarity(self.simnet, batch, peers)
-        graph = graph_regulariser(similarity, features, peers.gather(features, size)) / size**2
-        yield Phase("classifier", fit + self.alpha * graph, {"classification": fit, "graph": graph})
+        columns = peers.gather(features, size)
+        if self.graph.unit_features:
+            # On raw features Eq. 3 is least when they all collapse, and AdamW goes straight there.
+            columns = torch.nn.functional.normalize(columns - columns.mean(0), dim=1, eps=1e-6)
+        graph = graph_regulariser(similarity, columns[own], columns) / size**2
+        yield Phase(
+            "classifier", fit + self.graph.alpha * graph, {"classification": fit, "graph": graph}
+        )
 
 
 @torch.no_grad()

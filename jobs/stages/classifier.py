@@ -9,6 +9,7 @@ import torch
 from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.losses import class_balance
 from weakshot.core.objectives.classification import Classification
+from weakshot.core.settings import TrainSettings
 from weakshot.core.simnet import SimNetHead
 from weakshot.data_pipes.features import JoinedFeatures, pooled_mean
 from weakshot.data_pipes.loader import Column, Stream, epochs_over
@@ -55,19 +56,24 @@ def train_classifier(job: Job, guidance: Guidance | None = None) -> TrainedClass
     config = job.config
     assert config.epochs is not None
     roles = training_roles(config, job.sets)
-    recipe = _Recipe(roles, config.epochs, config.generalized, guidance or Guidance())
+    settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
+    recipe = _Recipe(roles, settings, config.epochs, config.generalized, guidance or Guidance())
     return (_finetune if config.finetune else _fit_head)(job, "train classifier", recipe)
 
 
 def warm_up(job: Job, role: str) -> Artifact | None:
     """A backbone for SimNet to start from: that of a plain classifier of one set."""
-    recipe = _Recipe([role], job.config.simnet.warmup_epochs, False, Guidance())
+    simnet = job.config.simnet
+    # Its own rate, so that tuning the classifier's does not redo SimNet.
+    settings = replace(job.config.train, backbone_lr=simnet.warmup_lr)
+    recipe = _Recipe([role], settings, simnet.warmup_epochs, False, Guidance())
     return _finetune(job, "warm up", recipe).backbone
 
 
 @dataclass(frozen=True)
 class _Recipe:
     roles: list[str]
+    settings: TrainSettings
     epochs: int
     balanced: bool
     guidance: Guidance
@@ -87,16 +93,13 @@ class _Recipe:
             weights = weights * class_balance(torch.from_numpy(labels), len(classes)).numpy()
         return classes, labels, weights.astype(np.float32)
 
-    def depends(self, job: Job) -> object:
+    def depends(self) -> object:
         scores = self.guidance.weights
-        train = (
-            job.config.train if job.config.finetune else replace(job.config.train, backbone_lr=0)
-        )
-        return train, self.balanced, scores and scores.fingerprint
+        return self.settings, self.balanced, scores and scores.fingerprint
 
 
 def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
-    settings = job.config.train
+    settings = recipe.settings
     stores = [embed(job, role, job.backbone) for role in recipe.roles]
     classes, labels, weights = recipe.targets(stores)
     sampler = Epochs(len(labels), settings.batch_size, job.config.seed)
@@ -110,7 +113,7 @@ def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     head = training_stage(
         job,
         title,
-        (recipe.depends(job), [store.fingerprint for store in stores]),
+        (recipe.depends(), [store.fingerprint for store in stores]),
         build=build,
         keep="classifier",
         streams={"train": Stream(features, labels, sampler, {"weights": weights})},
@@ -126,7 +129,7 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     sets = [manifest_of(job, role) for role in recipe.roles]
     images = join(sets)
     classes, labels, weights = recipe.targets(sets)
-    sampler = epochs_over(images, config.train.batch_size, config.seed)
+    sampler = epochs_over(images, recipe.settings.batch_size, config.seed)
     extras: dict[str, Column] = {"weights": weights}
     live = config.simtrans.graph_features == "live"
     graph = None
@@ -140,12 +143,12 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         head = ClassifierHead(load_spec(start.path).width, len(classes))
         classifier = Network(trainable_backbone(start.path, config.network), head)
         teacher = None if simnet is None else _teacher(simnet, live)
-        return Classification(classifier, config.train, teacher, config.simtrans.alpha)
+        return Classification(classifier, recipe.settings, teacher, config.simtrans)
 
     trained = training_stage(
         job,
         title,
-        (recipe.depends(job), images.fingerprint, graph),
+        (recipe.depends(), images.fingerprint, graph),
         build=build,
         keep="classifier",
         streams={"train": Stream(augmented(job, images, "train"), labels, sampler, extras)},

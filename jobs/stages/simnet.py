@@ -109,4 +109,4 @@ def _streams(
 
 def _relevant(settings: SimNetSettings) -> SimNetSettings:
     """Blank the settings that reach a stage through its inputs or its step count."""
-    return replace(settings, head_steps=0, epochs=0, warmup="none", warmup_epochs=1)
+    return replace(settings, head_steps=0, epochs=0, warmup="none", warmup_epochs=1, warmup_lr=0)

@@ -10,7 +10,7 @@ from weakshot.core.objectives.classification import Classification
 from weakshot.core.pairwise.reference import ConcatenatingHead
 from weakshot.core.peers import Peers
 from weakshot.core.sample_weights import mean_similarity, unit_mean, weight_to_score
-from weakshot.core.settings import TrainSettings
+from weakshot.core.settings import SimTransSettings, TrainSettings
 from weakshot.core.simnet import SimNetHead
 
 
@@ -56,15 +56,22 @@ def test_eq_3_equals_the_sum_of_distances_even_far_from_the_origin():
     )
 
 
-def test_eq_4(head):
+@pytest.mark.parametrize("unit", [False, True])
+def test_eq_4(head, unit):
     classifier = Network(None, ClassifierHead(6, 3)).double()
     torch.nn.init.normal_(classifier.head.linear.weight)
     h, stored, weights = (torch.rand(size).double() for size in ((8, 6), (8, 6), (8,)))
     labels = torch.arange(8) % 3
     batch = Batch(h, labels, torch.arange(8), {"weights": weights, "simnet_features": stored})
-    objective = Classification(classifier, TrainSettings(), Network(None, head), alpha=0.7)
+    objective = Classification(
+        classifier,
+        TrainSettings(),
+        Network(None, head),
+        SimTransSettings(alpha=0.7, unit_features=unit),
+    )
     (phase,) = objective.phases(0, {"train": batch}, Peers())
     eq_2 = -(weights * classifier.head(h).log_softmax(1)[range(8), labels]).mean()
+    h = (h - h.mean(0)) / (h - h.mean(0)).norm(dim=1, keepdim=True) if unit else h
     eq_3 = (ConcatenatingHead(head)(stored).sigmoid() * (h[:, None] - h).square().sum(2)).mean()
     torch.testing.assert_close(phase.loss, eq_2 + 0.7 * eq_3)
 

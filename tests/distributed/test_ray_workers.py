@@ -54,7 +54,7 @@ def classification(name, settings):
     head = ClassifierHead(WIDTHS[name], 4)
     torch.nn.init.normal_(head.linear.weight, std=0.05)
     teacher = Network(backbone("test_resnet"), SimNetHead(torch.zeros(96), 16))
-    return Classification(Network(backbone(name), head), settings, teacher, alpha=0.1)
+    return Classification(Network(backbone(name), head), settings, teacher)
 
 
 def similarity(name, settings):

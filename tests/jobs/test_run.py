@@ -167,6 +167,7 @@ def test_each_switch_of_fine_tuning_changes_the_model(run_task, tmp_path):
         {"method": "plain"},
         {"simtrans__graph": False},
         {"simtrans__weights": False},
+        {"simtrans__unit_features": False},
         {"simtrans__graph_features": "live"},
         {"simnet__adversarial": False},
         {"simnet__warmup": "none"},
