@@ -3,13 +3,19 @@
 Every output is summed by one thread in a fixed order, so results do not depend on that count.
 """
 
-import numba
 import numpy as np
-import torch
 from numba import njit, prange
 from torch import Tensor
 
-from weakshot.core.pairwise.simd import LANES, add, add_scaled_max, add_where_greater, load, store
+from weakshot.core.simd import (
+    LANES,
+    add,
+    add_scaled_max,
+    add_where_greater,
+    load,
+    match_threads,
+    store,
+)
 
 # Both kernels hold four rows in registers. AVX-512 has 32 registers to spend, the others 16.
 COLUMNS = LANES * (4 if LANES == 16 else 2)
@@ -22,7 +28,7 @@ MOST_TASK_ROWS = 512
 def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
     """Σ_h w_h max(a_ih, -b_jh): [M, H], [N, H], [H] -> [M, N]."""
     out = a.new_empty(len(a), len(b))
-    threads = _match_threads()
+    threads = match_threads()
     # Each task packs its own panels, so take the most rows that still give every thread work.
     blocks = max(-(-len(a) // MOST_TASK_ROWS), threads * COLUMNS // len(b))
     _max_sums(_array(a), _array(b), _array(w), out.numpy(), -(-len(a) // blocks))
@@ -32,22 +38,13 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
 def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     """P and Q: [M, H], [N, H], [M, N] -> [M, H], [N, H]."""
     p, q = a.new_empty(a.shape), b.new_empty(b.shape)
-    _match_threads()
+    match_threads()
     _mask_sums(_array(a), _array(b), _array(g), p.numpy(), q.numpy())
     return p, q
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().contiguous().numpy()
-
-
-def _match_threads() -> int:
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
-    return threads
 
 
 @njit(inline="always")

@@ -121,7 +121,7 @@ def test_on_a_cpu_with_narrow_registers(tmp_path):
     }
     script = (
         f"import runpy; t = runpy.run_path({__file__!r})\n"
-        "from weakshot.core.pairwise.simd import LANES; assert LANES == 4\n"
+        "from weakshot.core.simd import LANES; assert LANES == 4\n"
         "for shape in t['SHAPES']: t['assert_matches_float64'](t['inputs'](*shape), 3e-6)"
     )
     result = subprocess.run([sys.executable, "-P", "-c", script], env=os.environ | generic)

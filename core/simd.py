@@ -6,6 +6,8 @@ LLVM vectors, which LLVM splits into as many registers as the host needs. Nothin
 
 from typing import Any
 
+import numba
+import torch
 from llvmlite import binding, ir
 from numba import config, types
 from numba.core import cgutils
@@ -21,6 +23,16 @@ def _register_lanes() -> int:
 
 LANES = _register_lanes()
 """The float32 values that one of the host's vector registers holds."""
+
+
+def match_threads() -> int:
+    """Give Numba's next parallel kernel torch's thread count, and return it."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+    return threads
 
 
 class Vector(types.Type):
@@ -47,6 +59,12 @@ def _splat(builder: Any, scalar: Any, width: int) -> Any:
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     lane_zero = ir.Constant(ir.VectorType(ir.IntType(32), width), None)
     return builder.shuffle_vector(first, empty, lane_zero)
+
+
+def _multiply_add(builder: Any, vector: Vector, *operands: Any) -> Any:
+    name = f"llvm.fmuladd.v{vector.width}f{vector.dtype.bitwidth}"
+    kind = ir.FunctionType(operands[0].type, [operands[0].type] * 3)
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
 @intrinsic(prefer_literal=True)
@@ -82,16 +100,47 @@ def add(typing: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def add_scaled(typing: Any, total: Any, array: Any, index: Any, vector: Any) -> Any:
+    """total + array.flat[index] × vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[1]).data
+        factor = _splat(builder, builder.load(builder.gep(data, [args[2]])), total.width)
+        return _multiply_add(builder, total, factor, args[3], args[0])
+
+    return total(total, array, types.intp, vector), emit
+
+
+@intrinsic
+def lanes_above(typing: Any, values: Any, floors: Any) -> Any:
+    """A bit for each lane in which `values` exceeds `floors`, a vector or a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floor = args[1] if isinstance(floors, Vector) else _splat(builder, args[1], values.width)
+        mask = builder.bitcast(builder.fcmp_ordered(">", args[0], floor), ir.IntType(values.width))
+        return builder.zext(mask, ir.IntType(64))
+
+    return types.int64(values, floors), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The position of the lowest set bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(1))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def add_scaled_max(typing: Any, total: Any, scale: Any, scalar: Any, vector: Any) -> Any:
     """total + scale × max(scalar, vector): one max and one multiply-add."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         factor, left = (_splat(builder, value, total.width) for value in args[1:3])
         larger = builder.select(builder.fcmp_ordered(">", left, args[3]), left, args[3])
-        name = f"llvm.fmuladd.v{total.width}f{total.dtype.bitwidth}"
-        kind = ir.FunctionType(larger.type, [larger.type] * 3)
-        fma = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(fma, [factor, larger, args[0]])
+        return _multiply_add(builder, total, factor, larger, args[0])
 
     return total(total, total.dtype, total.dtype, vector), emit
 

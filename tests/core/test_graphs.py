@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize
+
+from weakshot.core.graphs import search as searching
+from weakshot.core.graphs.reciprocal import reciprocal_graph, with_clean
+from weakshot.core.graphs.search import search, search_between
+
+
+def unit(rows, width=12, device="cpu"):
+    return normalize(torch.randn(rows, width), dim=1).to(device)
+
+
+@pytest.fixture(params=["heaps", "topk"])
+def small_tiles(request, monkeypatch):
+    """Several tiles, through the CPU's selection and through the GPU's."""
+    monkeypatch.setattr(searching, "TILE", {"cpu": 70, "cuda": 70})
+    if request.param == "topk":
+        monkeypatch.setattr(searching, "_offer_by_heap", searching._offer_by_topk)
+
+
+def assert_nearest(found, similarities, k):
+    """The right similarities, and distinct neighbours that have them: equal up to ties."""
+    real = min(k, int(similarities.isfinite().sum(1).min()))
+    index = found.index[:, :real].long()
+    wanted = similarities.topk(real).values
+    torch.testing.assert_close(found.similarity[:, :real].double(), wanted, rtol=0, atol=1e-6)
+    torch.testing.assert_close(similarities.gather(1, index), wanted, rtol=0, atol=1e-6)
+    assert all(len(set(row)) == real for row in index.tolist())
+    assert (found.index[:, real:] == -1).all()
+
+
+@pytest.mark.parametrize(("rows", "k"), [(1, 5), (2, 1), (7, 50), (71, 2), (333, 50)])
+def test_search_is_exact(rows, k, small_tiles, device):
+    x = unit(rows, device=device)
+    assert_nearest(search(x, k), (x.double() @ x.double().T).fill_diagonal_(-torch.inf), k)
+
+
+def test_search_between_serves_both_sides(small_tiles, device):
+    x, y = unit(150, device=device), unit(201, device=device)
+    of_x, of_y = search_between(x, y, 9)
+    assert_nearest(of_x, x.double() @ y.double().T, 9)
+    assert_nearest(of_y, y.double() @ x.double().T, 9)
+
+
+def test_copies_are_neighbours_but_no_row_is_its_own(small_tiles, device):
+    x = unit(10, device=device).repeat(20, 1)
+    found = search(x, 5)
+    rows = torch.arange(200, device=device)[:, None]
+    assert ((found.index % 10 == rows % 10) & (found.index != rows)).all()
+
+
+def test_search_equals_faiss():
+    faiss = pytest.importorskip("faiss")
+    x = unit(1500, 64)
+    similarity, index = faiss.knn(x.numpy(), x.numpy(), 51, faiss.METRIC_INNER_PRODUCT)
+    found = search(x, 50)
+    np.testing.assert_allclose(found.similarity, similarity[:, 1:], atol=1e-6)
+    assert (found.index.numpy() == index[:, 1:]).mean() > 0.999
+
+
+@pytest.mark.parametrize(("web", "clean", "k"), [(300, 5, 10), (300, 20, 3), (4, 2, 50), (1, 1, 1)])
+def test_a_trials_graph_equals_one_built_from_scratch(web, clean, k, device):
+    v = unit(web + clean, device=device)
+    derived = reciprocal_graph(with_clean(v[:web], search(v[:web], k), v[web:]))
+    cosines = (v.double() @ v.double().T).fill_diagonal_(-torch.inf)
+    nearest = cosines.topk(min(k, len(v) - 1)).indices
+    directed = torch.zeros_like(cosines).scatter(1, nearest, 1)
+    wanted = cosines.clamp_min(0) * directed * directed.T
+    torch.testing.assert_close(derived.matrix().to_dense().double(), wanted, rtol=0, atol=1e-6)
