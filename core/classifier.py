@@ -1,10 +1,14 @@
 """The main classifier, and the two-part shape that it shares with SimNet."""
 
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from weakshot.core.backbones import Backbone
+from weakshot.core.matmul import linear
+from weakshot.core.pca import Projection
 
 HeadT = TypeVar("HeadT", bound=nn.Module)
 
@@ -36,27 +40,54 @@ class UnitFeatures(nn.Module):
 
 
 class ClassifierHead(nn.Module):
-    """A linear layer: on raw features when they train, or on unit ones about a fixed centre."""
+    """A linear layer on raw features when they train, or on unit ones about a fixed centre.
+
+    With `cosine` its rows have unit length and it has no bias (SimNoiPro Eq. 7).
+    """
 
     UNIT_SCALE = 8.0
+    COSINE_SCALE = 15.0
 
-    def __init__(self, width: int, classes: int, centre: Tensor | None = None) -> None:
+    def __init__(
+        self, width: int, classes: int, centre: Tensor | None = None, *, cosine: bool = False
+    ) -> None:
         super().__init__()
+        self.projection: Projection | None = None  # In training, the features come projected.
         self.unit = None if centre is None else UnitFeatures(centre)
-        self.linear = nn.Linear(width, classes)
+        self.linear = nn.Linear(width, classes, bias=not cosine)
         # A random head would send random gradients into a pretrained backbone.
-        nn.init.zeros_(self.linear.weight)
-        nn.init.zeros_(self.linear.bias)
+        for parameter in self.linear.parameters():
+            nn.init.zeros_(parameter)
+
+    @property
+    def width(self) -> int:
+        return len(self.projection.centre) if self.projection else self.linear.in_features
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, D] -> logits [B, C]."""
-        if self.unit is not None:
-            features = self.UNIT_SCALE * self.unit(features)
-        return self.linear(features)
+        if self.projection is not None:
+            features = self.projection(features)
+        if self.unit is None:
+            return self.linear(features)
+        if self.linear.bias is None:
+            weight = self.COSINE_SCALE * nn.functional.normalize(self.linear.weight, dim=1)
+            return linear(self.unit(features), weight)
+        return linear(self.UNIT_SCALE * self.unit(features), self.linear.weight) + self.linear.bias
+
+    @torch.no_grad()
+    def start_from_prototypes(self, chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+        """SimNoiPro Eq. 3, from chunks of features [n, D], labels [n] and relevance [n]."""
+        assert self.unit is not None
+        sums = torch.zeros_like(self.linear.weight)
+        for features, labels, weights in chunks:
+            sums.index_add_(0, labels, self.unit(features).mul_(weights[:, None]))
+        self.linear.weight.copy_(nn.functional.normalize(sums, dim=1))
 
     @classmethod
     def restore(cls, state: dict[str, Tensor]) -> "ClassifierHead":
         classes, width = state["linear.weight"].shape
-        head = cls(width, classes, state.get("unit.centre"))
+        head = cls(width, classes, state.get("unit.centre"), cosine="linear.bias" not in state)
+        if "projection.centre" in state:
+            head.projection = Projection(state["projection.centre"], state["projection.components"])
         head.load_state_dict(state)
         return head.eval()

@@ -50,7 +50,10 @@ def domain_loss(
     return sum_over_rows(tile, a.shape[1], pairs)
 
 
-def class_balance(labels: Tensor, classes: int) -> Tensor:
-    """Weights [N] with mean 1 that give every class the same total (section 5.7)."""
-    counts = torch.bincount(labels, minlength=classes)
-    return len(labels) / (counts.count_nonzero() * counts[labels])
+def class_balance(labels: Tensor, weights: Tensor) -> Tensor:
+    """Rescale weights [N] to mean 1, so that every class has the same total.
+
+    From ones this is SimTrans's section 5.7, and from the relevance SimNoiPro's Eq. 7.
+    """
+    totals = torch.bincount(labels, weights.double())
+    return (weights * len(labels) / (totals.count_nonzero() * totals[labels])).nan_to_num(0)

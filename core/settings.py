@@ -26,7 +26,8 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainSettings(OptimizerSettings):
-    batch_size: int = 64
+    batch_size: int | None = None
+    classifier: Literal["linear", "cosine", "prototype"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,3 +75,43 @@ class SimTransSettings:
 
     def __post_init__(self) -> None:
         check_range(self, 0, inf, "alpha")
+
+
+@dataclass(frozen=True)
+class FeatureSettings:
+    pca: int | None = None
+    centre: bool = True
+
+    def __post_init__(self) -> None:
+        check_range(self, 2, inf, "pca")
+
+
+@dataclass(frozen=True)
+class RelevanceSettings:
+    neighbours: int = 50
+    rescale: bool | None = None
+    steps: int = 100
+    lr: float = 0.1
+    weight_decay: float = 5e-4
+    noisy_weight: float | None = None
+    constant: float = 0.1
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, 1000, "neighbours")
+        check_range(self, 1, inf, "steps")
+        check_range(self, 0, inf, "lr", "weight_decay", "noisy_weight")
+        check_range(self, 0, 1, "constant")
+
+
+@dataclass(frozen=True)
+class SimNoiProSettings:
+    groups: int = 5
+    grouping: Literal["windows", "kmeans"] = "windows"
+    alpha: float = 0.1
+    alpha_order: Literal["rising", "equal", "falling"] = "rising"
+    beta: float = 0.01
+    minimise: bool = False
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, 16, "groups")
+        check_range(self, 0, inf, "alpha", "beta")

@@ -1,5 +1,6 @@
 """The feature store: half-precision rows grouped by class, so that a class is one read."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+import torch
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_json, replacing, write_json
@@ -19,26 +21,44 @@ CHUNK_ROWS = 16_384
 
 @dataclass(frozen=True)
 class FeatureFile:
-    """Rows of a .npy file. It travels to a worker as a path."""
+    """Rows of a .npy file. They are read, never mapped, so they leave memory after use."""
 
     path: Path
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.asarray(self._mapped[rows])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FeatureFile, (self.path,)
-
-    @cached_property
-    def _mapped(self) -> np.memmap:
-        return np.load(self.path, mmap_mode="r")
+        start, width = self._layout
+        with self.path.open("rb", buffering=0) as file:
+            number, size = file.fileno(), 2 * width
+            parts = [os.pread(number, size, start + row * size) for row in rows.tolist()]
+        return np.frombuffer(bytearray().join(parts), np.float16).reshape(len(rows), width)
 
     def read(self, rows: range) -> np.ndarray:
-        """Consecutive rows in float32. Read, not mapped, so they leave memory after use."""
-        width, start = self._mapped.shape[1], self._mapped.offset
+        """Consecutive rows, in float32."""
+        start, width = self._layout
         offset = start + rows.start * width * 2
         values = np.fromfile(self.path, np.float16, len(rows) * width, offset=offset)
-        return values.reshape(len(rows), width).astype(np.float32)
+        return torch.from_numpy(values).view(len(rows), width).float().numpy()
+
+    @cached_property
+    def _layout(self) -> tuple[int, int]:
+        """Where the rows start, and their width."""
+        with self.path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            shape = np.lib.format.read_array_header_1_0(file)[0]
+            return file.tell(), shape[1]
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    """A file's rows, moved to a centre and scaled to unit length."""
+
+    file: FeatureFile
+    centre: np.ndarray
+
+    def read(self, rows: range, device: torch.device) -> torch.Tensor:
+        values = torch.from_numpy(self.file.read(rows)).to(device)
+        values -= torch.tensor(self.centre, device=device)
+        return values.div_(values.norm(dim=1, keepdim=True).clamp_min(1e-12))
 
 
 @dataclass(frozen=True)
@@ -75,7 +95,7 @@ def write_features(
         np.lib.format.write_array_header_1_0(file, header)
         start = file.tell()
         for chunk in chunks:
-            half = _half(chunk, samples, done)
+            half = check_half(chunk, samples.table["source"][done:])
             total += half.sum(0, dtype=np.float64)
             # A chunk's rows of one class are neighbours in the store, so each class is one write.
             targets = places[done : done + len(half)]
@@ -125,14 +145,32 @@ class JoinedFeatures:
         return values
 
 
-def _half(chunk: np.ndarray, samples: Samples, first: int) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        half = chunk.astype(np.float16, copy=False)
-    bad = np.flatnonzero(~np.isfinite(half).all(1))
-    if len(bad):
-        source = samples.table["source"][first + int(bad[0])].as_py()
+def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> np.ndarray:
+    """The rows in half precision. One that it cannot hold is refused by its entry in `names`."""
+    given = torch.from_numpy(
+        np.array(chunk, np.float16 if chunk.dtype == np.float16 else np.float32)
+    )
+    half = given.half()
+    largest = half.abs().amax(1)
+    if len(bad := (~largest.isfinite() | ((largest == 0) & given.any(1))).nonzero()):
         raise UsageError(
-            f"The features of {source} are NaN, infinite or beyond half precision (65,504). "
-            "Fix or rescale them; if the backbone was fine-tuned, lower its learning rate."
+            f"The features of {where}{names[int(bad[0])]} are NaN, infinite, or outside half "
+            "precision's range (6e-8 to 65,504). Remove or rescale them; if the backbone was "
+            "fine-tuned, lower its learning rate."
         )
-    return half
+    return half.numpy()
+
+
+def check_matrix(features: Any, name: str) -> np.ndarray:
+    """A user's array, tensor or lists as finite numbers of shape [N, D]."""
+    if isinstance(features, torch.Tensor):
+        features = features.detach().cpu().float()
+    try:
+        values = np.asarray(features)
+    except ValueError as error:
+        raise UsageError(f"The rows of {name} must all have one width.") from error
+    if values.ndim != 2 or values.dtype.kind not in "fiub" or not values.size:
+        raise UsageError(f"Give {name} as numbers of shape [N, D], not {list(values.shape)}.")
+    if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+        raise UsageError(f"Row {bad[0]} of {name} holds a NaN or an infinity. Remove it.")
+    return values

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import fingerprint, read_json
-from weakshot.data_pipes.samples import Samples, sample_id
+from weakshot.data_pipes.samples import Samples, with_column, with_distinct_ids
 from weakshot.data_pipes.sources import Skipped
 
 PACK_VERSION = 1
@@ -54,21 +54,20 @@ class Manifest(Samples):
         parts, start = [], 0
         for shard in self.shards:
             rows = self.table.take(np.arange(start, start + shard.count))
-            parts.append(Manifest(_with(rows, "shard", np.zeros(shard.count, np.int32)), (shard,)))
+            parts.append(
+                Manifest(with_column(rows, "shard", np.zeros(shard.count, np.int32)), (shard,))
+            )
             start += shard.count
         return parts
 
 
 def join(manifests: Sequence[Manifest]) -> Manifest:
-    """Concatenate data sets. A sample that is in several gets a new id each time it recurs."""
+    """Concatenate data sets."""
     shards = tuple(shard for manifest in manifests for shard in manifest.shards)
     table = pa.concat_tables(manifest.table for manifest in manifests)
     numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [shard.count for shard in shards])
-    ids = table["id"].to_numpy().copy()
-    while len(firsts := np.unique(ids, return_index=True)[1]) < len(ids):
-        repeats = np.setdiff1d(np.arange(len(ids)), firsts)
-        ids[repeats] = [sample_id("again", str(value)) for value in ids[repeats]]
-    return Manifest(_with(_with(table, "shard", numbers), "id", ids), shards)
+    table = with_column(table, "shard", numbers)
+    return Manifest(with_distinct_ids(table), shards)
 
 
 def is_pack(folder: Path) -> bool:
@@ -98,7 +97,3 @@ def _read(path: Path) -> pa.Table:
         raise UsageError(
             f"{path} is missing or damaged. Copy the pack again, or repack it."
         ) from error
-
-
-def _with(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:
-    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))

@@ -47,3 +47,16 @@ class Samples:
         rows = pc.index_in(other.table["id"], self.table["id"].combine_chunks())
         assert rows.null_count == 0
         return rows.to_numpy().astype(np.int64)
+
+
+def with_column(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:
+    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+
+
+def with_distinct_ids(table: pa.Table) -> pa.Table:
+    """Give a sample that is in several sources a new id each time it recurs."""
+    ids = table["id"].to_numpy().copy()
+    while len(firsts := np.unique(ids, return_index=True)[1]) < len(ids):
+        repeats = np.setdiff1d(np.arange(len(ids)), firsts)
+        ids[repeats] = [sample_id("again", str(value)) for value in ids[repeats]]
+    return with_column(table, "id", ids)

@@ -60,7 +60,11 @@ def describe(folder: Path) -> dict[str, Any]:
 
 
 def load_spec(folder: Path) -> BackboneSpec:
-    return BackboneSpec(**describe(folder)["backbone"])
+    if (spec := describe(folder)["backbone"]) is None:
+        raise UsageError(
+            f"{folder} was trained on features, and has no backbone to read images with."
+        )
+    return BackboneSpec(**spec)
 
 
 def load_backbone(folder: Path) -> Backbone:

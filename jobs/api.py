@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
+    from weakshot.jobs.feature_model import FeatureClassifier
     from weakshot.jobs.model import Classifier
     from weakshot.jobs.run import Run
 
@@ -58,6 +59,8 @@ def score(
     *,
     base_features: Any = None,
     base_labels: Any = None,
+    clean_features: Any = None,
+    clean_labels: Any = None,
     method: str | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -65,19 +68,28 @@ def score(
     """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
 
     Returns `id`, `source`, `label`, `score` and `weight` in the rows' order. `id` is the
-    row's number. The method is simtrans when base features are given, and plain otherwise.
+    row's number. The method is chosen as in a run: simtrans with base features, else
+    simnoipro with clean ones, else plain.
     """
     from weakshot.jobs.config import load_config
     from weakshot.jobs.score import score_arrays
 
+    others = {"base": (base_features, base_labels), "clean": (clean_features, clean_labels)}
     arrays = {"web": (features, labels)}
-    if base_features is not None or base_labels is not None:
-        arrays["base"] = (base_features, base_labels)
+    arrays |= {role: pair for role, pair in others.items() if any(a is not None for a in pair)}
     return score_arrays(load_config(None, {"method": method, "seed": seed}, settings), arrays)
 
 
-def load(path: StrPath, *, device: "str | torch.device | None" = None) -> "Classifier":
-    """Open a run's model, on `device` or else on the GPU if there is one."""
+def load(
+    path: StrPath, *, device: "str | torch.device | None" = None
+) -> "Classifier | FeatureClassifier":
+    """Open a run's model, on `device` or else on the GPU if there is one.
+
+    It classifies images or, if the run's sources were .npz files, rows of such features.
+    """
+    from weakshot.data_pipes.weights import describe
+    from weakshot.jobs.feature_model import FeatureClassifier, find_model
     from weakshot.jobs.model import Classifier
 
-    return Classifier(path, device=device)
+    folder = find_model(path)
+    return (Classifier if describe(folder)["backbone"] else FeatureClassifier)(folder, device)

@@ -51,14 +51,20 @@ class _ManyWebSources(TyperCommand):
 @app.command(cls=_ManyWebSources)
 def run(
     context: typer.Context,
-    web: Annotated[list[str] | None, _option("SRC...", "Web images, a folder per class.")] = None,
+    web: Annotated[
+        list[str] | None, _option("SRC...", "Web images: a folder per class, a pack or an .npz.")
+    ] = None,
     out: Annotated[str | None, _option("RUN", "The folder for the results.")] = None,
     base: Annotated[str | None, _option("SRC", "Clean images of other classes.")] = None,
     clean: Annotated[str | None, _option("SRC", "Verified images of the web classes.")] = None,
     val: Annotated[str | None, _option("SRC", "Clean images to compare settings on.")] = None,
     test: Annotated[str | None, _option("SRC", "Clean images to report accuracy on.")] = None,
     method: Annotated[
-        str | None, _option("NAME", "simtrans (the default with --base) or plain.")
+        str | None,
+        _option(
+            "NAME",
+            "simtrans (default with --base), simnoipro (with --clean), gcn, plain, or a baseline.",
+        ),
     ] = None,
     backbone: Annotated[
         str | None, _option("NAME_OR_PATH", "A timm model or a folder. Default: resnet50.a1_in1k.")
@@ -111,7 +117,9 @@ def pack(
 @app.command()
 def predict(
     model: Annotated[str, typer.Argument(metavar="RUN/model")],
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder, a pack or one image.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A folder, a pack, an image or an .npz.")
+    ],
     out: Annotated[str, _option("FILE.csv", "Gets source, label and probability.")],
 ) -> None:
     """Label images with a trained model."""

@@ -12,7 +12,15 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from weakshot.core.errors import UsageError, check_range
-from weakshot.core.settings import NetworkSettings, SimNetSettings, SimTransSettings, TrainSettings
+from weakshot.core.settings import (
+    FeatureSettings,
+    NetworkSettings,
+    RelevanceSettings,
+    SimNetSettings,
+    SimNoiProSettings,
+    SimTransSettings,
+    TrainSettings,
+)
 from weakshot.data_pipes.files import check_version
 from weakshot.data_pipes.settings import AugmentSettings, PackSettings
 from weakshot.distributed.settings import EngineSettings
@@ -46,15 +54,23 @@ class Config:
     pack: PackSettings = field(default_factory=PackSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     network: NetworkSettings = field(default_factory=NetworkSettings)
+    features: FeatureSettings = field(default_factory=FeatureSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     simnet: SimNetSettings = field(default_factory=SimNetSettings)
     simtrans: SimTransSettings = field(default_factory=SimTransSettings)
+    relevance: RelevanceSettings = field(default_factory=RelevanceSettings)
+    simnoipro: SimNoiProSettings = field(default_factory=SimNoiProSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
 
     def __post_init__(self) -> None:
         check_range(self, 1, inf, "epochs", "workers")
         check_range(self, 8, 2048, "image_size")
         check_range(self, 0, 2**32 - 1, "seed")
+        if self.finetune and self.train.classifier not in (None, "linear"):
+            raise UsageError(
+                f"train.classifier is {self.train.classifier}, which needs frozen features. With "
+                "--finetune, set it to linear"
+            )
         if self.simnet.head_steps == 0 and not (self.finetune and self.simnet.epochs):
             raise UsageError(
                 "simnet.head_steps is 0, so SimNet would never train. Raise it, or use --finetune "

@@ -8,6 +8,7 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
 from weakshot.jobs.config import Config
+from weakshot.jobs.schedules import BATCH_SIZE
 
 
 def fit_to_host(config: Config) -> tuple[Config, list[str]]:
@@ -37,7 +38,10 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             "on the CPU. Update the NVIDIA driver, or install a torch that suits it."
         )
     for section in ("train", "simnet") if config.method == "simtrans" else ("train",):
-        if config.finetune and (size := getattr(config, section).batch_size) < workers:
+        if (
+            config.finetune
+            and (size := getattr(config, section).batch_size or BATCH_SIZE) < workers
+        ):
             raise UsageError(
                 f"{section}.batch_size ({size}) is less than --workers ({workers}). The batch is "
                 "shared by all workers, so raise it or use fewer."
@@ -58,10 +62,11 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
     return replace(config, workers=workers, engine=engine), notes
 
 
-def describe_placement(config: Config) -> str:
+def describe_placement(config: Config, has_images: bool) -> str:
     engine = config.engine
     where = f"in process on the {'GPU' if local_gpus() else 'CPU'}"
     if config.workers != 1 or config.address:
         trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
         where = f"on {config.workers} Ray workers{trainer}"
-    return f"{config.method}, {where}; decoder {engine.decoder}, precision {engine.precision}"
+    how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
+    return f"{config.method}, {where}; {how}"

@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.manifest import Manifest, is_pack, open_pack
+from weakshot.data_pipes.npz import Archive, is_archive, open_archive
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources import Listing, list_folder, printable
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
+from weakshot.jobs.methods import METHODS
 
 EVALUATION_ROLES = ("val", "test")
 
@@ -22,13 +24,16 @@ EVALUATION_ROLES = ("val", "test")
 class Source:
     role: str
     path: Path
-    content: Listing | Manifest
-    """Files still to be packed, or the output of `weakshot pack`."""
+    content: Listing | Manifest | Archive
+    """Files still to be packed, the output of `weakshot pack`, or features."""
 
     def counts(self) -> Counter[str]:
         if isinstance(self.content, Listing):
             return Counter(entry.label for entry in self.content.entries)
-        return Counter(self.content.table["label"].to_pylist())
+        classes = self.content.classes
+        return Counter(
+            dict(zip(classes, np.bincount(self.content.labels(classes)).tolist(), strict=True))
+        )
 
 
 def find_sources(config: Config) -> list[Source]:
@@ -36,12 +41,37 @@ def find_sources(config: Config) -> list[Source]:
     for role, paths in config.sources().items():
         for path in paths:
             try:
-                sources.append(
-                    Source(role, path, open_pack(path) if is_pack(path) else list_folder(path))
-                )
+                sources.append(Source(role, path, _open(path)))
             except UsageError as error:
                 raise UsageError(f"--{role}: {error}") from None
+    _check_features(config, sources)
     return sources
+
+
+def _open(path: Path) -> Listing | Manifest | Archive:
+    if is_archive(path):
+        return open_archive(path)
+    return open_pack(path) if is_pack(path) else list_folder(path)
+
+
+def _check_features(config: Config, sources: list[Source]) -> None:
+    archives = [source.content for source in sources if isinstance(source.content, Archive)]
+    if not archives:
+        return
+    first = archives[0]
+    for source in sources:
+        if not isinstance(source.content, Archive):
+            raise UsageError(
+                f"{first.path} holds features, but --{source.role} {source.path} holds images. "
+                "Give every source as features of one network, or every source as images."
+            )
+        if source.content.width != first.width:
+            raise UsageError(
+                f"The features in {source.path} are {source.content.width} wide, but those in "
+                f"{first.path} are {first.width}. Make them all with one network."
+            )
+    if config.finetune:
+        raise UsageError(f"--finetune needs images, and {first.path} holds features. Leave it out.")
 
 
 def classes_by_role(sources: list[Source]) -> dict[str, set[str]]:
@@ -68,6 +98,13 @@ def check_classes(config: Config, classes: Mapping[str, Collection[str]], noun: 
         raise UsageError(
             f"--web has {image}s of one class only, {some(trained)}. A classifier needs at least "
             "two: give the folder that holds the class folders."
+        )
+    if "clean" in METHODS[config.method or "plain"].needs and set(classes["clean"]).isdisjoint(
+        classes["web"]
+    ):
+        raise UsageError(
+            f"--clean ({some(classes['clean'])}) and --web ({some(classes['web'])}) share no "
+            "class. Name them alike; clean images of other classes go in --base."
         )
     if config.method == "simtrans" and len(classes["base"]) < 2:
         raise UsageError(
@@ -113,7 +150,7 @@ def show_sources(sources: list[Source], display: Display) -> None:
         counts = source.counts().values()
         spread = f"{min(counts):,} to {max(counts):,}"
         rows.append((source.role, f"{len(counts):,}", f"{sum(counts):,}", spread, source.path))
-    display.table(("set", "classes", "files", "per class", "source"), rows)
+    display.table(("set", "classes", "images", "per class", "source"), rows)
 
 
 def some(names: Collection[str], most: int = 5) -> str:

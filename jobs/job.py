@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,13 @@ from weakshot.jobs.store import Artifact, Store
 Build = Callable[[Path, Listener], Mapping[str, Any] | None]
 
 
+class SkippedFile(NamedTuple):
+    source: str
+    reason: str
+    input: str
+    """The SRC that holds it."""
+
+
 @dataclass
 class Job:
     config: Config
@@ -33,6 +40,7 @@ class Job:
     """The `input` that each web image's `id` comes from."""
     backbone: Artifact | None = None
     """The backbone as it was given."""
+    skipped: list[SkippedFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     timings: dict[str, dict[str, Any]] = field(default_factory=dict)
     _seen: dict[str, Artifact] = field(default_factory=dict)

@@ -18,10 +18,11 @@ from weakshot.data_pipes.ahead import available_cores, map_ahead
 from weakshot.data_pipes.images import BadImage, Jpeg, encode, normalise, read_image
 from weakshot.data_pipes.loader import CentreCrops
 from weakshot.data_pipes.sources import printable
-from weakshot.data_pipes.weights import DESCRIPTION, describe, load_backbone, load_head
+from weakshot.data_pipes.weights import describe, load_backbone, load_head
 from weakshot.distributed.embed import INFERENCE_BATCH
 from weakshot.distributed.place import Place, local_device, prepare, to_channels_last
 from weakshot.distributed.settings import EngineSettings
+from weakshot.jobs.feature_model import prediction_table
 
 ImageLike = str | PathLike[str] | bytes | Image.Image
 
@@ -31,13 +32,8 @@ class Classifier:
 
     classes: list[str]
 
-    def __init__(
-        self, path: str | PathLike[str], *, device: str | torch.device | None = None
-    ) -> None:
-        given = Path(path).expanduser()
-        folder = given if (given / DESCRIPTION).is_file() else given / "model"
-        if not (folder / DESCRIPTION).is_file() or "classes" not in (about := describe(folder)):
-            raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")
+    def __init__(self, folder: Path, device: str | torch.device | None = None) -> None:
+        about = describe(folder)
         self.classes, self._pack = about["classes"], about["pack"]
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
             backbone = load_backbone(folder)
@@ -65,14 +61,8 @@ class Classifier:
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> pa.Table:
         """A row per image: `source` (its path, or else its position), `label` and `probability`."""
         batch = _listed(images)
-        probabilities = self.probabilities(batch)
-        return pa.table(
-            {
-                "source": pa.array([_name(image, i) for i, image in enumerate(batch)], pa.string()),
-                "label": pa.array([self.classes[i] for i in probabilities.argmax(1)], pa.string()),
-                "probability": probabilities.max(1),
-            }
-        )
+        names = [_name(image, index) for index, image in enumerate(batch)]
+        return prediction_table(names, self.classes, self.probabilities(batch))
 
     def _stream(self, images: Iterable[ImageLike | Jpeg]) -> Iterator[np.ndarray | BadImage]:
         """Each image's probabilities, or why it has none, with reading ahead of the network."""
@@ -101,12 +91,8 @@ class Classifier:
     def _classify(self, images: list[Jpeg]) -> np.ndarray:
         encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
         pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
-        return (
-            self._network.head(self._network.features(pixels.to(self._device)))
-            .softmax(1)
-            .cpu()
-            .numpy()
-        )
+        features = self._network.features(pixels.to(self._device))
+        return self._network.head(features).softmax(1).cpu().numpy()
 
 
 def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:

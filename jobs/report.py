@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 from weakshot.data_pipes.files import write_text
+from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.reader import ShardReader
 from weakshot.jobs.job import Job
-from weakshot.jobs.stages.pack import SkippedFile
 from weakshot.jobs.stages.scores import Scores
-from weakshot.jobs.stages.training import manifest_of
 
 THUMBNAIL = 96
 MOST_PER_END = 8
@@ -24,24 +23,24 @@ MOST_SKIPPED = 100
 BINS = 20
 
 
-def write_report(
-    path: Path, job: Job, scores: Scores, metrics: Mapping[str, Any], skipped: Sequence[SkippedFile]
-) -> None:
+def write_report(path: Path, job: Job, scores: Scores, metrics: Mapping[str, Any]) -> None:
     templates = Environment(
         loader=PackageLoader("weakshot.jobs", "."), autoescape=True, undefined=StrictUndefined
     )
     page = templates.get_template("report.html").render(
         config=job.config,
+        has_images=job.backbone is not None,
         metrics=metrics,
         classes=_class_sheets(job, scores),
-        skipped=skipped[:MOST_SKIPPED],
+        skipped=job.skipped[:MOST_SKIPPED],
     )
     write_text(path, page)
 
 
 def _class_sheets(job: Job, scores: Scores) -> list[dict[str, Any]]:
-    web = manifest_of(job, "web")
-    reader, places = ShardReader(web, blocks=False), web.rows_of(scores)
+    web = job.sets["web"]
+    reader = ShardReader(web, blocks=False) if isinstance(web, Manifest) else None
+    places = web.rows_of(scores)
     values, labels = scores.column("score"), scores.labels(scores.classes)
     per_end = max(1, min(MOST_PER_END, MOST_THUMBNAILS // (2 * len(scores.classes))))
 
@@ -52,9 +51,9 @@ def _class_sheets(job: Job, scores: Scores) -> list[dict[str, Any]]:
             {
                 "source": "/".join(scores.table[name][row].as_py() for name in path_columns),
                 "score": values[row],
-                "uri": _thumbnail(data),
+                "uri": reader and _thumbnail(reader.read(places[[row]])[0]),
             }
-            for row, data in zip(rows.tolist(), reader.read(places[rows]), strict=True)
+            for row in rows.tolist()
         ]
 
     sheets = []

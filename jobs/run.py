@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from weakshot.core.backbones import BackboneSource
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_json
 from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
+from weakshot.data_pipes.npz import Archive
 from weakshot.distributed.workers import Workers, open_workers
 from weakshot.jobs import inputs, run_folder
 from weakshot.jobs.config import Config
@@ -24,7 +26,8 @@ from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
-from weakshot.jobs.stages.pack import SkippedFile, pack_sources
+from weakshot.jobs.stages.pack import pack_sources
+from weakshot.jobs.stages.read_features import read_sources
 from weakshot.jobs.stages.scores import with_inputs
 from weakshot.jobs.store import Store
 from weakshot.jobs.targets import check_target
@@ -47,6 +50,10 @@ class Plan:
     sources: list[inputs.Source]
     notes: list[str]
 
+    @property
+    def has_images(self) -> bool:
+        return not isinstance(self.sources[0].content, Archive)
+
 
 def plan_run(config: Config, display: Display) -> Plan:
     """Check everything that is quick to check. Nothing is written."""
@@ -66,7 +73,11 @@ def plan_run(config: Config, display: Display) -> Plan:
     run_folder.check_run_folder(out)
     fitted, notes = fit_to_host(replace(config, method=method))
     if config.method is None and method == "plain":
-        notes.append("Without --base the method is plain, which trains on the labels as they are.")
+        notes.append("Without --base or --clean the method is plain, which trusts the labels.")
+    if method == "simtrans" and config.finetune and config.features.pca:
+        raise UsageError(
+            "features.pca cannot be used on SimNet's features with --finetune. Drop one."
+        )
     if method == "plain" and "base" in given and not config.generalized:
         notes.append(
             "The method is plain, which learns nothing from --base. Try --method simtrans."
@@ -78,28 +89,37 @@ def plan_run(config: Config, display: Display) -> Plan:
     return Plan(fitted, out, sources, notes)
 
 
+@contextmanager
+def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> Iterator[Job]:
+    """Bring the sources into the store, and yield a job with every setting resolved."""
+    backbone = locate_backbone(plan.config) if plan.has_images else None
+    config = _sized(plan.config, backbone) if backbone else plan.config
+    assert config.workers is not None
+    display.say(describe_placement(config, plan.has_images))
+    with ExitStack() as stack:
+        if workers is None:
+            workers = stack.enter_context(closing(open_workers(config.workers, config.address)))
+        workers.check()
+        run_folder.claim(plan.out)
+        job = Job(config, Store(Path(config.store or plan.out / "store")), display, workers)
+        for note in plan.notes:
+            job.note(note)
+        if backbone is None:
+            read_sources(job, plan.sources)
+        else:
+            job.backbone = store_backbone(job, backbone)
+            job.skipped = pack_sources(job, plan.sources)
+            _check_readable(job, plan)
+        inputs.check_base(config, job.sets.get("base"))
+        job.config = fit_to_data(config, job.sets)
+        job.curves = stack.enter_context(closing(CurveWriter(plan.out / "tensorboard")))
+        yield job
+
+
 def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> Run:
     """Run the stages that the store lacks, and write the run directory."""
     began, out = time.monotonic(), plan.out
-    backbone = locate_backbone(plan.config)
-    config = _sized(plan.config, backbone)
-    assert config.workers is not None
-    display.say(describe_placement(config))
-    with ExitStack() as stack:
-        workers = workers or stack.enter_context(
-            closing(open_workers(config.workers, config.address))
-        )
-        workers.check()
-        run_folder.claim(out)
-        job = Job(config, Store(Path(config.store or out / "store")), display, workers)
-        for note in plan.notes:
-            job.note(note)
-        job.backbone = store_backbone(job, backbone)
-        skipped = pack_sources(job, plan.sources)
-        _check_readable(job, plan, skipped)
-        inputs.check_base(config, job.sets.get("base"))
-        job.config = fit_to_data(config, job.sets)
-        job.curves = stack.enter_context(closing(CurveWriter(out / "tensorboard")))
+    with open_job(plan, display, workers) as job:
         verdict = judge(job)
         classifier = train_classifier(job, verdict.guidance)
         accuracy = {
@@ -108,21 +128,21 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
             if role in job.sets
         }
     metrics = {
-        "method": config.method,
+        "method": job.config.method,
         **accuracy.pop("test", {}),
         **accuracy,
         **verdict.metrics,
         "classes": len(classifier.classes),
         "web_images": len(verdict.scores),
-        "skipped_files": len(skipped),
+        "skipped_files": len(job.skipped),
         "notes": job.notes,
         "seconds": time.monotonic() - began,
         "stages": job.timings,
     }
-    run_folder.write_skipped(out, skipped)
+    run_folder.write_skipped(out, job.skipped)
     assert job.origins is not None
     scores = with_inputs(verdict.scores, job.origins)
-    write_report(out / "report.html", job, scores, metrics, skipped)
+    write_report(out / "report.html", job, scores, metrics)
     run_folder.write_results(out, job.config, scores, classifier, metrics)
     return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
 
@@ -137,9 +157,9 @@ def _sized(config: Config, backbone: BackboneSource) -> Config:
     return replace(config, image_size=spec.image_size, pack=pack)
 
 
-def _check_readable(job: Job, plan: Plan, skipped: list[SkippedFile]) -> None:
+def _check_readable(job: Job, plan: Plan) -> None:
     """Check the classes again, now that packing has shown which files are images."""
-    if not skipped:
+    if not (skipped := job.skipped):
         return
     classes = {role: samples.classes for role, samples in job.sets.items()}
     try:

@@ -14,8 +14,8 @@ from weakshot.data_pipes.weights import (
     save_network,
 )
 from weakshot.jobs.config import Config, to_yaml
+from weakshot.jobs.job import SkippedFile
 from weakshot.jobs.stages.classifier import TrainedClassifier
-from weakshot.jobs.stages.pack import SkippedFile
 from weakshot.jobs.stages.scores import Scores, write_scores
 from weakshot.jobs.tables import write_csv
 from weakshot.jobs.versions import library_versions
@@ -61,15 +61,18 @@ def write_results(
 
 def _write_model(folder: Path, config: Config, classifier: TrainedClassifier) -> None:
     """Swap in the whole folder, so that weights never stand beside another run's class names."""
-    assert classifier.backbone is not None
-    state = load_tensors(classifier.backbone.path / WEIGHTS) | load_tensors(
-        classifier.head.path / WEIGHTS
-    )
+    state, spec = load_tensors(classifier.head.path / WEIGHTS), None
+    if classifier.backbone is not None:
+        state |= load_tensors(classifier.backbone.path / WEIGHTS)
+        spec = load_spec(classifier.backbone.path)
+    if classifier.pca is not None:
+        projection = load_tensors(classifier.pca.path / WEIGHTS)
+        state |= {f"head.projection.{name}": value for name, value in projection.items()}
     new, old = folder.with_name(".model-new"), folder.with_name(".model-old")
     save_network(
         new,
         state,
-        load_spec(classifier.backbone.path),
+        spec,
         classes=classifier.classes,
         pack=vars(config.pack),
         precision=config.engine.precision,

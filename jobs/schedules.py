@@ -1,4 +1,4 @@
-"""The automatic lengths of training, which follow from the size of the data."""
+"""The automatic settings of training, which follow from the method and the size of the data."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,7 +6,10 @@ from dataclasses import replace
 from weakshot.data_pipes.samples import Samples
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs import training_roles
+from weakshot.jobs.methods import METHODS
 
+BATCH_SIZE = 64
+MOST_HEAD_BATCH = 4096
 FINETUNE_EPOCHS = 10
 LEAST_HEAD_EPOCHS = 3
 LEAST_HEAD_STEPS = 1000
@@ -15,11 +18,21 @@ SIMNET_STEPS_PER_CLASS = 5
 
 
 def fit_to_data(config: Config, sets: Mapping[str, Samples]) -> Config:
-    if config.epochs is None:
-        images = sum(len(sets[role]) for role in training_roles(config, sets))
-        enough = -(-LEAST_HEAD_STEPS * min(images, config.train.batch_size) // images)
-        epochs = FINETUNE_EPOCHS if config.finetune else max(LEAST_HEAD_EPOCHS, enough)
-        config = replace(config, epochs=epochs)
+    assert config.method is not None
+    images = sum(len(sets[role]) for role in training_roles(config, sets))
+    if config.finetune:
+        batch = config.train.batch_size or BATCH_SIZE
+        epochs, classifier = FINETUNE_EPOCHS, METHODS["plain"].classifier
+    else:
+        # A step of a head is mostly overhead, so a large set gets large batches, not more steps.
+        wanted = min(MOST_HEAD_BATCH, max(BATCH_SIZE, images // LEAST_HEAD_STEPS))
+        batch = config.train.batch_size or 1 << (wanted.bit_length() - 1)
+        epochs = max(LEAST_HEAD_EPOCHS, -(-LEAST_HEAD_STEPS * min(images, batch) // images))
+        classifier = METHODS[config.method].classifier
+    train = replace(
+        config.train, batch_size=batch, classifier=config.train.classifier or classifier
+    )
+    config = replace(config, epochs=config.epochs or epochs, train=train)
     if config.simnet.head_steps is None and "base" in sets:
         steps = max(LEAST_SIMNET_STEPS, SIMNET_STEPS_PER_CLASS * len(sets["base"].classes))
         config = replace(config, simnet=replace(config.simnet, head_steps=steps))

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.features import CHUNK_ROWS, FeatureStore, open_features, write_features
+from weakshot.data_pipes.features import (
+    CHUNK_ROWS,
+    FeatureStore,
+    check_matrix,
+    open_features,
+    write_features,
+)
 from weakshot.data_pipes.samples import Samples
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
@@ -48,27 +53,16 @@ def _checked(role: str, features: Any, labels: Any) -> tuple[np.ndarray, pa.Arra
     prefix = "" if role == "web" else f"{role}_"
     if features is None or labels is None:
         raise UsageError(f"Give both {prefix}features and {prefix}labels.")
-    if isinstance(features, torch.Tensor):
-        features = features.detach().cpu().float()
+    values = check_matrix(features, f"{prefix}features")
     try:
-        values = np.asarray(features)
-        names = pa.array(
-            labels.tolist() if hasattr(labels, "tolist") else list(labels), from_pandas=True
-        )
+        listed = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+        names = pa.array(listed, from_pandas=True)
     except (ValueError, TypeError) as error:
-        raise UsageError(
-            f"{prefix}features or {prefix}labels is not a regular array: {error}"
-        ) from error
-    if values.ndim != 2 or values.dtype.kind not in "fiub" or not values.size:
-        raise UsageError(
-            f"{prefix}features must be numbers of shape [N, D], not {list(values.shape)}."
-        )
+        raise UsageError(f"{prefix}labels must be all text or all numbers: {error}") from error
     if len(names) != len(values) or pa.types.is_nested(names.type) or names.null_count:
         raise UsageError(
             f"{prefix}labels must hold one label for each of the {len(values):,} rows."
         )
-    if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
-        raise UsageError(f"Row {bad[0]} of {prefix}features holds a NaN or an infinity. Remove it.")
     return values, names
 
 

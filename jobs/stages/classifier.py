@@ -1,7 +1,8 @@
 """The classifier stage: a head on stored features or, with --finetune, the whole network."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from weakshot.core.losses import class_balance
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.settings import TrainSettings
 from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.features import JoinedFeatures, pooled_mean
+from weakshot.data_pipes.features import FeatureStore, JoinedFeatures, pooled_mean
 from weakshot.data_pipes.loader import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.samplers import Epochs, steps_for
@@ -19,7 +20,7 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.weights import load_backbone, load_head, load_spec
 from weakshot.jobs.inputs import training_roles
 from weakshot.jobs.job import Job
-from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.training import (
     augmented,
@@ -41,6 +42,8 @@ class Trained:
 @dataclass(frozen=True)
 class TrainedClassifier(Trained):
     classes: list[str]
+    pca: Artifact | None = None
+    """What stands between the backbone and the head."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Guidance:
     weights: Scores | None = None
     simnet: Trained | None = None
     """Its similarities regularise the features (Eq. 3)."""
+    by_class: bool = False
+    """Whether each class's weights are divided by their sum, as in SimNoiPro's Eq. 7."""
 
 
 def train_classifier(job: Job, guidance: Guidance | None = None) -> TrainedClassifier:
@@ -89,43 +94,63 @@ class _Recipe:
                 for role, samples in zip(self.roles, sets, strict=True)
             ]
         )
-        if self.balanced:
-            weights = weights * class_balance(torch.from_numpy(labels), len(classes)).numpy()
+        targets = torch.from_numpy(labels)
+        if self.guidance.by_class:
+            weights = class_balance(targets, torch.from_numpy(weights)).numpy()
+        elif self.balanced:
+            weights = weights * class_balance(targets, torch.ones(len(labels))).numpy()
         return classes, labels, weights.astype(np.float32)
 
     def depends(self) -> object:
         scores = self.guidance.weights
-        return self.settings, self.balanced, scores and scores.fingerprint
+        return self.settings, self.balanced, self.guidance.by_class, scores and scores.fingerprint
 
 
 def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
-    settings = recipe.settings
+    settings, centred = recipe.settings, job.config.features.centre
+    assert settings.batch_size is not None
     stores = [embed(job, role, job.backbone) for role in recipe.roles]
     classes, labels, weights = recipe.targets(stores)
     sampler = Epochs(len(labels), settings.batch_size, job.config.seed)
     features = JoinedFeatures([(store, store) for store in stores])
 
     def build() -> Classification:
-        centre = torch.from_numpy(pooled_mean(stores))
-        head = ClassifierHead(len(centre), len(classes), centre)
+        centre, cosine = (
+            torch.from_numpy(pooled_mean(stores) * centred),
+            settings.classifier != "linear",
+        )
+        head = ClassifierHead(len(centre), len(classes), centre, cosine=cosine)
+        if cosine:
+            head.start_from_prototypes(_chunks(stores, labels, weights))
         return Classification(Network(None, head), settings)
 
     head = training_stage(
         job,
         title,
-        (recipe.depends(), [store.fingerprint for store in stores]),
+        (recipe.depends(), centred, [store.fingerprint for store in stores]),
         build=build,
         keep="classifier",
         streams={"train": Stream(features, labels, sampler, {"weights": weights})},
-        steps=steps_for(recipe.epochs, sampler),
+        steps=0 if settings.classifier == "prototype" else steps_for(recipe.epochs, sampler),
         backbone=None,
     )
-    return TrainedClassifier(job.backbone, head, classes)
+    return TrainedClassifier(job.backbone, head, classes, pca_of(job, job.backbone))
+
+
+def _chunks(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[Any]:
+    """The stores' features a chunk at a time, each with its rows of the columns."""
+    first = 0
+    for store in stores:
+        for _, chunk in store.chunks():
+            own = (column[first : first + len(chunk)] for column in columns)
+            yield tuple(map(torch.from_numpy, (chunk, *own)))
+            first += len(chunk)
 
 
 def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     config, start, simnet = job.config, job.backbone, recipe.guidance.simnet
     assert start is not None
+    assert recipe.settings.batch_size is not None
     sets = [manifest_of(job, role) for role in recipe.roles]
     images = join(sets)
     classes, labels, weights = recipe.targets(sets)

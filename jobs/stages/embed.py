@@ -11,6 +11,7 @@ from weakshot.data_pipes.weights import load_spec
 from weakshot.distributed.embed import Embedder
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
+from weakshot.jobs.stages.project import fit_pca, project
 from weakshot.jobs.store import Artifact
 
 VERSION = 1
@@ -18,6 +19,19 @@ VERSION = 1
 
 def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
     """The features of a set under a backbone, which `by` names unless it is the given one."""
+    store = _embed(job, role, backbone, by)
+    pca = pca_of(job, backbone)
+    return store if pca is None else project(job, role, store, pca)
+
+
+def pca_of(job: Job, backbone: Artifact | None) -> Artifact | None:
+    """The projection of this backbone's features. Only the given backbone can have one."""
+    if job.config.features.pca is None or backbone != job.backbone:
+        return None
+    return fit_pca(job, _embed(job, "web", backbone, ""))
+
+
+def _embed(job: Job, role: str, backbone: Artifact | None, by: str) -> FeatureStore:
     images = job.sets[role]
     if isinstance(images, FeatureStore):
         return images

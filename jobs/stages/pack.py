@@ -1,21 +1,13 @@
 """The pack stage: every source becomes shards and a manifest."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
 from weakshot.data_pipes.pack import pack, pack_identity, readable_again
 from weakshot.data_pipes.sources import Listing, printable
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.inputs import Source, origins
-from weakshot.jobs.job import Job
-
-
-class SkippedFile(NamedTuple):
-    source: str
-    reason: str
-    input: str
-    """The SRC that holds it."""
+from weakshot.jobs.job import Job, SkippedFile
 
 
 def pack_sources(job: Job, sources: list[Source]) -> list[SkippedFile]:

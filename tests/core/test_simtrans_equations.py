@@ -77,4 +77,6 @@ def test_eq_4(head, unit):
 
 
 def test_class_balance_gives_every_class_the_same_total():
-    assert class_balance(torch.tensor([0, 0, 0, 2]), 3).tolist() == pytest.approx([2 / 3] * 3 + [2])
+    assert class_balance(torch.tensor([0, 0, 0, 2]), torch.ones(4)).tolist() == pytest.approx(
+        [2 / 3] * 3 + [2]
+    )

@@ -120,6 +120,24 @@ def test_a_map_runs_as_tasks_then_on_the_training_group(workers):
     assert workers.together(lambda place: os.environ["HOME"]) == os.environ["HOME"]
 
 
+def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.run import carry_out, plan_run
+
+    rng, quiet, tables = np.random.default_rng(0), Display(quiet=True), []
+    for role, sizes in (("web", [3000, 1500, 700, 60]), ("clean", [3] * 4)):
+        labels = np.repeat(range(4), sizes)
+        features = rng.normal(size=(len(labels), 16)) + 2 * np.eye(16)[labels]
+        np.savez(tmp_path / f"{role}.npz", features=features, labels=labels)
+    for on in (IN_PROCESS, workers):
+        flags = {role: tmp_path / f"{role}.npz" for role in ("web", "clean")}
+        config = load_config(None, flags | {"out": tmp_path / str(on.count), "epochs": 1})
+        run = carry_out(plan_run(config, quiet), quiet, on)
+        tables.append(pq.read_table(run.out / "scores.parquet").sort_by("id"))
+    assert tables[1]["score"].to_numpy() == pytest.approx(tables[0]["score"].to_numpy(), abs=1e-3)
+
+
 @pytest.mark.parametrize("kind", ["classifier", "simnet"])
 def test_two_workers_give_one_workers_gradients_on_resnet18(workers, packed, tmp_path, kind):
     make = partial(make_training, kind, "resnet18", packed, steps=1, options=GRADIENT)

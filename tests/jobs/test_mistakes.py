@@ -45,7 +45,10 @@ def refused(command, task, finished, small, monkeypatch):
             "--set base=null --method plain --generalized",
             "--generalized classifies the base classes too",
         ),
-        ("--method simtran", "Unknown method 'simtran'. Choose from simtrans, plain"),
+        (
+            "--method simtran",
+            "Unknown method 'simtran'. Choose from simtrans, simnoipro, gcn, plain",
+        ),
         ("--backbone resnet18.typo", "neither a timm model"),
         ("--set simnet.betta=1", "Unknown setting `simnet.betta`. Did you mean simnet.beta"),
         ("--set alpha=1", "Did you mean simtrans.alpha?"),

@@ -1,0 +1,83 @@
+"""The GCN's losses: Iscen et al.'s binary one, and SimNoiPro's similarity of prototypes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, softplus
+
+from weakshot.core.relevance.episodes import Episodes
+from weakshot.core.relevance.gcn import Loss
+from weakshot.core.relevance.kmeans import kmeans
+from weakshot.core.relevance.skinny import skinny_product
+from weakshot.core.settings import SimNoiProSettings
+
+_SHOTS, _NOISY_WEIGHTS = (1, 2, 5, 10, 20), (0.01, 0.05, 0.5, 1, 5)
+
+
+def default_noisy_weight(shots: int) -> float:
+    """λ as Iscen et al. set it for ResNet-10, interpolated between their numbers of shots."""
+    return float(np.exp(np.interp(np.log(shots), np.log(_SHOTS), np.log(_NOISY_WEIGHTS))))
+
+
+def binary_loss(batch: Episodes, noisy_weight: float | None) -> Loss:
+    """Eq. 2: -mean_clean log r - λ mean_web log(1 - r)."""
+    defaults = [default_noisy_weight(len(episode.clean)) for episode in batch.episodes]
+    lambdas = batch.features.new_tensor(
+        defaults if noisy_weight is None else [noisy_weight] * len(batch)
+    )
+    weights = batch.is_web * batch.spread(lambdas / batch.web_count)
+    weights += batch.is_clean * batch.spread(torch.ones_like(lambdas) / batch.clean_count)
+    signs = torch.where(batch.is_clean, -1, 1).to(weights)
+    return lambda logits: (weights * softplus(signs * logits)).sum()
+
+
+def group_weights(settings: SimNoiProSettings) -> list[float]:
+    """α_t from the least relevant group to the most. The largest is `alpha`."""
+    rising = [settings.alpha * (t + 1) / settings.groups for t in range(settings.groups)]
+    orders = {
+        "rising": rising,
+        "equal": [settings.alpha] * settings.groups,
+        "falling": rising[::-1],
+    }
+    return orders[settings.alpha_order]
+
+
+def similarity_loss(batch: Episodes, settings: SimNoiProSettings, seed: int) -> Loss:
+    """Eq. 12-13: -Σ_t α_t cos(p_t, p_clean) - β cos(p_noise, p_clean). An empty group adds 0."""
+    sign = 1 if settings.minimise else -1
+    weights = sign * batch.features.new_tensor([*group_weights(settings), settings.beta])
+    numbers = torch.arange(settings.groups, device=weights.device)
+    clusters = (
+        _ranked_clusters(batch, settings.groups, seed) if settings.grouping == "kmeans" else None
+    )
+
+    def loss(logits: Tensor) -> Tensor:
+        relevance = logits.sigmoid() * batch.is_web
+        groups = (
+            _windows(batch, relevance.detach(), settings.groups) if clusters is None else clusters
+        )
+        shares = relevance[..., None] * (groups[..., None] == numbers)
+        # Eq. 9 and 11 divide these sums by Σ r, which a cosine ignores. [classes, D, T].
+        sums = batch.total(skinny_product(batch.features, shares, transposed=True))
+        prototypes = torch.cat([sums, sums.sum(2, keepdim=True)], dim=2).mT.contiguous()
+        cosines = (normalize(prototypes, dim=2) * batch.clean_prototype[:, None]).sum(2)
+        return (cosines * weights).sum()
+
+    return loss
+
+
+def _windows(batch: Episodes, relevance: Tensor, count: int) -> Tensor:
+    """Eq. 10: which of `count` equal windows between r_min and r_max each row lies in."""
+    least, greatest = batch.web_range(relevance)
+    share = (relevance - least) / (greatest - least).clamp_min(1e-30)
+    return (share * count).clamp_(0, count - 1).long()
+
+
+def _ranked_clusters(batch: Episodes, count: int, seed: int) -> Tensor:
+    """Eq. 9's k-means groups, numbered by rising similarity to the clean prototype."""
+    ranked = []
+    for episode, prototype in zip(batch.episodes, batch.clean_prototype, strict=True):
+        members, centres = kmeans(episode.web, count, seed)
+        ranks = (normalize(centres, dim=1) @ prototype).argsort().argsort()
+        ranked.append(ranks[members] + count - len(centres))
+    return batch.from_web_values(ranked)

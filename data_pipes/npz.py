@@ -1,0 +1,130 @@
+"""An .npz of `features` [N, D] and `labels` [N] as a source. The features are streamed."""
+
+import tempfile
+import unicodedata
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+from numpy.lib import format as npy
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.features import CHUNK_ROWS
+from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.samples import Samples, sample_id
+
+MOST_WIDTH = 65_536
+_CHUNK_VALUES = 1 << 23
+
+
+@dataclass(frozen=True)
+class Archive(Samples):
+    """A row's `source` is its number."""
+
+    path: Path
+    width: int
+    fingerprint: str
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        step = min(CHUNK_ROWS, _CHUNK_VALUES // self.width)
+        with _reading(self.path) as archive, archive.open("features.npy") as member:
+            _, by_columns, dtype = _header(member)
+            if by_columns:
+                yield from self._by_columns(archive, step)
+                return
+            for first in range(0, len(self), step):
+                rows = min(step, len(self) - first)
+                data = member.read(rows * self.width * dtype.itemsize)
+                yield np.frombuffer(data, dtype).reshape(rows, self.width)
+
+    def _by_columns(self, archive: zipfile.ZipFile, step: int) -> Iterator[np.ndarray]:
+        """A transposed array or a data frame is saved by columns, so unpack it to read rows."""
+        with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+            values = np.load(archive.extract("features.npy", scratch), mmap_mode="r")
+            for first in range(0, len(self), step):
+                yield np.ascontiguousarray(values[first : first + step])
+
+
+def is_archive(path: Path) -> bool:
+    return path.suffix.lower() == ".npz" and path.is_file()
+
+
+def open_archive(path: Path, *, labelled: bool = True) -> Archive:
+    with _reading(path) as archive:
+        keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        wanted = ["features", "labels"][: 1 + labelled]
+        if not set(wanted) <= set(keys):
+            raise UsageError(
+                f"{path} holds {', '.join(keys) or 'nothing'}. Save it with "
+                "numpy.savez(path, features=features, labels=labels)."
+            )
+        with archive.open("features.npy") as member:
+            shape, _, dtype = _header(member)
+        if (
+            len(shape) != 2
+            or dtype.kind not in "fiub"
+            or not (shape[0] and 0 < shape[1] <= MOST_WIDTH)
+        ):
+            raise UsageError(
+                f"The features in {path} must be numbers of shape [N, D], with D up to "
+                f"{MOST_WIDTH:,}, not {dtype} of shape {list(shape)}."
+            )
+        names, codes = (
+            _labels(archive, path, shape[0]) if labelled else ([""], np.zeros(shape[0], int))
+        )
+        members = [archive.getinfo(f"{key}.npy") for key in wanted]
+    rows = np.arange(shape[0])
+    # Each label starts at its own 63-bit hash, so ids survive rows being appended.
+    ids = (np.array([sample_id(name) for name in names])[codes] + rows) & (2**63 - 1)
+    text = pa.large_string()
+    table = pa.table(
+        {"id": ids, "source": pa.array(rows).cast(text), "label": pa.array(names, text).take(codes)}
+    )
+    return Archive(table, path, shape[1], fingerprint([(m.CRC, m.file_size) for m in members]))
+
+
+def _labels(archive: zipfile.ZipFile, path: Path, count: int) -> tuple[list[str], np.ndarray]:
+    """The distinct labels as text, and each row's index among them."""
+    with archive.open("labels.npy") as member:
+        shape, _, dtype = _header(member)
+    if dtype.kind not in "fiubUS":
+        raise UsageError(
+            f"The labels in {path} are {dtype}. Python objects are stored as a pickle, which "
+            "weakshot never loads. Save numpy.asarray(labels, dtype=str) instead."
+        )
+    if shape not in ((count,), (count, 1)):
+        raise UsageError(
+            f"{path} has {count:,} rows of features, but labels of shape {list(shape)}."
+        )
+    with archive.open("labels.npy") as member:
+        values, codes = np.unique(npy.read_array(member).ravel(), return_inverse=True)
+    if dtype.kind == "f":
+        if len(odd := values[~np.isfinite(values) | (values != np.round(values))]):
+            raise UsageError(f"The labels in {path} must be whole numbers or text, not {odd[0]}.")
+        values = values.astype(np.int64)
+    names = [v.decode() if isinstance(v, bytes) else str(v) for v in values.tolist()]
+    return [unicodedata.normalize("NFC", name) for name in names], codes
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    short = npy.read_magic(member) == (1, 0)
+    return (npy.read_array_header_1_0 if short else npy.read_array_header_2_0)(member)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except UsageError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise UsageError(
+            f"{path} is damaged or is not an .npz ({error}). Save or copy it again."
+        ) from error
