@@ -68,10 +68,14 @@ class Bench:
         return [validation, f"{run.metrics['top1']:.1f}", f"{auroc(self.task, run.out):.3f}"]
 
 
+def wrong_labels(task: Path) -> dict[str, bool]:
+    with (task / "truth.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {row["path"]: row["given"] != row["true"] for row in csv.DictReader(file)}
+
+
 def auroc(task: Path, run: Path) -> float:
     """Of `score`, with wrong labels as the positives, over all web images."""
-    with (task / "truth.csv").open(encoding="utf-8-sig", newline="") as file:
-        wrong = {row["path"]: row["given"] != row["true"] for row in csv.DictReader(file)}
+    wrong = wrong_labels(task)
     scores = pq.read_table(run / "scores.parquet")
     truth = [wrong[f"web/{source}"] for source in scores["source"].to_pylist()]
     return roc_auc_score(truth, -scores["score"].to_numpy())
