@@ -24,7 +24,7 @@ SETTINGS = {
     "engine": {"precision": "float32"},
     "augment": {"rotation": 5, "min_scale": 0.9, "flip": False},
     "train": {"lr": 3e-3, "backbone_lr": 3e-3},
-    "simnet": {"hidden": 256, "warmup_epochs": 20},
+    "simnet": {"hidden": 256, "warmup_epochs": 20, "warmup_lr": 3e-3},
 }
 
 
