@@ -60,7 +60,8 @@ def find_neighbours(
     left = sum(pair.images for pair in pairs) + sum(len(rows) for pack in packs for rows in pack)
     listener(Event(sum(map(len, classes)) - left, earlier=True))
     task = _Task(features, k, files)
-    workers.map(task.search, sorted([*pairs, *packs], key=_cost, reverse=True), listener)
+    items: list[_Pair | list[range]] = [*pairs, *packs]
+    workers.map(task.search, sorted(items, key=_cost, reverse=True), listener)
     workers.map(task.merge, huge)
     for part in files.folder.glob("part-*"):
         part.unlink()

@@ -154,6 +154,29 @@ def test_bfloat16_follows_float32(workers, packed, tmp_path):
     assert 1e-4 < (got - wanted).norm() / wanted.norm() < 0.1
 
 
+def train_compiled(training, place):
+    """Traces the backbones as torch.compile does, but spares the minutes of generating code."""
+    from torch._dynamo.backends.debugging import aot_eager
+
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return aot_eager(graph, inputs)
+
+    with torch.compiler.set_stance(force_backend=backend):
+        train(training, place)
+    return len(graphs)
+
+
+def test_compiled_backbones_give_the_same_gradients(workers, packed, tmp_path):
+    make = partial(make_training, "classifier", "test_resnet", packed, steps=1, options=GRADIENT)
+    change(make(tmp_path / "plain"), IN_PROCESS)
+    assert workers.together(partial(train_compiled, make(tmp_path / "traced", compile=True))) > 0
+    got, wanted = (load_tensors(tmp_path / name / WEIGHTS) for name in ("traced", "plain"))
+    torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
+
+
 def stop_after_three_steps(training, place):
     """Leaves the checkpoint of step 3 behind, on every rank alike."""
 
