@@ -32,23 +32,16 @@ def test_on_a_mac_the_job_runs_in_process_and_says_so(task, small, tmp_path):
 
 
 def test_a_minimal_gpu_host_runs_the_lower_layers_and_their_tests(tmp_path):
-    blocked = [
-        "pydantic",
-        "ray",
-        "deepspeed",
-        "webdataset",
-        "nvidia.dali",
-        "hypothesis",
-        "tensorboard",
-    ]
+    blocked = ["pydantic", "ray", "deepspeed", "webdataset", "nvidia.dali", "faiss"]
+    blocked += ["hypothesis", "tensorboard"]
     chosen = [TESTS / "core" / "test_simnet.py", TESTS / "data_pipes", TESTS / "distributed"]
     code = "import weakshot.benchmarks.pairs, pytest; sys.exit(pytest.main())"
-    options = ["-q", "-p", "no:cacheprovider", "-p", "no:hypothesispytest"]
+    options = ["-q", "-p", "no:cacheprovider", "--disable-plugin-autoload"]
     result = without(blocked, code, *options, *chosen, cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_help_imports_no_heavy_library(tmp_path):
     code = "from weakshot.__main__ import main; main()"
-    result = without(["torch", "numpy", "pyarrow", "pydantic"], code, "run", "--help", cwd=tmp_path)
+    result = without(["torch", "numpy", "pyarrow", "ray"], code, "run", "--help", cwd=tmp_path)
     assert "--finetune" in result.stdout, result.stderr

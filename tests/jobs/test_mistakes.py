@@ -51,7 +51,7 @@ def refused(command, task, finished, small, monkeypatch):
         ),
         ("--backbone resnet18.typo", "neither a timm model"),
         ("--set simnet.betta=1", "Unknown setting `simnet.betta`. Did you mean simnet.beta"),
-        ("--set alpha=1", "Did you mean simtrans.alpha?"),
+        ("--set alpha=1", "Did you mean simtrans.alpha or simnoipro.alpha?"),
         ("--set train.lr", "has no value"),
         ("--set train.lr=fast", "train.lr is 'fast', but should be a valid number"),
         ("--set train.lr=nan", "train.lr must be at least 0, not nan"),
