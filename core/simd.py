@@ -90,16 +90,6 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def add(typing: Any, left: Any, right: Any) -> Any:
-    """left + right."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.fadd(*args)
-
-    return left(left, right), emit
-
-
-@intrinsic
 def add_scaled(typing: Any, total: Any, array: Any, index: Any, vector: Any) -> Any:
     """total + array.flat[index] × vector."""
 
@@ -134,15 +124,15 @@ def lowest_bit(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def add_scaled_max(typing: Any, total: Any, scale: Any, scalar: Any, vector: Any) -> Any:
-    """total + scale × max(scalar, vector): one max and one multiply-add."""
+def add_max(typing: Any, total: Any, scalar: Any, vector: Any) -> Any:
+    """total + max(scalar, vector)."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        factor, left = (_splat(builder, value, total.width) for value in args[1:3])
-        larger = builder.select(builder.fcmp_ordered(">", left, args[3]), left, args[3])
-        return _multiply_add(builder, total, factor, larger, args[0])
+        left = _splat(builder, args[1], total.width)
+        larger = builder.select(builder.fcmp_ordered(">", left, args[2]), left, args[2])
+        return builder.fadd(args[0], larger)
 
-    return total(total, total.dtype, total.dtype, vector), emit
+    return total(total, total.dtype, vector), emit
 
 
 @intrinsic

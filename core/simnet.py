@@ -5,7 +5,7 @@ Over all pairs of a batch its mean is mean(A) + mean(B) and its variance var(A) 
 BatchNorm folds into the two factors, and the relation feature of a pair is relu(a_i + b_j).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -64,11 +64,13 @@ class SimNetHead(nn.Module):
         mean, variance = self._statistics(raw)
         scale = self.norm.weight * torch.rsqrt(variance + self.norm.eps)
         shift = self.norm.bias - mean * scale
+        if not torch.is_grad_enabled():
+            return [Factors(a.mul_(scale).add_(shift), b.mul_(scale)) for a, b in raw]
         return [Factors(torch.addcmul(shift, a, scale), b * scale) for a, b in raw]
 
     def logits(self, a: Tensor, b: Tensor) -> Tensor:
         """[M, H], [N, H] -> [M, N]. The similarity is their sigmoid."""
-        return pair_logits(a, b, self.out.weight[0]) + self.out.bias
+        return pair_logits(a, b, self.out.weight[0]).add_(self.out.bias)
 
     def forward(self, features: Tensor) -> Tensor:
         """[M, D] -> the logits of all pairs, [M, M]."""
@@ -81,7 +83,7 @@ class SimNetHead(nn.Module):
         pairs = sum(len(a) * len(b) for a, b in domains)
         groups = []
         for a, b in domains:
-            (mean_a, var_a), (mean_b, var_b) = _moments(a), _moments(b)
+            (mean_a, var_a), (mean_b, var_b) = _Moments.apply(a), _Moments.apply(b)
             groups.append((len(a) * len(b) / pairs, mean_a + mean_b, var_a + var_b))
         mean = torch.stack([share * m for share, m, _ in groups]).sum(0)
         variance = torch.stack([share * (v + (m - mean) ** 2) for share, m, v in groups]).sum(0)
@@ -99,10 +101,24 @@ class SimNetHead(nn.Module):
         return head.eval()
 
 
-def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
-    # torch.var_mean over the first dimension is not vectorised on CPUs, and is far slower.
-    mean = values.mean(0)
-    return mean, (values - mean).square().mean(0)
+class _Moments(torch.autograd.Function):
+    """Each column's mean and biased variance, with no [M, H] temporary.
+
+    torch.var_mean over the first dimension is not vectorised on CPUs, and is far slower.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = torch.batch_norm_update_stats(values, None, None, 0.0)
+        ctx.save_for_backward(values, mean)
+        return mean, variance
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, of_mean: Tensor, of_variance: Tensor) -> Tensor:
+        values, mean = ctx.saved_tensors
+        slope = 2 * of_variance / len(values)
+        return torch.addcmul(of_mean / len(values) - slope * mean, values, slope)
 
 
 class Discriminator(nn.Module):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from weakshot.core.simd import (
     LANES,
-    add,
-    add_scaled_max,
+    add_max,
+    add_scaled,
     add_where_greater,
     load,
     match_threads,
@@ -20,7 +20,7 @@ from weakshot.core.simd import (
 # Both kernels hold four rows in registers. AVX-512 has 32 registers to spend, the others 16.
 COLUMNS = LANES * (4 if LANES == 16 else 2)
 STRIP = LANES * (2 if LANES == 16 else 1)
-DEPTH = 128  # A DEPTH × COLUMNS panel of b stays in L1 while rows stream past it.
+DEPTH, TASK_COLUMNS = 128, 64  # A panel of b this size stays in cache while rows stream past it.
 BLOCK = 128  # So do BLOCK × STRIP strips of b and Q.
 MOST_TASK_ROWS = 512
 
@@ -30,7 +30,7 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
     out = a.new_empty(len(a), len(b))
     threads = match_threads()
     # Each task packs its own panels, so take the most rows that still give every thread work.
-    blocks = max(-(-len(a) // MOST_TASK_ROWS), threads * COLUMNS // len(b))
+    blocks = max(-(-len(a) // MOST_TASK_ROWS), threads * TASK_COLUMNS // len(b))
     _max_sums(_array(a), _array(b), _array(w), out.numpy(), -(-len(a) // blocks))
     return out
 
@@ -57,38 +57,52 @@ def _aligned_zeros(rows: int, width: int, like: np.ndarray) -> np.ndarray:
 
 @njit(parallel=True, nogil=True, cache=True)
 def _max_sums(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray, task_rows: int) -> None:
-    down, across = -(-len(a) // task_rows), -(-len(b) // COLUMNS)
+    down, across = -(-len(a) // task_rows), -(-len(b) // TASK_COLUMNS)
     for task in prange(down * across):
         i, j = divmod(np.int64(task), across)
         rows = slice(i * task_rows, (i + 1) * task_rows)
-        columns = slice(j * COLUMNS, (j + 1) * COLUMNS)
+        columns = slice(j * TASK_COLUMNS, (j + 1) * TASK_COLUMNS)
         _max_tile(a[rows], b[columns], w, out[rows, columns])
 
 
 @njit(cache=True)
 def _max_tile(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray) -> None:
-    last = len(a) - 1
-    panel, sums = _aligned_zeros(DEPTH, COLUMNS, a), _aligned_zeros(len(a) + 3, COLUMNS, a)
+    """|w| goes inside the max, and the units of each sign are summed apart.
+
+    That leaves a max and an add, which AMD cores run on separate ports, unlike a multiply-add.
+    """
+    panel = _aligned_zeros(DEPTH, TASK_COLUMNS, a)
+    sums = _aligned_zeros(len(a) + 3, TASK_COLUMNS, a)
+    rows, signs = _aligned_zeros(4, DEPTH, a), np.array([1, -1], a.dtype)
     zero = load(sums, 0, COLUMNS)
     for first in range(0, len(w), DEPTH):
+        part = w[first : first + DEPTH]
+        scale, negative = np.abs(part), np.nonzero(part < 0)[0]
+        units = np.concatenate((np.nonzero(~(part < 0))[0], negative)).view(np.uint64)
+        bounds = (0, len(part) - len(negative), len(part))
         for j in range(len(b)):
             values = b[j, first : first + DEPTH]
-            for offset in range(len(values)):
-                panel[offset, j] = -values[offset]
+            for place, h in enumerate(units):
+                panel[place, j] = -scale[h] * values[h]
         for i in range(0, len(a), 4):
-            # Rows past the end repeat the last one, and land in the spare rows of `sums`.
-            i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-            s0 = s1 = s2 = s3 = zero
-            for offset in range(min(DEPTH, len(w) - first)):
-                h = np.uint64(first + offset)  # Unsigned, to spare the negative-index check.
-                minus_b = load(panel, offset * COLUMNS, COLUMNS)
-                s0 = add_scaled_max(s0, w[h], a[i, h], minus_b)
-                s1 = add_scaled_max(s1, w[h], a[i1, h], minus_b)
-                s2 = add_scaled_max(s2, w[h], a[i2, h], minus_b)
-                s3 = add_scaled_max(s3, w[h], a[i3, h], minus_b)
-            for row, partial in enumerate((s0, s1, s2, s3)):
-                at = (i + row) * COLUMNS
-                store(sums, at, add(load(sums, at, COLUMNS), partial))
+            # Rows past the end keep old values, and land in the spare rows of `sums`.
+            for row in range(min(4, len(a) - i)):
+                for unit in range(len(scale)):
+                    h = np.uint64(unit)  # Unsigned, to spare the negative-index check.
+                    rows[row, h] = scale[h] * a[i + row, np.uint64(first) + h]
+            for column in range(0, len(b), COLUMNS):
+                for side in range(2):
+                    s0 = s1 = s2 = s3 = zero
+                    for place in range(bounds[side], bounds[side + 1]):
+                        h = units[np.uint64(place)]
+                        minus_b = load(panel, place * TASK_COLUMNS + column, COLUMNS)
+                        s0 = add_max(s0, rows[0, h], minus_b)
+                        s1 = add_max(s1, rows[1, h], minus_b)
+                        s2 = add_max(s2, rows[2, h], minus_b)
+                        s3 = add_max(s3, rows[3, h], minus_b)
+                    for row, partial in enumerate((s0, s1, s2, s3)):
+                        at = (i + row) * TASK_COLUMNS + column
+                        store(sums, at, add_scaled(load(sums, at, COLUMNS), signs, side, partial))
     for i in range(len(a)):
         for j in range(out.shape[1]):
             out[i, j] = sums[i, j]

@@ -75,7 +75,8 @@ def _backward(ctx: Any, g: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     a, b, w = ctx.saved_tensors
     p, q = _mask_sums(a, b, g)
     # dw = Σ_ij g_ij m_ijh (a_ih + b_jh) splits into the same two sums, so it needs no pair pass.
-    return p * w, q * w, (a * p).sum(0) + (b * q).sum(0)
+    of_w = (a * p).sum(0) + (b * q).sum(0)
+    return p.mul_(w), q.mul_(w), of_w
 
 
 _forward.register_autograd(_backward, setup_context=_save_inputs)
