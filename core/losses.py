@@ -25,12 +25,12 @@ def graph_regulariser(similarity: Tensor, rows: Tensor, columns: Tensor) -> Tens
 def relation_loss(head: SimNetHead, factors: Factors, labels: Tensor, own: slice) -> Tensor:
     """Appendix Eq. 4, second term: the cross-entropy of "same class" for `own` rows × M columns."""
 
-    def tile(a: Tensor, row_labels: Tensor) -> Tensor:
+    def tile(a: Tensor, rows: slice) -> Tensor:
         logits = head.logits(a, factors.b)
-        same = (row_labels[:, None] == labels).to(logits.dtype)
+        same = (labels[own][rows, None] == labels).to(logits.dtype)
         return binary_cross_entropy_with_logits(logits, same, reduction="sum")
 
-    return sum_over_rows(tile, len(labels), factors.a[own], labels[own])
+    return sum_over_rows(tile, factors.a[own], len(labels), (factors.b, *head.out.parameters()))
 
 
 def domain_loss(
@@ -42,12 +42,12 @@ def domain_loss(
     """
     a, b = factors
 
-    def tile(numbers: Tensor) -> Tensor:
+    def tile(numbers: Tensor, rows: slice) -> Tensor:
         i, j = torch.div(numbers, len(b), rounding_mode="floor"), numbers % len(b)
         logits = discriminator((a.index_select(0, i) + b.index_select(0, j)).relu())
         return softplus(-logits if is_base else logits).sum()
 
-    return sum_over_rows(tile, a.shape[1], pairs)
+    return sum_over_rows(tile, pairs, a.shape[1], (a, b, *discriminator.parameters()))
 
 
 def class_balance(labels: Tensor, weights: Tensor) -> Tensor:

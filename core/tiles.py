@@ -1,9 +1,10 @@
 """Sums over pairs that hold one tile of rows at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 TILE_VALUES = 1 << 23
 """The most values in one tile's largest tensor: 32 MiB of float32."""
@@ -14,14 +15,47 @@ def row_tiles(rows: int, values_per_row: int) -> Iterator[slice]:
     return (slice(first, first + step) for first in range(0, rows, step))
 
 
-def sum_over_rows(term: Callable[..., Tensor], values_per_row: int, *rows: Tensor) -> Tensor:
-    """Σ term(*tile) over tiles of the `rows` tensors, each recomputed in the backward pass."""
-    tiles = list(row_tiles(len(rows[0]), values_per_row))
-    if len(tiles) <= 1:
-        return term(*rows)
-    # split, unlike slicing, does not give every tile a full-size gradient.
-    parts = zip(*(tensor.split(tiles[0].stop) for tensor in rows), strict=True)
-    first, *rest = (
-        checkpoint(term, *part, use_reentrant=False, preserve_rng_state=False) for part in parts
-    )
-    return sum(rest, first)
+def sum_over_rows(
+    term: Callable[[Tensor, slice], Tensor],
+    rows: Tensor,
+    values_per_row: int,
+    shared: Iterable[Tensor],
+) -> Tensor:
+    """Σ term(rows[tile], tile). `shared` is every other tensor of `term` that may need a gradient.
+
+    The sum is a scalar, so each tile's gradients are taken at once. No tile is kept or recomputed.
+    """
+    # One tile takes the same path as many: ZeRO needs the gradients in one order on every rank.
+    tiles = list(row_tiles(max(1, len(rows)), values_per_row))
+    wanted = [tensor for tensor in shared if tensor.requires_grad]
+    return _TiledSum.apply(term, tiles, rows, *wanted)
+
+
+class _TiledSum(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        term: Callable[[Tensor, slice], Tensor],
+        tiles: list[slice],
+        rows: Tensor,
+        *shared: Tensor,
+    ) -> Tensor:
+        of_rows = torch.empty_like(rows) if rows.requires_grad else None
+        totals: list[Tensor] = []
+        for tile in tiles:
+            with torch.enable_grad():
+                part = rows[tile].detach().requires_grad_(rows.requires_grad)
+                value = term(part, tile)
+            inputs = shared if of_rows is None else (*shared, part)
+            found = [value.detach(), *(torch.autograd.grad(value, inputs) if inputs else ())]
+            if of_rows is not None:
+                of_rows[tile] = found.pop()
+            totals = list(map(torch.add, totals, found)) if totals else found
+            del found
+        ctx.save_for_backward(of_rows, *totals[1:])
+        return totals[0]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(None if g is None else scale * g for g in ctx.saved_tensors)

@@ -42,6 +42,7 @@ class Similarity(Objective):
         yield Phase("discriminator", told_apart, {"discriminator": told_apart})
         with frozen(self.discriminator):
             confused = self._domain_loss(domains, pairs) / count
+            del domains  # Four [M, H] tensors that the backward pass does not read.
             yield Phase("simnet", relation - self.settings.beta * confused, {"relation": relation})
 
     def _pairs(self, step: int, size: int, peers: Peers) -> tuple[Tensor, int]:
