@@ -42,12 +42,19 @@ def domain_loss(
     """
     a, b = factors
 
-    def tile(numbers: Tensor, rows: slice) -> Tensor:
-        i, j = torch.div(numbers, len(b), rounding_mode="floor"), numbers % len(b)
-        logits = discriminator((a.index_select(0, i) + b.index_select(0, j)).relu())
+    def relations(numbers: Tensor) -> Tensor:
+        return (a.index_select(0, numbers // len(b)) + b.index_select(0, numbers % len(b))).relu()
+
+    def of_relations(tile: Tensor, rows: slice) -> Tensor:
+        logits = discriminator(tile)
         return softplus(-logits if is_base else logits).sum()
 
-    return sum_over_rows(tile, pairs, a.shape[1], (a, b, *discriminator.parameters()))
+    def of_pairs(tile: Tensor, rows: slice) -> Tensor:
+        return of_relations(relations(tile), rows)
+
+    if len(pairs) <= len(a):  # Their relations take less room than gradients for a and b would.
+        return sum_over_rows(of_relations, relations(pairs), a.shape[1], discriminator.parameters())
+    return sum_over_rows(of_pairs, pairs, a.shape[1], (a, b, *discriminator.parameters()))
 
 
 def class_balance(labels: Tensor, weights: Tensor) -> Tensor:

@@ -50,8 +50,9 @@ class _TiledSum(torch.autograd.Function):
             found = [value.detach(), *(torch.autograd.grad(value, inputs) if inputs else ())]
             if of_rows is not None:
                 of_rows[tile] = found.pop()
-            totals = list(map(torch.add, totals, found)) if totals else found
-            del found
+            totals = totals or [torch.zeros_like(tensor) for tensor in found]
+            for total in totals:
+                total += found.pop(0)
         ctx.save_for_backward(of_rows, *totals[1:])
         return totals[0]
 

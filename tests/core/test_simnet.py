@@ -7,13 +7,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from weakshot.core import tiles
 from weakshot.core.classifier import Network
+from weakshot.core.losses import domain_loss
 from weakshot.core.matmul import linear
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.pairwise.reference import ConcatenatingHead
 from weakshot.core.peers import Peers
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.simnet import SimNetHead
+from weakshot.core.simnet import Discriminator, Factors, SimNetHead
 
 EXACT = {"rtol": 0, "atol": 1e-11}
 
@@ -146,3 +147,16 @@ def test_the_onednn_linear_layer(shape):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-3, check_dtype=False)
     (only_sum,) = torch.autograd.grad(linear(x, weight).sum(), weight)
     torch.testing.assert_close(only_sum, x.sum(0).expand(hidden, width))
+
+
+def test_a_few_pairs_at_a_time_give_the_domain_loss_of_all_pairs():
+    torch.manual_seed(0)
+    discriminator = Discriminator(19).double()
+    factors = Factors(*(torch.randn(7, 19).double().requires_grad_() for _ in range(2)))
+
+    def results(size):
+        parts = torch.arange(49).split(size)
+        loss = sum(domain_loss(discriminator, factors, part, is_base=True) for part in parts)
+        return loss, *torch.autograd.grad(loss, [*factors, *discriminator.parameters()])
+
+    torch.testing.assert_close(results(5), results(49))
