@@ -92,8 +92,8 @@ class RelevanceSettings:
     rescale: bool | None = None
     steps: int = 100
     lr: float = 0.1
-    weight_decay: float = 5e-4
-    noisy_weight: float | None = None
+    weight_decay: float = 0.02
+    noisy_weight: float = 0.5
     constant: float = 0.1
 
     def __post_init__(self) -> None:
@@ -107,9 +107,9 @@ class RelevanceSettings:
 class SimNoiProSettings:
     groups: int = 5
     grouping: Literal["windows", "kmeans"] = "windows"
-    alpha: float = 0.1
+    alpha: float = 0.4
     alpha_order: Literal["rising", "equal", "falling"] = "rising"
-    beta: float = 0.01
+    beta: float = 0.4
     minimise: bool = False
 
     def __post_init__(self) -> None:

@@ -1,6 +1,5 @@
 """The GCN's losses: Iscen et al.'s binary one, and SimNoiPro's similarity of prototypes."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
@@ -11,22 +10,12 @@ from weakshot.core.relevance.kmeans import kmeans
 from weakshot.core.relevance.skinny import skinny_product
 from weakshot.core.settings import SimNoiProSettings
 
-_SHOTS, _NOISY_WEIGHTS = (1, 2, 5, 10, 20), (0.01, 0.05, 0.5, 1, 5)
 
-
-def default_noisy_weight(shots: int) -> float:
-    """λ as Iscen et al. set it for ResNet-10, interpolated between their numbers of shots."""
-    return float(np.exp(np.interp(np.log(shots), np.log(_SHOTS), np.log(_NOISY_WEIGHTS))))
-
-
-def binary_loss(batch: Episodes, noisy_weight: float | None) -> Loss:
+def binary_loss(batch: Episodes, noisy_weight: float) -> Loss:
     """Eq. 2: -mean_clean log r - λ mean_web log(1 - r)."""
-    defaults = [default_noisy_weight(len(episode.clean)) for episode in batch.episodes]
-    lambdas = batch.features.new_tensor(
-        defaults if noisy_weight is None else [noisy_weight] * len(batch)
-    )
-    weights = batch.is_web * batch.spread(lambdas / batch.web_count)
-    weights += batch.is_clean * batch.spread(torch.ones_like(lambdas) / batch.clean_count)
+    ones = batch.features.new_ones(len(batch))
+    weights = batch.is_web * batch.spread(noisy_weight * ones / batch.web_count)
+    weights += batch.is_clean * batch.spread(ones / batch.clean_count)
     signs = torch.where(batch.is_clean, -1, 1).to(weights)
     return lambda logits: (weights * softplus(signs * logits)).sum()
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, logsigmoid
 
 from weakshot.core.relevance.gcn import Draws, learning_rate
-from weakshot.core.relevance.losses import default_noisy_weight, group_weights
+from weakshot.core.relevance.losses import group_weights
 from weakshot.core.relevance.scorers import Options
 
 
@@ -49,7 +49,7 @@ def relevance(
         if method == "simnoipro":
             loss = _similarity_loss(z[:web].sigmoid(), v[:web], v[web:].mean(0), options, clusters)
         else:
-            noisy_weight = options.relevance.noisy_weight or default_noisy_weight(len(v) - web)
+            noisy_weight = options.relevance.noisy_weight
             loss = -logsigmoid(z[web:]).mean() - noisy_weight * logsigmoid(-z[:web]).mean()
         optimizer.zero_grad()
         loss.backward()

@@ -7,7 +7,7 @@ from weakshot.core.graphs.search import search
 from weakshot.core.relevance import reference
 from weakshot.core.relevance.episodes import Episode
 from weakshot.core.relevance.kmeans import kmeans
-from weakshot.core.relevance.losses import default_noisy_weight, group_weights
+from weakshot.core.relevance.losses import group_weights
 from weakshot.core.relevance.scorers import SCORERS, Options, relevance_of
 from weakshot.core.relevance.skinny import skinny_product
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
@@ -113,10 +113,7 @@ def test_the_simple_baselines():
     assert constant.tolist() == [RelevanceSettings().constant] * 50
 
 
-def test_the_papers_constants():
-    assert [default_noisy_weight(k) for k in (1, 2, 5, 10, 20, 99)] == pytest.approx(
-        [0.01, 0.05, 0.5, 1, 5, 5]
-    )
+def test_the_orders_of_alpha():
     orders = [
         SimNoiProSettings(groups=2, alpha=1, alpha_order=o) for o in ("rising", "equal", "falling")
     ]
