@@ -25,6 +25,11 @@ class Episode:
     def __len__(self) -> int:
         return len(self.web) + len(self.clean)
 
+    @property
+    def clean_prototype(self) -> Tensor:
+        """[D]: the direction of p_clean (Eq. 5)."""
+        return torch.nn.functional.normalize(self.clean.sum(0), dim=0)
+
 
 class Episodes:
     """Per-row tensors are [tiles, TILE, ...]. A tile holds rows of one class, then zeros."""
@@ -35,10 +40,6 @@ class Episodes:
         *self._starts, total = accumulate((TILE * count for count in tiles), initial=0)
         self.owner = torch.repeat_interleave(torch.tensor(tiles)).to(sample.device)
         """[tiles], the class of each tile."""
-        features = sample.new_zeros(total, sample.shape[1])
-        for episode, start in zip(episodes, self._starts, strict=True):
-            torch.cat([episode.web, episode.clean], out=features[start : start + len(episode)])
-        self.features = features.view(-1, TILE, sample.shape[1])
         rows = torch.arange(total, device=sample.device).view(-1, TILE)
         self.position = rows - self.spread(rows.new_tensor(self._starts))
         """Each row's number within its class."""
@@ -53,6 +54,14 @@ class Episodes:
         return len(self.episodes)
 
     @cached_property
+    def features(self) -> Tensor:
+        sample = self.episodes[0].web
+        features = sample.new_zeros(self.position.numel(), sample.shape[1])
+        for episode, start in zip(self.episodes, self._starts, strict=True):
+            torch.cat([episode.web, episode.clean], out=features[start : start + len(episode)])
+        return features.view(-1, TILE, sample.shape[1])
+
+    @cached_property
     def affinity(self) -> Tensor:
         """The block-diagonal sparse A."""
         graphs = [episode.graph or Graph.empty(episode.web) for episode in self.episodes]
@@ -60,9 +69,8 @@ class Episodes:
 
     @cached_property
     def clean_prototype(self) -> Tensor:
-        """[classes, D]: the direction of p_clean (Eq. 5)."""
-        sums = torch.stack([episode.clean.sum(0) for episode in self.episodes])
-        return torch.nn.functional.normalize(sums, dim=1)
+        """[classes, D]."""
+        return torch.stack([episode.clean_prototype for episode in self.episodes])
 
     def spread(self, per_class: Tensor) -> Tensor:
         """[classes, ...] -> [tiles, 1, ...], which broadcasts over each class's rows."""

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from weakshot.core.draws import generator
+from weakshot.core.relevance.cpu_kernels import HIDDEN
 from weakshot.core.relevance.episodes import Episodes
-from weakshot.core.relevance.skinny import skinny_product
 from weakshot.core.settings import RelevanceSettings
 
-HIDDEN = 16
+KEPT = 2.0
+"""What dropout of a half multiplies the units that it keeps by."""
 _MASKS = 1 << 12
 
 Loss = Callable[[Tensor], Tensor]
@@ -23,7 +24,7 @@ class Draws:
 
     def __init__(self, seed: int, position: Tensor, like: Tensor) -> None:
         self._seed, self._like = seed, like
-        self._masks = self._tensor(2.0 * generator(seed, "masks").integers(0, 2, (_MASKS, HIDDEN)))
+        self.masks = self._tensor(KEPT * generator(seed, "masks").integers(0, 2, (_MASKS, HIDDEN)))
         # Each row walks the pool of masks with a start and an odd stride of its own.
         walks = generator(seed, "walks").integers(0, _MASKS, (int(position.max()) + 1, 2))
         self._start, stride = torch.from_numpy(walks).to(position.device)[position.flatten()].T
@@ -35,9 +36,12 @@ class Draws:
         shapes = (((self._like.shape[-1], HIDDEN), bound), (HIDDEN, bound), (HIDDEN, 1), ((), 1))
         return [self._tensor(rng.uniform(-limit, limit, shape)) for shape, limit in shapes]
 
+    def chosen(self, step: int) -> Tensor:
+        """Which of `masks` each row takes."""
+        return (self._start + step * self._stride) & (_MASKS - 1)
+
     def dropout(self, step: int) -> Tensor:
-        chosen = (self._start + step * self._stride) & (_MASKS - 1)
-        return self._masks.index_select(0, chosen).view(self._shape)
+        return self.masks.index_select(0, self.chosen(step)).view(self._shape)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self._like.dtype, device=self._like.device)
@@ -65,7 +69,7 @@ def fit_relevance(batch: Episodes, loss: Loss, settings: RelevanceSettings, seed
 
     def logits(dropout: Tensor | None) -> Tensor:
         first, first_bias, second, second_bias = map(batch.spread, parameters)
-        hidden = (skinny_product(smoothed, first.squeeze(1)) + first_bias).relu_()
+        hidden = (smoothed @ first.squeeze(1) + first_bias).relu_()
         column = ((hidden if dropout is None else hidden * dropout) * second).sum(2)
         return (column + batch.neighbour_sums(column)) * inverse_degree + second_bias
 

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softplus
 
-from weakshot.core.relevance.episodes import Episodes
+from weakshot.core.relevance.episodes import Episode, Episodes
 from weakshot.core.relevance.gcn import Loss
 from weakshot.core.relevance.kmeans import kmeans
-from weakshot.core.relevance.skinny import skinny_product
 from weakshot.core.settings import SimNoiProSettings
 
 
@@ -31,14 +30,21 @@ def group_weights(settings: SimNoiProSettings) -> list[float]:
     return orders[settings.alpha_order]
 
 
+def loss_weights(settings: SimNoiProSettings) -> list[float]:
+    """The loss's factor for each group's cosine, and then for that of all web images."""
+    sign = 1 if settings.minimise else -1
+    return [sign * weight for weight in (*group_weights(settings), settings.beta)]
+
+
 def similarity_loss(batch: Episodes, settings: SimNoiProSettings, seed: int) -> Loss:
     """Eq. 12-13: -Σ_t α_t cos(p_t, p_clean) - β cos(p_noise, p_clean). An empty group adds 0."""
-    sign = 1 if settings.minimise else -1
-    weights = sign * batch.features.new_tensor([*group_weights(settings), settings.beta])
+    weights = batch.features.new_tensor(loss_weights(settings))
     numbers = torch.arange(settings.groups, device=weights.device)
-    clusters = (
-        _ranked_clusters(batch, settings.groups, seed) if settings.grouping == "kmeans" else None
-    )
+    clusters = None
+    if settings.grouping == "kmeans":
+        clusters = batch.from_web_values(
+            [ranked_clusters(e, settings.groups, seed) for e in batch.episodes]
+        )
 
     def loss(logits: Tensor) -> Tensor:
         relevance = logits.sigmoid() * batch.is_web
@@ -47,7 +53,7 @@ def similarity_loss(batch: Episodes, settings: SimNoiProSettings, seed: int) -> 
         )
         shares = relevance[..., None] * (groups[..., None] == numbers)
         # Eq. 9 and 11 divide these sums by Σ r, which a cosine ignores. [classes, D, T].
-        sums = batch.total(skinny_product(batch.features, shares, transposed=True))
+        sums = batch.total(batch.features.mT @ shares)
         prototypes = torch.cat([sums, sums.sum(2, keepdim=True)], dim=2).mT.contiguous()
         cosines = (normalize(prototypes, dim=2) * batch.clean_prototype[:, None]).sum(2)
         return (cosines * weights).sum()
@@ -62,11 +68,8 @@ def _windows(batch: Episodes, relevance: Tensor, count: int) -> Tensor:
     return (share * count).clamp_(0, count - 1).long()
 
 
-def _ranked_clusters(batch: Episodes, count: int, seed: int) -> Tensor:
+def ranked_clusters(episode: Episode, count: int, seed: int) -> Tensor:
     """Eq. 9's k-means groups, numbered by rising similarity to the clean prototype."""
-    ranked = []
-    for episode, prototype in zip(batch.episodes, batch.clean_prototype, strict=True):
-        members, centres = kmeans(episode.web, count, seed)
-        ranks = (normalize(centres, dim=1) @ prototype).argsort().argsort()
-        ranked.append(ranks[members] + count - len(centres))
-    return batch.from_web_values(ranked)
+    members, centres = kmeans(episode.web, count, seed)
+    ranks = (normalize(centres, dim=1) @ episode.clean_prototype).argsort().argsort()
+    return ranks[members] + count - len(centres)

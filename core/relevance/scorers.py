@@ -7,11 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from weakshot.core.relevance import cpu
 from weakshot.core.relevance.episodes import Episode, Episodes
 from weakshot.core.relevance.gcn import fit_relevance
 from weakshot.core.relevance.losses import binary_loss, similarity_loss
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
+CLASS_BY_CLASS = {"cpu"}
+"""The devices on which the GCN is faster for one class at a time than for a batch."""
 PROPAGATION = 0.9
 _SOLVER_STEPS = 40  # The condition number is at most 19, so the error falls by 0.63 a step.
 
@@ -24,14 +27,25 @@ class Options:
 
 
 def _simnoipro(batch: Episodes, options: Options) -> Tensor:
+    if batch.owner.device.type in CLASS_BY_CLASS:
+        return _one_by_one(
+            batch, options, lambda e: cpu.similarity_slope(e, options.simnoipro, options.seed)
+        )
     loss = similarity_loss(batch, options.simnoipro, options.seed)
     return fit_relevance(batch, loss, options.relevance, options.seed)
 
 
 def _gcn(batch: Episodes, options: Options) -> Tensor:
     """Without a graph Ã is the identity, and this is the MLP baseline."""
-    loss = binary_loss(batch, options.relevance.noisy_weight)
-    return fit_relevance(batch, loss, options.relevance, options.seed)
+    weight = options.relevance.noisy_weight
+    if batch.owner.device.type in CLASS_BY_CLASS:
+        return _one_by_one(batch, options, lambda e: cpu.binary_slope(e, weight))
+    return fit_relevance(batch, binary_loss(batch, weight), options.relevance, options.seed)
+
+
+def _one_by_one(batch: Episodes, options: Options, slope: Callable[[Episode], cpu.Slope]) -> Tensor:
+    fitted = [cpu.fit_class(e, slope(e), options.relevance, options.seed) for e in batch.episodes]
+    return batch.from_web_values(fitted)
 
 
 def _similarity(batch: Episodes, options: Options) -> Tensor:

@@ -4,12 +4,11 @@ from torch.nn.functional import normalize
 
 from weakshot.core.graphs.reciprocal import reciprocal_graph
 from weakshot.core.graphs.search import search
-from weakshot.core.relevance import reference
+from weakshot.core.relevance import reference, scorers
 from weakshot.core.relevance.episodes import Episode
 from weakshot.core.relevance.kmeans import kmeans
 from weakshot.core.relevance.losses import group_weights
 from weakshot.core.relevance.scorers import SCORERS, Options, relevance_of
-from weakshot.core.relevance.skinny import skinny_product
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
 K = 8
@@ -57,7 +56,12 @@ def literal(episode, method, settings):
         ("simnoipro", options(30, minimise=True, alpha_order="equal")),
     ],
 )
-def test_the_batched_gcn_equals_a_literal_one_for_each_class(method, settings, device):
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_gcn_equals_a_literal_one_for_each_class(
+    method, settings, device, batched, monkeypatch
+):
+    if batched:  # The GPU's path, on any device.
+        monkeypatch.setattr(scorers, "CLASS_BY_CLASS", set())
     episodes = [make(*size, device=device) for size in SIZES]
     if method == "mlp":
         episodes = [Episode(episode.web, episode.clean) for episode in episodes]
@@ -125,16 +129,3 @@ def test_kmeans_ends_with_each_row_at_its_nearest_centre():
     members, centres = kmeans(x, 3, 0)
     assert torch.equal(members, torch.cdist(x, centres).argmin(1))
     torch.testing.assert_close(centres, torch.stack([x[members == m].mean(0) for m in range(3)]))
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(1, 1, 1, 1), (3, 13, 21, 5), (2, 128, 9, 16)])
-def test_the_skinny_product(shape, transposed):
-    tiles = torch.randn(shape[:3])
-    left = (tiles.mT if transposed else tiles).double()
-    right = torch.randn(shape[0], left.shape[2], shape[3], requires_grad=True)
-    results = [
-        (y, *torch.autograd.grad(y.square().sum(), right))
-        for y in (skinny_product(tiles, right, transposed=transposed), left @ right.double())
-    ]
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-3, check_dtype=False)

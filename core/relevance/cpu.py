@@ -1,0 +1,110 @@
+"""Training the GCN on a CPU, where `gcn` and `losses` state the same maths for a GPU's batches.
+
+One class at a time stays in the cache, and autograd's overhead would be most of a step.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weakshot.core.relevance import cpu_kernels as kernels
+from weakshot.core.relevance.episodes import Episode
+from weakshot.core.relevance.gcn import KEPT, Draws, learning_rate
+from weakshot.core.relevance.losses import loss_weights, ranked_clusters
+from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
+from weakshot.core.simd import match_threads
+
+_CHUNK_ROWS, _MOST_CHUNKS = 512, 64
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_TINY = 1e-30
+
+Slope = Callable[[np.ndarray], np.ndarray]
+"""From the relevance of the rows [web; clean] to the loss's gradient for their logits."""
+
+
+def binary_slope(episode: Episode, noisy_weight: float) -> Slope:
+    """Of Eq. 2."""
+    web, clean = len(episode.web), len(episode.clean)
+    return lambda r: np.concatenate([r[:web] * (noisy_weight / web), (r[web:] - 1) / clean])
+
+
+def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -> Slope:
+    """Of Eq. 12-13."""
+    v, count, cuts = episode.web.contiguous().numpy(), settings.groups, _cuts(len(episode.web))
+    clean, weights = episode.clean_prototype.numpy(), np.array(loss_weights(settings), v.dtype)
+    clusters = (
+        ranked_clusters(episode, count, seed).numpy() if settings.grouping == "kmeans" else None
+    )
+    parts = np.empty((len(cuts) - 1, count, v.shape[1]), v.dtype)
+
+    def slope(relevance: np.ndarray) -> np.ndarray:
+        r, result, groups = relevance[: len(v)], np.zeros_like(relevance), clusters
+        if groups is None:
+            share = (r - r.min()) / max(np.ptp(r), _TINY)
+            groups = np.minimum((share * count).astype(np.int64), count - 1)
+        kernels.group_sums(v, r, groups, cuts, parts)
+        sums = parts.sum(0)
+        prototypes = np.vstack([sums, sums.sum(0)])
+        lengths = np.maximum(np.sqrt(np.square(prototypes).sum(1, keepdims=True)), 1e-12)
+        units = prototypes / lengths
+        pulls = weights[:, None] / lengths * (clean - (units * clean).sum(1, keepdims=True) * units)
+        kernels.group_dots(v, pulls[:-1] + pulls[-1], groups, result)
+        return result * relevance * (1 - relevance)
+
+    return slope
+
+
+def fit_class(episode: Episode, slope: Slope, settings: RelevanceSettings, seed: int) -> Tensor:
+    """The web rows' relevance after training, as `gcn.fit_relevance` gives it."""
+    smoothed, count = torch.cat([episode.web, episode.clean]), len(episode)
+    affinity = None if episode.graph is None else episode.graph.matrix()
+
+    def with_neighbours(values: np.ndarray) -> np.ndarray:
+        return (
+            values if affinity is None else values + (affinity @ torch.from_numpy(values)).numpy()
+        )
+
+    inverse_degree = 1 / with_neighbours(smoothed.new_ones(count).numpy())
+    if affinity is not None:
+        smoothed = torch.addmm(smoothed, affinity, smoothed).mul_(
+            torch.from_numpy(inverse_degree)[:, None]
+        )
+    draws, x, cuts = Draws(seed, torch.arange(count), smoothed), smoothed.numpy(), _cuts(count)
+    flat = torch.cat([parameter.flatten() for parameter in draws.parameters()]).numpy()
+    weights = flat[:-1].reshape(-1, kernels.HIDDEN)
+    hidden, column = np.empty((count, kernels.HIDDEN), x.dtype), np.empty(count, x.dtype)
+    parts, adam = np.empty((len(cuts) - 1, *weights.shape), x.dtype), _Adam(flat)
+
+    def relevance(masks: np.ndarray, chosen: Tensor) -> Tensor:
+        kernels.forward(x, weights, masks, chosen.numpy(), cuts, hidden, column)
+        return torch.from_numpy(with_neighbours(column) * inverse_degree + flat[-1]).sigmoid_()
+
+    match_threads()
+    for step in range(settings.steps):
+        of_logits = slope(relevance(draws.masks.numpy(), draws.chosen(step)).numpy())
+        of_column = with_neighbours(of_logits * inverse_degree)
+        kernels.backward(x, KEPT * weights[-1], hidden, of_column, cuts, parts)
+        gradient = np.append(parts.sum(0), of_logits.sum()) + settings.weight_decay * flat
+        adam.step(gradient, learning_rate(step, settings))
+    return relevance(np.ones_like(draws.masks.numpy()), draws.chosen(0))[: len(episode.web)]
+
+
+class _Adam:
+    def __init__(self, parameters: np.ndarray) -> None:
+        self._parameters, self._steps = parameters, 0
+        self._mean, self._square = np.zeros_like(parameters), np.zeros_like(parameters)
+
+    def step(self, gradient: np.ndarray, rate: float) -> None:
+        self._steps += 1
+        self._mean += (1 - _BETA1) * (gradient - self._mean)
+        self._square += (1 - _BETA2) * (gradient * gradient - self._square)
+        scale = np.sqrt(self._square / (1 - _BETA2**self._steps)) + _EPSILON
+        self._parameters -= rate / (1 - _BETA1**self._steps) * self._mean / scale
+
+
+def _cuts(rows: int) -> np.ndarray:
+    """A power of two of chunks, so that the usual thread counts share them evenly."""
+    chunks = min(_MOST_CHUNKS, 2 << (rows // (4 * _CHUNK_ROWS)).bit_length())
+    return np.arange(chunks + 1) * rows // chunks
