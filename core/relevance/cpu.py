@@ -4,11 +4,13 @@ One class at a time stays in the cache, and autograd's overhead would be most of
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from weakshot.core.graphs.reciprocal import Graph, block_diagonal
 from weakshot.core.relevance import cpu_kernels as kernels
 from weakshot.core.relevance.episodes import Episode
 from weakshot.core.relevance.gcn import KEPT, Draws, learning_rate
@@ -56,39 +58,44 @@ def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -
     return slope
 
 
-def fit_class(episode: Episode, slope: Slope, settings: RelevanceSettings, seed: int) -> Tensor:
+def fit_class(
+    episode: Episode, loss: Callable[[Episode], Slope], settings: RelevanceSettings, seed: int
+) -> Tensor:
     """The web rows' relevance after training, as `gcn.fit_relevance` gives it."""
-    smoothed, count = torch.cat([episode.web, episode.clean]), len(episode)
-    affinity = None if episode.graph is None else episode.graph.matrix()
+    rows, count = torch.cat([episode.web, episode.clean]), len(episode)
+    affinity = block_diagonal([episode.graph or Graph.empty(rows)], [0], count).matrix()
+    graph = (
+        affinity.crow_indices().numpy(),
+        affinity.col_indices().numpy(),
+        affinity.values().numpy(),
+    )
 
     def with_neighbours(values: np.ndarray) -> np.ndarray:
-        return (
-            values if affinity is None else values + (affinity @ torch.from_numpy(values)).numpy()
-        )
+        return values + (affinity @ torch.from_numpy(values)).numpy()
 
-    inverse_degree = 1 / with_neighbours(smoothed.new_ones(count).numpy())
-    if affinity is not None:
-        smoothed = torch.addmm(smoothed, affinity, smoothed).mul_(
-            torch.from_numpy(inverse_degree)[:, None]
-        )
-    draws, x, cuts = Draws(seed, torch.arange(count), smoothed), smoothed.numpy(), _cuts(count)
+    v, cuts, draws = rows.numpy(), _cuts(count), Draws(seed, torch.arange(count), rows)
+    inverse_degree = 1 / with_neighbours(np.ones(count, v.dtype))
     flat = torch.cat([parameter.flatten() for parameter in draws.parameters()]).numpy()
-    weights = flat[:-1].reshape(-1, kernels.HIDDEN)
-    hidden, column = np.empty((count, kernels.HIDDEN), x.dtype), np.empty(count, x.dtype)
-    parts, adam = np.empty((len(cuts) - 1, *weights.shape), x.dtype), _Adam(flat)
+    first, rest = np.split(flat[:-1].reshape(-1, kernels.HIDDEN), [-2])
+    projected, hidden = rows.new_empty(2, count, kernels.HIDDEN).numpy()
+    column, parts = np.empty(count, v.dtype), rows.new_empty(len(cuts) - 1, *first.shape).numpy()
 
-    def relevance(masks: np.ndarray, chosen: Tensor) -> Tensor:
-        kernels.forward(x, weights, masks, chosen.numpy(), cuts, hidden, column)
+    def relevance(masks: np.ndarray, step: int) -> Tensor:
+        kernels.project(v, first, cuts, projected)
+        chosen = draws.chosen(step).numpy()
+        kernels.activate(projected, graph, inverse_degree, rest, masks, chosen, hidden, column)
         return torch.from_numpy(with_neighbours(column) * inverse_degree + flat[-1]).sigmoid_()
 
     match_threads()
+    adam, slope = _Adam(flat), loss(replace(episode, web=rows[: len(episode.web)]))
     for step in range(settings.steps):
-        of_logits = slope(relevance(draws.masks.numpy(), draws.chosen(step)).numpy())
+        of_logits = slope(relevance(draws.masks.numpy(), step).numpy())
         of_column = with_neighbours(of_logits * inverse_degree)
-        kernels.backward(x, KEPT * weights[-1], hidden, of_column, cuts, parts)
-        gradient = np.append(parts.sum(0), of_logits.sum()) + settings.weight_decay * flat
-        adam.step(gradient, learning_rate(step, settings))
-    return relevance(np.ones_like(draws.masks.numpy()), draws.chosen(0))[: len(episode.web)]
+        of_rest = kernels.deactivate(hidden, of_column, inverse_degree, KEPT * rest[1])
+        kernels.project_back(v, hidden, graph, cuts, parts)
+        gradient = np.concatenate([parts.sum(0), of_rest, of_logits.sum()], axis=None)
+        adam.step(gradient + settings.weight_decay * flat, learning_rate(step, settings))
+    return relevance(np.ones_like(draws.masks.numpy()), 0)[: len(episode.web)]
 
 
 class _Adam:

@@ -1,5 +1,6 @@
 """The GCN's passes over a class's features on a CPU, each fused with the row-wise work around it.
 
+Multiplying by Ã in every step costs less than reading a second matrix, ÃV, from memory would.
 BLAS libraries spend longer packing operands of 16 columns than multiplying them. Threads take
 chunks of rows whose bounds depend on the class's size alone, so sums do not depend on the threads.
 """
@@ -10,42 +11,76 @@ from numba import njit, prange
 from weakshot.core.simd import LANES, add_scaled, load, store
 
 HIDDEN = 16
-_BLOCK_ROWS = 32
+_BLOCK_ROWS = 128
 _SUMS = {"reassoc", "contract"}
 
 
+Sparse = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""A as CSR: where each row starts, the columns and the values."""
+
+
 @njit(parallel=True, nogil=True, cache=True)
-def forward(
-    x: np.ndarray,
-    weights: np.ndarray,
+def project(v: np.ndarray, first: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
+    """out = V Θ1."""
+    for chunk in prange(len(cuts) - 1):
+        rows = slice(cuts[chunk], cuts[chunk + 1])
+        _project(v[rows], first, out[rows])
+
+
+@njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
+def activate(
+    projected: np.ndarray,
+    graph: Sparse,
+    inverse_degree: np.ndarray,
+    rest: np.ndarray,
     masks: np.ndarray,
     chosen: np.ndarray,
-    cuts: np.ndarray,
     hidden: np.ndarray,
     column: np.ndarray,
 ) -> None:
-    """hidden = relu(x Θ1 + bias) × masks[chosen], and column = hidden Θ2.
+    """hidden = relu(Ã projected + bias) × masks[chosen], and column = hidden Θ2.
 
-    `weights` [D + 2, 16] holds Θ1, its bias and Θ2.
+    `rest` [2, 16] holds the bias and Θ2.
     """
-    for chunk in prange(len(cuts) - 1):
-        rows = slice(cuts[chunk], cuts[chunk + 1])
-        _forward(x[rows], weights, masks, chosen[rows], hidden[rows], column[rows])
+    starts, columns, values = graph
+    for row in prange(len(projected)):
+        _with_neighbours(projected, starts, columns, values, np.int64(row), hidden, np.int64(row))
+        total = zero = hidden.dtype.type(0)
+        for h in range(HIDDEN):
+            unit = (
+                max(hidden[row, h] * inverse_degree[row] + rest[0, h], zero) * masks[chosen[row], h]
+            )
+            hidden[row, h] = unit
+            total += unit * rest[1, h]
+        column[row] = total
+
+
+@njit(nogil=True, cache=True)
+def deactivate(
+    hidden: np.ndarray, of_column: np.ndarray, inverse_degree: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """Return the gradients of the bias and Θ2, and turn `hidden` into D⁻¹ times its input's.
+
+    `second` is Θ2 times the value of a mask that keeps.
+    """
+    of_rest = np.zeros((2, HIDDEN), hidden.dtype)
+    for row in range(len(hidden)):
+        for h in range(HIDDEN):
+            slope = of_column[row] * second[h] * (hidden[row, h] > 0)
+            of_rest[0, h] += slope
+            of_rest[1, h] += of_column[row] * hidden[row, h]
+            hidden[row, h] = slope * inverse_degree[row]
+    return of_rest
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def backward(
-    x: np.ndarray,
-    second: np.ndarray,
-    hidden: np.ndarray,
-    of_column: np.ndarray,
-    cuts: np.ndarray,
-    of_weights: np.ndarray,
+def project_back(
+    v: np.ndarray, slopes: np.ndarray, graph: Sparse, cuts: np.ndarray, out: np.ndarray
 ) -> None:
-    """Each chunk's gradient of `weights`. `second` is Θ2 times the value of a mask that keeps."""
+    """Each chunk's part of Vᵀ (A + I) slopes, the gradient of Θ1."""
+    starts, columns, values = graph
     for chunk in prange(len(cuts) - 1):
-        rows = slice(cuts[chunk], cuts[chunk + 1])
-        _backward(x[rows], second, hidden[rows], of_column[rows], of_weights[chunk])
+        _project_back(v, slopes, starts, columns, values, cuts[chunk], cuts[chunk + 1], out[chunk])
 
 
 @njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
@@ -73,41 +108,51 @@ def group_dots(v: np.ndarray, vectors: np.ndarray, groups: np.ndarray, dots: np.
         dots[row] = total
 
 
-@njit(cache=True, fastmath=_SUMS)
-def _forward(
-    x: np.ndarray,
-    weights: np.ndarray,
-    masks: np.ndarray,
-    chosen: np.ndarray,
-    hidden: np.ndarray,
-    column: np.ndarray,
-) -> None:
-    width, zero = x.shape[1], x.dtype.type(0)
-    hidden[:] = 0
-    _add_product(x, width, 1, weights[:width], hidden)
-    for row in range(len(x)):
-        total = zero
-        for h in range(HIDDEN):
-            hidden[row, h] = max(hidden[row, h] + weights[width, h], zero) * masks[chosen[row], h]
-            total += hidden[row, h] * weights[width + 1, h]
-        column[row] = total
+@njit(cache=True)
+def _project(v: np.ndarray, first: np.ndarray, out: np.ndarray) -> None:
+    out[:] = 0
+    _add_product(v, v.shape[1], 1, first, out)
 
 
 @njit(cache=True)
-def _backward(
-    x: np.ndarray, second: np.ndarray, hidden: np.ndarray, of_column: np.ndarray, out: np.ndarray
+def _project_back(
+    v: np.ndarray,
+    slopes: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    start: int,
+    stop: int,
+    out: np.ndarray,
 ) -> None:
-    width, slopes = x.shape[1], np.empty((_BLOCK_ROWS, HIDDEN), x.dtype)
+    block = np.empty((_BLOCK_ROWS, HIDDEN), v.dtype)
     out[:] = 0
-    for first in range(0, len(x), _BLOCK_ROWS):  # A block is read by columns, so it must be small.
-        count = min(_BLOCK_ROWS, len(x) - first)
+    for first in range(
+        start, stop, _BLOCK_ROWS
+    ):  # A block is read by columns, so it must be small.
+        count = min(_BLOCK_ROWS, stop - first)
         for row in range(count):
-            slope, active = of_column[first + row], hidden[first + row]
-            for h in range(HIDDEN):
-                slopes[row, h] = slope * second[h] * (active[h] > 0)
-                out[width, h] += slopes[row, h]
-                out[width + 1, h] += slope * active[h]
-        _add_product(x[first : first + count], 1, width, slopes[:count], out[:width])
+            _with_neighbours(slopes, starts, columns, values, first + row, block, row)
+        _add_product(v[first : first + count], 1, v.shape[1], block[:count], out)
+
+
+@njit(cache=True, inline="always")
+def _with_neighbours(
+    x: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray,
+    row: int,
+    out: np.ndarray,
+    to: int,
+) -> None:
+    """out[to] = ((A + I) x)[row]."""
+    for h in range(0, HIDDEN, LANES):
+        total = load(x, row * HIDDEN + h, LANES)
+        for edge in range(np.int64(starts[row]), np.int64(starts[row + 1])):
+            other = np.int64(columns[np.uint64(edge)])
+            total = add_scaled(total, values, edge, load(x, other * HIDDEN + h, LANES))
+        store(out, to * HIDDEN + h, total)
 
 
 @njit(cache=True)

@@ -27,7 +27,9 @@ class Draws:
         self.masks = self._tensor(KEPT * generator(seed, "masks").integers(0, 2, (_MASKS, HIDDEN)))
         # Each row walks the pool of masks with a start and an odd stride of its own.
         walks = generator(seed, "walks").integers(0, _MASKS, (int(position.max()) + 1, 2))
-        self._start, stride = torch.from_numpy(walks).to(position.device)[position.flatten()].T
+        self._start, stride = (
+            torch.from_numpy(walks.T).to(position.device)[:, position.flatten()].contiguous()
+        )
         self._stride, self._shape = stride | 1, (*position.shape, HIDDEN)
 
     def parameters(self) -> list[Tensor]:

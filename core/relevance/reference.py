@@ -1,4 +1,6 @@
-"""The GCN for one class, in plain autograd. The batched one is tested and timed against it."""
+"""The GCN for one class, in plain autograd. The fast ones are tested and timed against it."""
+
+import warnings
 
 import torch
 from torch import Tensor
@@ -20,9 +22,9 @@ def normalised_affinity(index: Tensor, similarity: Tensor) -> Tensor:
     weights /= weights.new_zeros(count).index_add(0, sources, weights)[sources]
     places = torch.stack([sources, torch.cat([index[kept], rows])])
     # CSR trains about a third faster than COO does.
-    return torch.sparse_coo_tensor(
-        places, weights, (count, count), check_invariants=False
-    ).to_sparse_csr()
+    matrix = torch.sparse_coo_tensor(places, weights, (count, count), check_invariants=False)
+    with warnings.catch_warnings(action="ignore"):  # Torch calls the layout beta.
+        return matrix.to_sparse_csr()
 
 
 def relevance(

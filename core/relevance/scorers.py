@@ -44,7 +44,7 @@ def _gcn(batch: Episodes, options: Options) -> Tensor:
 
 
 def _one_by_one(batch: Episodes, options: Options, slope: Callable[[Episode], cpu.Slope]) -> Tensor:
-    fitted = [cpu.fit_class(e, slope(e), options.relevance, options.seed) for e in batch.episodes]
+    fitted = [cpu.fit_class(e, slope, options.relevance, options.seed) for e in batch.episodes]
     return batch.from_web_values(fitted)
 
 
