@@ -17,7 +17,12 @@ $(VENV)/installed-$(CUDA): pyproject.toml
 demo: install
 	$(BIN)/weakshot demo
 
-test: install
+# It writes shards for the tests, and needs older libraries than weakshot does.
+$(VENV)/img2dataset/bin/img2dataset: | install
+	$(PYTHON) -m venv $(VENV)/img2dataset
+	$(VENV)/img2dataset/bin/pip install img2dataset
+
+test: install $(VENV)/img2dataset/bin/img2dataset
 	$(BIN)/pytest
 
 lint: install

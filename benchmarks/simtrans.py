@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-import pyarrow.parquet as pq
 import typer
 from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.measure import print_machine, print_table
-from weakshot.data_pipes.files import fingerprint, read_json
+from weakshot.data_pipes.files import fingerprint, read_json, read_table
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.workers import IN_PROCESS, Workers, open_workers
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
@@ -73,10 +73,10 @@ def wrong_labels(task: Path) -> dict[str, bool]:
         return {row["path"]: row["given"] != row["true"] for row in csv.DictReader(file)}
 
 
-def auroc(task: Path, run: Path) -> float:
+def auroc(task: Path, run: Location) -> float:
     """Of `score`, with wrong labels as the positives, over all web images."""
     wrong = wrong_labels(task)
-    scores = pq.read_table(run / "scores.parquet")
+    scores = read_table(run / "scores.parquet")
     truth = [wrong[f"web/{source}"] for source in scores["source"].to_pylist()]
     return roc_auc_score(truth, -scores["score"].to_numpy())
 

@@ -1,6 +1,7 @@
 """The error that stands for a user's mistake, and checks that raise it."""
 
 import math
+from collections.abc import Collection
 
 
 class UsageError(ValueError):
@@ -14,3 +15,9 @@ def check_range(settings: object, low: float, high: float, *names: str) -> None:
         if value is not None and not (low <= value <= high and math.isfinite(value)):
             allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
             raise UsageError(f"{name} must be {allowed}, not {value}")
+
+
+def some(names: Collection[str], most: int = 5) -> str:
+    """A few of the names, for a message."""
+    shown = ", ".join(repr(name) for name in sorted(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

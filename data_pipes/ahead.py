@@ -1,4 +1,4 @@
-"""Doing work in threads ahead of its consumer."""
+"""Doing work in threads, ahead of its consumer."""
 
 import os
 from collections import deque

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow.parquet as pq
 import torch
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import read_json, replacing, write_json
+from weakshot.data_pipes.files import read_json, read_table, replacing, write_json, write_table
 from weakshot.data_pipes.samples import IDENTITY, Samples
+from weakshot.data_pipes.storage.cache import open_whole
+from weakshot.data_pipes.storage.locations import Location, open_binary
+from weakshot.data_pipes.storage.remote import Remote
 
 FEATURES_VERSION = 1
 CHUNK_ROWS = 16_384
@@ -23,29 +25,46 @@ CHUNK_ROWS = 16_384
 class FeatureFile:
     """Rows of a .npy file. They are read, never mapped, so they leave memory after use."""
 
-    path: Path
+    path: Location
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """Scattered rows, for which a remote file is first copied to this node."""
         start, width = self._layout
-        with self.path.open("rb", buffering=0) as file:
+        with (
+            nullcontext(_held(self))
+            if isinstance(self.path, Remote)
+            else self.path.open("rb", 0) as file
+        ):
             number, size = file.fileno(), 2 * width
             parts = [os.pread(number, size, start + row * size) for row in rows.tolist()]
         return np.frombuffer(bytearray().join(parts), np.float16).reshape(len(rows), width)
 
     def read(self, rows: range) -> np.ndarray:
         """Consecutive rows, in float32."""
+        return torch.from_numpy(self.read_half(rows)).float().numpy()
+
+    def read_half(self, rows: range) -> np.ndarray:
         start, width = self._layout
-        offset = start + rows.start * width * 2
-        values = np.fromfile(self.path, np.float16, len(rows) * width, offset=offset)
-        return torch.from_numpy(values).view(len(rows), width).float().numpy()
+        offset, count = start + rows.start * width * 2, len(rows) * width
+        if isinstance(self.path, Remote):
+            values = np.frombuffer(bytearray(self.path.read_range(offset, 2 * count)), np.float16)
+        else:
+            values = np.fromfile(self.path, np.float16, count, offset=offset)
+        return values.reshape(len(rows), width)
 
     @cached_property
     def _layout(self) -> tuple[int, int]:
         """Where the rows start, and their width."""
-        with self.path.open("rb") as file:
+        with open_binary(self.path, buffer=4096) as file:
             np.lib.format.read_magic(file)
             shape = np.lib.format.read_array_header_1_0(file)[0]
             return file.tell(), shape[1]
+
+
+@lru_cache(maxsize=8)
+def _held(features: FeatureFile) -> BinaryIO:
+    """Kept open, so that eviction from the cache cannot cost a download at every step."""
+    return open_whole(features.path)
 
 
 @dataclass(frozen=True)
@@ -76,13 +95,17 @@ class FeatureStore(Samples):
         return [range(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
 
     def chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        for rows, half in self.half_chunks(size):
+            yield rows, torch.from_numpy(half).float().numpy()
+
+    def half_chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
         for start in range(0, len(self), size):
             rows = range(start, min(start + size, len(self)))
-            yield slice(rows.start, rows.stop), self.file.read(rows)
+            yield slice(rows.start, rows.stop), self.file.read_half(rows)
 
 
 def write_features(
-    folder: Path, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
+    folder: Location, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
 ) -> None:
     """Regroup `chunks`, which hold the samples' features in their order, by class."""
     labels = samples.labels(samples.classes)
@@ -105,16 +128,15 @@ def write_features(
                 file.write(half[run].data)
             done += len(half)
         assert done == len(samples)
-    with replacing(folder / "index.parquet") as scratch:
-        pq.write_table(samples.table.select(IDENTITY).take(order), scratch)
+    write_table(folder / "index.parquet", samples.table.select(IDENTITY).take(order))
     about = {"counts": np.bincount(labels).tolist(), "mean": (total / done).tolist()}
     write_json(folder / "features.json", FEATURES_VERSION, about | {"fingerprint": fingerprint})
 
 
-def open_features(folder: Path) -> FeatureStore:
+def open_features(folder: Location) -> FeatureStore:
     about = read_json(folder / "features.json", FEATURES_VERSION)
     return FeatureStore(
-        pq.ParquetFile(folder / "index.parquet").read(),
+        read_table(folder / "index.parquet"),
         FeatureFile(folder / "features.npy"),
         about["counts"],
         np.array(about["mean"], np.float32),

@@ -4,19 +4,34 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.cache import open_whole
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.remote import Remote
+
+SCRATCH = ".*.tmp"
+"""The files that a killed process leaves behind."""
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which becomes `path` when the block succeeds."""
+def replacing(path: Location) -> Iterator[Path]:
+    """Yield a local scratch path, which becomes `path` when the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    if isinstance(path, Remote):
+        with tempfile.TemporaryDirectory(prefix="weakshot-") as folder:
+            yield Path(folder, "upload")
+            path.upload(Path(folder, "upload"))
+        return
+    scratch = path.with_name(SCRATCH.replace("*", secrets.token_hex(8)))
     try:
         yield scratch
         with scratch.open("r+b") as written:
@@ -26,16 +41,16 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Location, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, version: int, content: Mapping[str, Any]) -> None:
+def write_json(path: Location, version: int, content: Mapping[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": version, **content}, indent=2) + "\n")
 
 
-def read_json(path: Path, version: int) -> dict[str, Any]:
+def read_json(path: Location, version: int) -> dict[str, Any]:
     """Read what `write_json` wrote, at `version` or an earlier one."""
     try:
         content = json.loads(path.read_bytes())
@@ -46,7 +61,17 @@ def read_json(path: Path, version: int) -> dict[str, Any]:
     return content
 
 
-def check_version(path: Path, found: int, version: int) -> None:
+def write_table(path: Location, table: pa.Table) -> None:
+    with replacing(path) as scratch:
+        pq.write_table(table, scratch)
+
+
+def read_table(path: Location, columns: Sequence[str] | None = None) -> pa.Table:
+    with open_whole(path) as file:
+        return pq.ParquetFile(file).read(columns)
+
+
+def check_version(path: Location, found: int, version: int) -> None:
     if found > version:
         raise UsageError(
             f"{path} has format version {found}, and this weakshot reads up to {version}. "

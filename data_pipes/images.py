@@ -1,17 +1,23 @@
 """Turning any image file into the one form that training reads: an upright RGB JPEG."""
 
 import io
+import re
+import threading
 import warnings
-from pathlib import Path
+from contextlib import nullcontext
 from typing import NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from weakshot.core.duplicates import SKETCH_SIDE, to_sketch
 from weakshot.data_pipes.jpeg_syntax import is_ordinary_jpeg
-from weakshot.data_pipes.sources import UNREADABLE
+from weakshot.data_pipes.pixels import as_seen, colour_transform, mend_colour_key, shrink
 
+UNREADABLE = "cannot be read"
+"""How the reason starts when the fault lies with the storage or the host, and may pass."""
 MAX_PIXELS = 256_000_000
+LARGE_PIXELS = 32_000_000
+"""Larger images are decoded one at a time, so memory does not grow with the threads."""
 MAX_FILE_BYTES = 512 << 20
 MAX_JPEG_SIDE = 65_500
 DEFAULT_SHORT_SIDE = 256
@@ -26,6 +32,12 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_NOT_IMAGES = (
+    (rb"(?i).*<svg", "not an image of pixels: SVG is not read"),
+    (rb"(?i).*<(!doctype|html|head|body|script|[?]xml)", "not an image, but a web page"),
+    (rb"....ftyp(hei[cx]|mif1)", "HEIC is not read: convert it to JPEG"),
+)
+_one_at_a_time = threading.Lock()
 
 # Pillow warns past its limit and refuses past twice that. Ours, checked below, lies between.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -41,37 +53,41 @@ class Jpeg(NamedTuple):
     data: bytes
     width: int
     height: int
+    sketch: bytes = b""
+    """What copies of it have in common."""
 
 
-def read_image(path: Path, *, short_side: int, quality: int) -> Jpeg:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise BadImage(f"larger than {MAX_FILE_BYTES >> 20} MiB")
-        data = path.read_bytes()
-    except OSError as error:
-        raise BadImage(f"{UNREADABLE}: {error.strerror}") from error
-    return normalise(data, short_side=short_side, quality=quality)
+def check_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise BadImage(f"larger than {MAX_FILE_BYTES >> 20} MiB")
 
 
-def normalise(data: bytes, *, short_side: int, quality: int) -> Jpeg:
-    """Decode every pixel, and re-encode unless the bytes are already right. 0 caps no side."""
+def normalise(data: bytes, *, short_side: int, quality: int, slack: int = 1) -> Jpeg:
+    """Decode every pixel, and re-encode unless the bytes are already right.
+
+    A `short_side` of 0 caps nothing. A JPEG of up to `slack` times that side counts as right.
+    """
     if not data:
         raise BadImage("empty file")
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+            pixels = image.width * image.height
+            if pixels > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            size = _capped(image.size, short_side)
-            if _is_ready(image, data) and size == image.size:
-                image.load()
-                return Jpeg(data, *size)
-            # A JPEG can be decoded at 1/2, 1/4 or 1/8 scale, for a fraction of the work.
-            image.draft(None, size)
-            return encode(image, short_side=short_side, quality=quality)
+            with _one_at_a_time if pixels > LARGE_PIXELS else nullcontext():
+                if _capped(image.size, slack * short_side) == image.size and _is_ready(image, data):
+                    return Jpeg(data, *image.size, _sketch(image))
+                # A JPEG can be decoded at 1/2, 1/4 or 1/8 scale, for a fraction of the work.
+                image.draft(None, _capped(image.size, short_side))
+                mend_colour_key(image)
+                return encode(image, short_side=short_side, quality=quality)
     except UnidentifiedImageError as error:
-        raise BadImage("not an image, or in an unsupported format") from error
+        known = (reason for start, reason in _NOT_IMAGES if re.match(start, data[:256], re.S))
+        raise BadImage(next(known, "not an image, or in an unsupported format")) from error
     except Image.DecompressionBombError as error:
         raise BadImage(f"more than {MAX_PIXELS // 10**6} megapixels") from error
+    except MemoryError as error:
+        raise BadImage(f"{UNREADABLE}: out of memory") from error
     except Exception as error:  # Pillow's readers raise many types on damaged files.
         raise BadImage(f"damaged image: {error}") from error
 
@@ -80,13 +96,18 @@ def encode(image: Image.Image, *, short_side: int, quality: int) -> Jpeg:
     """Store a decoded image as a viewer shows it on white."""
     image.load()  # A TIFF turns itself upright as it loads, and drops the tag.
     # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on any mistyped tag.
-    turn, rgb = _turn(image), _on_white(image)
+    turn, rgb = _turn(image), shrink(as_seen(image), _capped(image.size, short_side))
     rgb = rgb if turn is None else rgb.transpose(turn)
-    rgb = rgb.resize(_capped(rgb.size, short_side), Image.Resampling.BICUBIC, reducing_gap=3)
     buffer = io.BytesIO()
     # Halving the colour resolution of an image that is already small would be visible.
-    rgb.save(buffer, "JPEG", quality=quality, subsampling=0 if min(rgb.size) < 128 else 2)
-    return Jpeg(buffer.getvalue(), *rgb.size)
+    subsampling = 0 if min(rgb.size) < 128 else 2
+    rgb.save(buffer, "JPEG", quality=quality, subsampling=subsampling, comment=b"")
+    return Jpeg(buffer.getvalue(), *rgb.size, _sketch(rgb))
+
+
+def _sketch(image: Image.Image) -> bytes:
+    small = image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
+    return to_sketch(small.tobytes("raw", "RGB"))
 
 
 def _is_ready(image: Image.Image, data: bytes) -> bool:
@@ -94,6 +115,7 @@ def _is_ready(image: Image.Image, data: bytes) -> bool:
         image.format == "JPEG"
         and image.mode == "RGB"
         and _turn(image) is None
+        and colour_transform(image) is None
         and is_ordinary_jpeg(data)
     )
 
@@ -105,14 +127,3 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
 def _capped(size: tuple[int, int], short_side: int) -> tuple[int, int]:
     scale = min(1, (short_side or MAX_JPEG_SIDE) / min(size), MAX_JPEG_SIDE / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip.
-        levels = np.asarray(image)
-        grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
-        grey[levels == image.info.get("transparency", -1)] = 255
-        image = Image.fromarray(grey)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

@@ -1,18 +1,20 @@
 """A packed data set: where each image lies, and what its label is."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from weakshot.core.duplicates import SKETCH_BYTES
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import fingerprint, read_json
-from weakshot.data_pipes.samples import Samples, with_column, with_distinct_ids
-from weakshot.data_pipes.sources import Skipped
+from weakshot.data_pipes.files import fingerprint, read_json, read_table
+from weakshot.data_pipes.samples import Samples, with_column, with_distinct_ids, with_labels
+from weakshot.data_pipes.sources.listing import Skipped
+from weakshot.data_pipes.storage.locations import Location, stat
+from weakshot.data_pipes.storage.remote import CONNECTIONS
 
 PACK_VERSION = 1
 PACK_MARKER = "pack.json"
@@ -28,13 +30,16 @@ SCHEMA = pa.schema(
         ("height", pa.int32()),
     ]
 )
+STORED_SCHEMA = SCHEMA.append(pa.field("sketch", pa.binary(SKETCH_BYTES)))
+"""Sketches are most of a manifest's size, so they stay on disk until they are compared."""
 SKIPPED_SCHEMA = pa.schema([("source", pa.string()), ("reason", pa.string())])
 
 
 @dataclass(frozen=True)
 class Shard:
-    path: Path
+    path: Location
     digest: str
+    """Of the images that the manifest takes from it."""
     count: int
 
 
@@ -43,11 +48,15 @@ class Manifest(Samples):
     """A row per image, in the order of the shards and of the images within them."""
 
     shards: tuple[Shard, ...]
+    files: tuple[Location, ...] = ()
+    """The Parquet files that hold all these rows with their sketches, if any do."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """The labels that differ from the stored ones."""
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers the content, so it survives moving, touching or repacking the files."""
-        return fingerprint([shard.digest for shard in self.shards])
+        return fingerprint([shard.digest for shard in self.shards], *self.renames)
 
     def by_shard(self) -> list["Manifest"]:
         """One manifest per shard, each holding only its own rows."""
@@ -60,40 +69,80 @@ class Manifest(Samples):
             start += shard.count
         return parts
 
+    def renamed(self, renames: Mapping[str, str]) -> "Manifest":
+        if not renames:
+            return self
+        return replace(self, table=with_labels(self.table, renames), renames=(*renames.items(),))
+
+    def only(self, kept: np.ndarray) -> "Manifest":
+        """The rows of a mask. A shard that loses none keeps its digest, and so its features."""
+        if kept.all():
+            return self
+        shards = []
+        masks = np.split(kept, np.cumsum([shard.count for shard in self.shards])[:-1])
+        for shard, mask in zip(self.shards, masks, strict=True):
+            digest = fingerprint(shard.digest, np.flatnonzero(~mask).tolist())
+            shards.append(shard if mask.all() else Shard(shard.path, digest, int(mask.sum())))
+        return Manifest(*numbered(self.table.filter(kept), shards), renames=self.renames)
+
+    def sketches(self, out: np.ndarray | None = None) -> np.ndarray:
+        """[N, SKETCH_BYTES]."""
+        out = np.empty((len(self), SKETCH_BYTES), np.uint8) if out is None else out
+        done = 0
+        for file in self.files:
+            for chunk in read_table(file, ["sketch"])["sketch"].chunks:
+                values = np.frombuffer(chunk.buffers()[1] or b"", np.uint8)
+                rows = values[chunk.offset * SKETCH_BYTES :][: len(chunk) * SKETCH_BYTES]
+                out[done : done + len(chunk)] = rows.reshape(-1, SKETCH_BYTES)
+                done += len(chunk)
+        assert done == len(self)
+        return out
+
+
+def numbered(table: pa.Table, shards: Iterable[Shard]) -> tuple[pa.Table, tuple[Shard, ...]]:
+    """The shards that have images, and the table with their numbers."""
+    filled = tuple(shard for shard in shards if shard.count)
+    numbers = np.repeat(np.arange(len(filled), dtype=np.int32), [shard.count for shard in filled])
+    return with_column(table, "shard", numbers), filled
+
 
 def join(manifests: Sequence[Manifest]) -> Manifest:
     """Concatenate data sets."""
-    shards = tuple(shard for manifest in manifests for shard in manifest.shards)
-    table = pa.concat_tables(manifest.table for manifest in manifests)
-    numbers = np.repeat(np.arange(len(shards), dtype=np.int32), [shard.count for shard in shards])
-    table = with_column(table, "shard", numbers)
-    return Manifest(with_distinct_ids(table), shards)
+    table = with_distinct_ids(pa.concat_tables(manifest.table for manifest in manifests))
+    return Manifest(
+        *numbered(table, (shard for manifest in manifests for shard in manifest.shards)),
+        tuple(file for manifest in manifests for file in manifest.files),
+        tuple(pair for manifest in manifests for pair in manifest.renames),
+    )
 
 
-def is_pack(folder: Path) -> bool:
+def is_pack(folder: Location) -> bool:
     return (folder / PACK_MARKER).is_file()
 
 
-def open_pack(folder: Path) -> Manifest:
+def open_pack(folder: Location) -> Manifest:
     described = read_json(folder / PACK_MARKER, PACK_VERSION)["shards"]
-    for item in described:
+
+    def checked(item: dict) -> Shard:
         path = folder / item["name"]
-        if not path.is_file() or path.stat().st_size != item["bytes"]:
+        if not path.is_file() or stat(path).size != item["bytes"]:
             raise UsageError(f"{path} is missing or cut short. Copy {folder} again, or repack it.")
-    shards = tuple(
-        Shard(folder / item["name"], item["digest"], item["count"]) for item in described
-    )
-    return Manifest(_read(folder / "manifest.parquet"), shards)
+        return Shard(path, item["digest"], item["count"])
+
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        shards = tuple(pool.map(checked, described))
+    file = folder / "manifest.parquet"
+    return Manifest(_read(file, SCHEMA), shards, (file,))
 
 
-def read_skipped(folder: Path) -> list[Skipped]:
-    return [Skipped(**row) for row in _read(folder / "skipped.parquet").to_pylist()]
+def read_skipped(folder: Location) -> list[Skipped]:
+    return [Skipped(**row) for row in _read(folder / "skipped.parquet", SKIPPED_SCHEMA).to_pylist()]
 
 
-def _read(path: Path) -> pa.Table:
+def _read(path: Location, schema: pa.Schema) -> pa.Table:
     try:
-        return pq.ParquetFile(path).read()
-    except (OSError, pa.ArrowInvalid) as error:
+        return read_table(path, schema.names)
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise UsageError(
             f"{path} is missing or damaged. Copy the pack again, or repack it."
         ) from error

@@ -1,157 +1,187 @@
-"""Packing a listing into WebDataset shards and a Parquet manifest, a shard at a time."""
+"""Packing images into WebDataset shards and a Parquet manifest. Each shard is a task."""
 
-import hashlib
-import json
-import tarfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from weakshot.data_pipes.ahead import available_cores, map_ahead
-from weakshot.data_pipes.files import fingerprint, replacing, write_json
-from weakshot.data_pipes.images import BadImage, Jpeg, read_image
+from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.crew import Crew, Item
+from weakshot.data_pipes.files import SCRATCH, fingerprint, replacing, write_json, write_table
+from weakshot.data_pipes.images import UNREADABLE, BadImage, Jpeg, normalise
 from weakshot.data_pipes.manifest import (
     PACK_MARKER,
     PACK_VERSION,
-    SCHEMA,
     SKIPPED_SCHEMA,
+    STORED_SCHEMA,
+    Manifest,
     read_skipped,
 )
-from weakshot.data_pipes.samples import sample_id
-from weakshot.data_pipes.sources import UNREADABLE, Entry, Listing, Skipped, printable
+from weakshot.data_pipes.samples import sample_id, with_column
+from weakshot.data_pipes.shard_writer import TAR_END, Rows, read_part, write_part
+from weakshot.data_pipes.sources.listing import Entry, Listing, Skipped, printable
+from weakshot.data_pipes.storage.locations import Location, read_range
+from weakshot.data_pipes.storage.remote import Remote
 
 SHARD_IMAGES = 1024
 PARTS = ".parts"
 
+Loaded = tuple[str, str, Jpeg | str]
+"""A source, a label, and the image or the reason why there is none."""
 
-def pack(
-    listing: Listing,
-    folder: Path,
-    *,
-    short_side: int,
-    quality: int,
-    advance: Callable[[int], None] = lambda images: None,
-) -> None:
+
+class Form(NamedTuple):
+    """How images are stored."""
+
+    short_side: int
+    quality: int
+
+    def of(self, data: bytes, slack: int = 1) -> Jpeg:
+        return normalise(data, short_side=self.short_side, quality=self.quality, slack=slack)
+
+
+def pack_identity(source: str, form: Form) -> str:
+    """`source` is its fingerprint."""
+    return fingerprint(PACK_VERSION, source, form)
+
+
+def pack(listing: Listing, folder: Location, form: Form, crew: Crew) -> None:
     """Write the pack, keeping any shard that an interrupted call with the same input finished."""
     # Sorting by a hash shuffles the classes across shards, the same way every time.
-    entries = sorted(listing.entries, key=lambda entry: sample_id(printable(entry.source)))
-    identity = pack_identity(listing, short_side, quality)
-    (folder / PARTS).mkdir(parents=True, exist_ok=True)
-    if not any((folder / PARTS).glob(f"{identity}-*")):  # Whatever is here is another attempt's.
-        for stale in (
-            folder / PACK_MARKER,
-            *(folder / PARTS).iterdir(),
-            *folder.glob("shard-*.tar"),
-        ):
-            stale.unlink(missing_ok=True)
-    read = partial(_try_read, listing.root, short_side, quality)
-    shards: list[dict[str, Any]] = []
-    tables, skipped = [], list(listing.skipped)
-    count = -(-len(entries) // SHARD_IMAGES)
-    for number in range(count):
-        # Equal shards keep workers that take a shard each equally busy.
-        chosen = entries[len(entries) * number // count : len(entries) * (number + 1) // count]
-        tar = folder / f"shard-{len(shards):06d}.tar"
-        part = folder / PARTS / f"{identity}-{number}.parquet"
-        if part.exists():
-            advance(len(chosen))
-        else:
-            threads = available_cores()
-            with closing(map_ahead(read, chosen, threads=threads, depth=4 * threads)) as images:
-                results = _counted(zip(chosen, images, strict=True), advance)
-                _write_shard(results, listing.classes, tar, len(shards), part)
-        table = pq.ParquetFile(part).read()
-        notes = json.loads(table.schema.metadata[b"notes"])
-        skipped += [Skipped(*row) for row in notes["skipped"]]
-        if len(table):
-            tables.append(table.replace_schema_metadata())
-            shards.append(
-                {"name": tar.name, "count": len(table), "bytes": tar.stat().st_size}
-                | {"digest": notes["digest"]}
-            )
-    _write_table(pa.concat_tables([SCHEMA.empty_table(), *tables]), folder / "manifest.parquet")
-    rows = [row._asdict() for row in sorted(skipped)]
-    _write_table(pa.Table.from_pylist(rows, SKIPPED_SCHEMA), folder / "skipped.parquet")
-    description = {"identity": identity, "short_side": short_side, "quality": quality}
-    write_json(
-        folder / PACK_MARKER,
-        PACK_VERSION,
-        description | {"classes": listing.classes, "shards": shards},
-    )
-    for part in (folder / PARTS).iterdir():
-        part.unlink()
-    (folder / PARTS).rmdir()
+    keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
+    entries = [listing.entries[row] for row in np.argsort(keys, kind="stable")]
+    load = partial(load_listing, listing.root, form)
+    job = _Packing(folder, pack_identity(listing.fingerprint, form), form, listing.classes, load)
+    job.run([entries[start:stop] for start, stop in _cuts(len(entries))], listing.skipped, crew)
 
 
-def pack_identity(listing: Listing, short_side: int, quality: int) -> str:
-    return fingerprint(PACK_VERSION, listing.fingerprint, short_side, quality)
+def repack(
+    images: Manifest,
+    skipped: Sequence[Skipped],
+    folder: Location,
+    identity: str,
+    form: Form,
+    crew: Crew,
+) -> None:
+    """Copy images that are already checked into shuffled shards, with no decoding."""
+    sketches = pa.py_buffer(images.sketches())
+    column = pa.Array.from_buffers(STORED_SCHEMA.types[-1], len(images), [None, sketches])
+    table = images.table.combine_chunks().append_column("sketch", column)
+    order = np.argsort(images.column("id"), kind="stable")
+    load = partial(_copies, [shard.path for shard in images.shards])
+    job = _Packing(folder, identity, form, images.classes, load)
+    job.run([table.take(order[start:stop]) for start, stop in _cuts(len(images))], skipped, crew)
 
 
-def readable_again(listing: Listing, folder: Path) -> list[str]:
+def load_listing(
+    root: Location, form: Form, entries: Sequence[Entry], crew: Crew
+) -> Iterator[Loaded]:
+    def load(entry: Entry) -> Loaded:
+        try:
+            return printable(entry.source), entry.label, form.of(entry.read(root))
+        except BadImage as error:
+            return printable(entry.source), entry.label, str(error)
+
+    return crew.ahead(load, entries, waits=any(isinstance(e.file or root, Remote) for e in entries))
+
+
+def readable_again(listing: Listing, folder: Location) -> list[str]:
     """The files that a finished pack skipped for a fault of the storage which has since passed."""
     failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
-    entries = (
-        [entry for entry in listing.entries if printable(entry.source) in failed] if failed else []
-    )
-    return [e.source for e in entries if isinstance(_try_read(listing.root, 1, 1, e), Jpeg)]
+    entries = [e for e in listing.entries if printable(e.source) in failed] if failed else []
+    loaded = load_listing(listing.root, Form(1, 1), entries, Crew())
+    return [source for source, _, image in loaded if isinstance(image, Jpeg)]
 
 
-def _try_read(root: Path, short_side: int, quality: int, entry: Entry) -> Jpeg | str:
-    try:
-        return read_image(root / entry.source, short_side=short_side, quality=quality)
-    except BadImage as error:
-        return str(error)
+def clear(folder: Location) -> None:
+    """Remove a folder that holds files only."""
+    for file in folder.glob("*"):
+        file.unlink()
+    if isinstance(folder, Path):
+        with suppress(FileNotFoundError):
+            folder.rmdir()
 
 
-def _counted(items: Iterator[Any], advance: Callable[[int], None]) -> Iterator[Any]:
-    for item in items:
-        yield item
-        advance(1)
+def _cuts(count: int) -> Iterator[tuple[int, int]]:
+    """Equal shards keep workers that take a shard each equally busy."""
+    shards = -(-count // SHARD_IMAGES)
+    return pairwise(count * number // max(1, shards) for number in range(shards + 1))
 
 
-def _write_shard(
-    results: Iterator[tuple[Entry, Jpeg | str]],
-    classes: Sequence[str],
-    tar: Path,
-    number: int,
-    part: Path,
-) -> None:
-    """Write one tar, then the rows that describe it, whose file marks the shard as finished."""
-    indexes = {name: index for index, name in enumerate(classes)}
-    rows, skipped, digest = [], [], hashlib.sha256()
-    with replacing(tar) as scratch, scratch.open("wb") as file:
-        for entry, image in results:
-            source = printable(entry.source)
-            if isinstance(image, str):
-                skipped.append(Skipped(source, image))
-                continue
-            key = sample_id(entry.label, source, image.data)
-            digest.update(key.to_bytes(8))
-            place = (number, file.tell() + tarfile.BLOCKSIZE, len(image.data))
-            values = (key, source, entry.label, *place, image.width, image.height)
-            rows.append(dict(zip(SCHEMA.names, values, strict=True)))
-            about = json.dumps({"source": source, "label": entry.label})
-            file.write(_member(f"{key}.jpg", image.data))
-            file.write(_member(f"{key}.cls", str(indexes[entry.label]).encode()))
-            file.write(_member(f"{key}.json", about.encode()))
-        file.write(bytes(2 * tarfile.BLOCKSIZE))
-    if not rows:
-        tar.unlink()
-    notes = json.dumps({"digest": digest.hexdigest()[:20], "skipped": skipped})
-    _write_table(pa.Table.from_pylist(rows, SCHEMA.with_metadata({"notes": notes})), part)
+def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Iterator[Loaded]:
+    def copy(row: dict[str, Any]) -> Loaded:
+        data = read_range(paths[row["shard"]], row["offset"], row["length"])
+        return row["source"], row["label"], Jpeg(data, row["width"], row["height"], row["sketch"])
+
+    return crew.ahead(copy, rows.to_pylist(), waits=any(isinstance(p, Remote) for p in paths))
 
 
-def _member(name: str, data: bytes) -> bytes:
-    header = tarfile.TarInfo(name)
-    header.size = len(data)
-    return header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
+@dataclass(frozen=True)
+class _Packing(Generic[Item]):
+    folder: Location
+    identity: str
+    form: Form
+    classes: list[str]
+    load: Callable[[Item, Crew], Iterator[Loaded]]
 
+    def run(self, shards: Sequence[Any], skipped: Sequence[Skipped], crew: Crew) -> None:
+        parts = self.folder / PARTS
+        finished = {part.name for part in parts.glob(f"{self.identity}-*")}
+        stale = [*self.folder.glob(SCRATCH), *parts.glob(SCRATCH)]
+        if not finished:  # Whatever is here is another attempt's.
+            stale += [
+                self.folder / PACK_MARKER,
+                *parts.glob("*-*"),
+                *self.folder.glob("shard-*.tar"),
+            ]
+        for file in stale:
+            file.unlink(missing_ok=True)
+        write_json(parts / "started.json", PACK_VERSION, {})
+        left = [item for item in enumerate(shards) if self._part(item[0]).name not in finished]
+        crew.advance(sum(map(len, shards)) - sum(len(items) for _, items in left), True)
+        crew.spread(self._write_shard, left)
+        self._publish(len(shards), list(skipped))
+        clear(parts)
 
-def _write_table(table: pa.Table, path: Path) -> None:
-    with replacing(path) as scratch:
-        pq.write_table(table, scratch)
+    def _part(self, number: int) -> Location:
+        return self.folder / PARTS / f"{self.identity}-{number}.parquet"
+
+    def _write_shard(self, item: tuple[int, Item], crew: Crew) -> None:
+        number, rows, skipped = item[0], Rows(), []
+        indexes = {name: index for index, name in enumerate(self.classes)}
+        name = f"shard-{number:06d}.tar"
+        with replacing(self.folder / name) as scratch, scratch.open("wb", 1 << 20) as tar:
+            for source, label, image in self.load(item[1], crew):
+                if isinstance(image, str):
+                    skipped.append(Skipped(source, image))
+                else:
+                    rows.write(tar, source, label, image, indexes[label])
+                crew.advance(1, False)
+            tar.write(TAR_END)
+            facts = {"name": name, "bytes": tar.tell()}
+        write_part(self._part(number), [rows], skipped, facts)
+
+    def _publish(self, count: int, skipped: list[Skipped]) -> None:
+        shards: list[dict[str, Any]] = []
+        with (
+            replacing(self.folder / "manifest.parquet") as scratch,
+            pq.ParquetWriter(scratch, STORED_SCHEMA, use_dictionary=["label"]) as manifest,
+        ):
+            for part in map_ahead(read_part, map(self._part, range(count)), threads=8, depth=16):
+                skipped += part.skipped
+                ((digest, rows),) = part.tars
+                if rows:
+                    numbers = np.full(rows, len(shards), np.int32)
+                    manifest.write_table(with_column(part.table, "shard", numbers))
+                    shards.append(part.facts | {"count": rows, "digest": digest})
+        reasons = pa.Table.from_pylist([row._asdict() for row in sorted(skipped)], SKIPPED_SCHEMA)
+        write_table(self.folder / "skipped.parquet", reasons)
+        about = {"identity": self.identity, **self.form._asdict(), "classes": self.classes}
+        write_json(self.folder / PACK_MARKER, PACK_VERSION, about | {"shards": shards})

@@ -1,7 +1,8 @@
 """What images and their features have in common: an id, a source and a label for each sample."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,10 +38,18 @@ class Samples:
     def classes(self) -> list[str]:
         return sorted(pc.unique(self.table["label"]).to_pylist())
 
+    def class_counts(self) -> Counter[str]:
+        counted = pc.value_counts(self.table["label"]).to_pylist()
+        return Counter({row["values"]: row["counts"] for row in counted})
+
     def labels(self, classes: Sequence[str]) -> np.ndarray:
         """Each sample's index in `classes`, or -1."""
         known = pa.array(classes, self.table["label"].type)
         return pc.index_in(self.table["label"], known).fill_null(-1).to_numpy().astype(np.int64)
+
+    def among(self, ids: np.ndarray) -> np.ndarray:
+        """Whether each sample has one of the ids."""
+        return np.isin(self.column("id"), ids)
 
     def rows_of(self, other: "Samples") -> np.ndarray:
         """Where each of `other`'s samples lies here, joined on id."""
@@ -49,8 +58,14 @@ class Samples:
         return rows.to_numpy().astype(np.int64)
 
 
-def with_column(table: pa.Table, name: str, values: np.ndarray) -> pa.Table:
+def with_column(table: pa.Table, name: str, values: np.ndarray | pa.Array) -> pa.Table:
     return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+
+
+def with_labels(table: pa.Table, renames: Mapping[str, str]) -> pa.Table:
+    coded = table["label"].combine_chunks().dictionary_encode()
+    names = [renames.get(name, name) for name in coded.dictionary.to_pylist()]
+    return with_column(table, "label", pa.array(names, pa.large_string()).take(coded.indices))
 
 
 def with_distinct_ids(table: pa.Table) -> pa.Table:

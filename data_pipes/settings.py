@@ -1,4 +1,4 @@
-"""Settings of packing and augmentation. docs/settings.md explains each one."""
+"""Settings of packing, duplicates and augmentation. docs/settings.md explains each one."""
 
 from dataclasses import dataclass
 from math import inf
@@ -14,6 +14,17 @@ class PackSettings:
     def __post_init__(self) -> None:
         check_range(self, 0, inf, "short_side")
         check_range(self, 1, 100, "quality")
+
+
+@dataclass(frozen=True)
+class DuplicateSettings:
+    collapse: bool = True
+    placeholder: int = 50
+    keep_test_copies: bool = False
+
+    def __post_init__(self) -> None:
+        if self.placeholder:
+            check_range(self, 2, inf, "placeholder")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from torch import Tensor
 from weakshot.core.backbones import Backbone, BackboneSpec
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_json, replacing, write_json
+from weakshot.data_pipes.storage.cache import local_copy
+from weakshot.data_pipes.storage.locations import Location
 
 MODEL_VERSION = 1
 DESCRIPTION = "model.json"
@@ -20,7 +21,7 @@ WEIGHTS = "model.safetensors"
 
 
 def save_tensors(
-    path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+    path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
     # Copied, because ZeRO keeps parameters as views of one buffer, which safetensors refuses.
     dense = {
@@ -34,20 +35,20 @@ def save_tensors(
         scratch.chmod(mode)
 
 
-def load_tensors(path: Path, prefix: str = "") -> dict[str, Tensor]:
+def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:
     """The tensors whose names start with `prefix`, named without it."""
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(local_copy(path), "pt") as file:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
             return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-    except (OSError, SafetensorError) as error:
+    except (FileNotFoundError, SafetensorError) as error:
         raise UsageError(
             f"{path} is missing or damaged ({error}). Restore or remake it."
         ) from error
 
 
 def save_network(
-    folder: Path, state: Mapping[str, Tensor], spec: BackboneSpec | None, **about: Any
+    folder: Location, state: Mapping[str, Tensor], spec: BackboneSpec | None, **about: Any
 ) -> None:
     """Store a state dict whose keys start with `backbone.` or `head.`."""
     save_tensors(folder / WEIGHTS, state)
@@ -55,11 +56,11 @@ def save_network(
     write_json(folder / DESCRIPTION, MODEL_VERSION, {"backbone": backbone, **about})
 
 
-def describe(folder: Path) -> dict[str, Any]:
+def describe(folder: Location) -> dict[str, Any]:
     return read_json(folder / DESCRIPTION, MODEL_VERSION)
 
 
-def load_spec(folder: Path) -> BackboneSpec:
+def load_spec(folder: Location) -> BackboneSpec:
     if (spec := describe(folder)["backbone"]) is None:
         raise UsageError(
             f"{folder} was trained on features, and has no backbone to read images with."
@@ -67,11 +68,11 @@ def load_spec(folder: Path) -> BackboneSpec:
     return BackboneSpec(**spec)
 
 
-def load_backbone(folder: Path) -> Backbone:
+def load_backbone(folder: Location) -> Backbone:
     backbone = Backbone(load_spec(folder))
     backbone.load_state_dict(load_tensors(folder / WEIGHTS, "backbone."))
     return backbone
 
 
-def load_head(folder: Path) -> dict[str, Tensor]:
+def load_head(folder: Location) -> dict[str, Tensor]:
     return load_tensors(folder / WEIGHTS, "head.")

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from safetensors import safe_open
@@ -10,6 +9,8 @@ from safetensors import safe_open
 from weakshot.core.objectives.base import Objective
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.files import check_version
+from weakshot.data_pipes.storage.cache import local_copy
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_tensors, save_tensors
 from weakshot.distributed.engine import Engine
 
@@ -26,7 +27,7 @@ class Position(NamedTuple):
 
 
 def save(
-    path: Path, objective: Objective, engines: Mapping[str, Engine], at: Position, peers: Peers
+    path: Location, objective: Objective, engines: Mapping[str, Engine], at: Position, peers: Peers
 ) -> None:
     """Every rank must call this, since ZeRO spreads the optimiser's state over them."""
     tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
@@ -37,12 +38,12 @@ def save(
         save_tensors(path, tensors, about)
 
 
-def restore_weights(path: Path, objective: Objective) -> Position:
+def restore_weights(path: Location, objective: Objective) -> Position:
     """Call this before making engines, which copy the weights."""
     if not path.exists():
         return Position(0, [])
     state = load_tensors(path, "objective/")
-    with safe_open(path, "pt") as file:
+    with safe_open(local_copy(path), "pt") as file:
         about = file.metadata()
     check_version(path, int(about["format_version"]), CHECKPOINT_VERSION)
     objective.load_state_dict(state)
@@ -50,6 +51,6 @@ def restore_weights(path: Path, objective: Objective) -> Position:
     return Position(step, [tuple(point) for point in curves])
 
 
-def restore_optimizers(path: Path, engines: Mapping[str, Engine], steps: int) -> None:
+def restore_optimizers(path: Location, engines: Mapping[str, Engine], steps: int) -> None:
     for module, engine in engines.items():
         engine.load_state(load_tensors(path, f"optimizer/{module}/"), steps)

@@ -3,7 +3,6 @@
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +12,7 @@ from weakshot.core.peers import Peers
 from weakshot.data_pipes.files import replacing
 from weakshot.data_pipes.loader import CentreCrops
 from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_backbone
 from weakshot.distributed.place import Event, Place, prepare, to_channels_last
 from weakshot.distributed.settings import EngineSettings
@@ -22,11 +22,11 @@ INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
 
 @dataclass(frozen=True)
 class Embedder:
-    backbone: Path
+    backbone: Location
     """A finished artifact, whose weights never change."""
     engine: EngineSettings
 
-    def __call__(self, item: tuple[Manifest, Path], place: Place) -> None:
+    def __call__(self, item: tuple[Manifest, Location], place: Place) -> None:
         """Write the half-precision features of the shard's images, in its order."""
         shard, target = item
         backbone, crops = _loaded(self, place.peers)

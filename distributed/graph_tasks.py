@@ -7,13 +7,13 @@ a task, and a last task merges their lists.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations_with_replacement, pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from weakshot.core.graphs.search import Neighbours, merge, search, search_between
 from weakshot.data_pipes.features import UnitRows
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_tensors, save_tensors
 from weakshot.distributed.per_class import pack_classes
 from weakshot.distributed.place import Event, Listener, Place
@@ -31,12 +31,12 @@ class _Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class NeighbourFiles:
-    folder: Path
+    folder: Location
 
-    def path(self, rows: range) -> Path:
+    def path(self, rows: range) -> Location:
         return self.folder / f"class-{rows.start}.safetensors"
 
-    def part(self, rows: range, among: range) -> Path:
+    def part(self, rows: range, among: range) -> Location:
         return self.folder / f"part-{rows.start}-{among.start}.safetensors"
 
     def read(self, rows: range, device: torch.device) -> Neighbours:
@@ -53,9 +53,10 @@ def find_neighbours(
     listener: Listener,
 ) -> None:
     """Fill `files`, keeping the classes and pairs of blocks that an interrupted call finished."""
-    missing = [rows for rows in classes if not files.path(rows).exists()]
+    present = set(files.folder.glob("*.safetensors"))
+    missing = [rows for rows in classes if files.path(rows) not in present]
     huge = [rows for rows in missing if len(rows) > BLOCK_ROWS]
-    pairs = [pair for rows in huge for pair in _pairs(rows) if not files.part(*pair[:2]).exists()]
+    pairs = [pair for rows in huge for pair in _pairs(rows) if files.part(*pair[:2]) not in present]
     packs = pack_classes([rows for rows in missing if len(rows) <= BLOCK_ROWS], workers)
     left = sum(pair.images for pair in pairs) + sum(len(rows) for pack in packs for rows in pack)
     listener(Event(sum(map(len, classes)) - left, earlier=True))
@@ -124,9 +125,9 @@ def _cost(item: _Pair | list[range]) -> int:
     return len(item.first) * len(item.second) * (1 if item.first == item.second else 2)
 
 
-def _save(path: Path, found: Neighbours) -> None:
+def _save(path: Location, found: Neighbours) -> None:
     save_tensors(path, found._asdict())
 
 
-def _load(path: Path, device: torch.device) -> Neighbours:
+def _load(path: Location, device: torch.device) -> Neighbours:
     return Neighbours(**{name: tensor.to(device) for name, tensor in load_tensors(path).items()})

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from weakshot.core.errors import UsageError
 from weakshot.core.objectives.base import Objective
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.loader import Stream
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import save_network
 from weakshot.distributed import checkpoints
 from weakshot.distributed.checkpoints import CHECKPOINT, Curves, Position
@@ -36,7 +36,7 @@ class Training:
     steps: int
     keep: str
     """The objective's network that is saved to `folder` at the end."""
-    folder: Path
+    folder: Location
     engine: EngineSettings
     seed: int = 0
     image_size: int | None = None

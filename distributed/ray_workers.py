@@ -131,7 +131,7 @@ def _send(mailbox: Any, kind: str | int, content: Any) -> None:
 def _relaying_errors(work: Callable[..., None], mailbox: Any, peers: Peers) -> None:
     try:
         work(mailbox, peers)
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         _send(mailbox, "error", error)
     except Exception:
         _send(mailbox, "error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))

@@ -1,12 +1,17 @@
 """The commands. Each imports what it needs when it runs, so that help is quick."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from weakshot import __version__
+from weakshot.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from weakshot.data_pipes.sources.spec import Spec
+    from weakshot.data_pipes.storage.locations import Location
 
 app = typer.Typer(
     help="Train image classifiers from noisy web images, and find the wrong ones.",
@@ -20,6 +25,12 @@ app = typer.Typer(
 
 def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
+
+
+_IMAGES = "A folder per class, a zip, a table or WebDataset shards; local or a URL."
+_Workers = Annotated[int | None, _option("N", "Ray workers. Default: this process alone.")]
+_Address = Annotated[str | None, _option("RAY", "A Ray cluster that sees the same files or URLs.")]
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the inputs, list them and stop.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -52,7 +63,7 @@ class _ManyWebSources(TyperCommand):
 def run(
     context: typer.Context,
     web: Annotated[
-        list[str] | None, _option("SRC...", "Web images: a folder per class, a pack or an .npz.")
+        list[str] | None, _option("SRC...", f"Web images, or an .npz. {_IMAGES}")
     ] = None,
     out: Annotated[str | None, _option("RUN", "The folder for the results.")] = None,
     base: Annotated[str | None, _option("SRC", "Clean images of other classes.")] = None,
@@ -75,15 +86,13 @@ def run(
     generalized: Annotated[bool | None, typer.Option(help="Classify the base classes too.")] = None,
     store: Annotated[str | None, _option("DIR", "Stages to share. Default: RUN/store.")] = None,
     workers: Annotated[int | None, _option("N", "Processes. Default: one per GPU, or one.")] = None,
-    address: Annotated[
-        str | None, _option("RAY", "A Ray cluster that sees the same files.")
-    ] = None,
+    address: _Address = None,
     seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
     config: Annotated[Path | None, _option("FILE.yaml", "Settings, which flags override.")] = None,
     settings: Annotated[
         list[str] | None, _option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the inputs and stop.")] = False,
+    dry_run: _DryRun = False,
 ) -> None:
     """Score web images and train a classifier on them. Run it again to resume."""
     from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
@@ -95,30 +104,39 @@ def run(
     from weakshot.jobs.summary import summarise
 
     display = Display()
-    plan = plan_run(resolved, display)
-    if not dry_run:
+    plan = plan_run(resolved, display, every_class=dry_run)
+    if dry_run:
+        for note in plan.notes:
+            display.say(f"Note: {note}")
+    else:
         typer.echo(summarise(carry_out(plan, display)))
 
 
 @app.command()
 def pack(
-    source: Annotated[str, typer.Argument(metavar="SRC", help="A folder per class.")],
+    source: Annotated[list[str], typer.Argument(metavar="SRC", help=_IMAGES)],
     out: Annotated[str, _option("DIR", "A new folder for the shards.")],
     short_side: Annotated[int, typer.Option(metavar="PX", help="The cap; 0 for none.")] = 256,
     quality: Annotated[int, typer.Option(metavar="N", help="JPEG quality, 1 to 100.")] = 90,
+    workers: _Workers = None,
+    address: _Address = None,
+    dry_run: _DryRun = False,
 ) -> None:
-    """Pack images into WebDataset shards with a Parquet manifest."""
+    """Pack images into WebDataset shards with a Parquet manifest. Run it again to resume."""
+    from weakshot.data_pipes.pack import Form
     from weakshot.jobs.display import Display
+    from weakshot.jobs.host import task_workers
     from weakshot.jobs.pack import pack_source
 
-    typer.echo(pack_source(_path(source), _path(out), short_side, quality, Display()))
+    form, pool = Form(short_side, quality), task_workers(workers, address)
+    typer.echo(pack_source(_source(source), _path(out), form, pool, Display(), dry_run=dry_run))
 
 
 @app.command()
 def predict(
     model: Annotated[str, typer.Argument(metavar="RUN/model")],
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A folder, a pack, an image or an .npz.")
+        list[str], typer.Argument(metavar="SRC", help="Any source of a run, or one image.")
     ],
     out: Annotated[str, _option("FILE.csv", "Gets source, label and probability.")],
 ) -> None:
@@ -126,7 +144,35 @@ def predict(
     from weakshot.jobs.display import Display
     from weakshot.jobs.predict import predict
 
-    typer.echo(predict(_path(model), _path(source), _path(out), Display()))
+    typer.echo(predict(_path(model), _source(source), _path(out), Display()))
+
+
+@app.command()
+def yfcc(
+    metadata: Annotated[
+        list[str],
+        typer.Argument(metavar="METADATA...", help="Its files in order: .bz2, .gz or plain."),
+    ],
+    classes: Annotated[str, _option("FILE", "A class a line, with any synonyms after commas.")],
+    out: Annotated[str, _option("TABLE", "A .parquet or .csv of url, label and more.")],
+    lists: Annotated[
+        list[str] | None,
+        _option("FILE", "Iscen et al.'s selection, in place of a search.", "--list"),
+    ] = None,
+    images: Annotated[
+        str | None, _option("DIR", "A copy of the photos. The table then is a SRC.")
+    ] = None,
+    workers: _Workers = None,
+    address: _Address = None,
+) -> None:
+    """Select YFCC100M photos whose title, description or tags name a class."""
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.host import task_workers
+    from weakshot.jobs.yfcc import Request, select_photos
+
+    copy = None if images is None else _path(images)
+    request = Request([*map(_path, metadata)], _path(classes), [*map(_path, lists or [])], copy)
+    typer.echo(select_photos(request, _path(out), task_workers(workers, address), Display()))
 
 
 @app.command()
@@ -135,7 +181,7 @@ def demo(out: Annotated[str, typer.Option(metavar="DIR")] = "runs/demo") -> None
     from weakshot.jobs.demo import run_demo
     from weakshot.jobs.display import Display
 
-    typer.echo(run_demo(_path(out), Display()))
+    typer.echo(run_demo(Path(out).expanduser().resolve(), Display()))
 
 
 @app.command("settings")
@@ -149,7 +195,20 @@ def list_settings() -> None:
         typer.echo(f"{name}: {json.dumps(value)}")
 
 
-def _path(value: str) -> Path:
-    from weakshot.jobs.config import local_path
+def _path(value: str) -> "Location":
+    from weakshot.data_pipes.storage.locations import locate
 
-    return local_path(value, Path.cwd())
+    if not value:
+        raise UsageError("A path is empty. Is a shell variable unset?")
+    return locate(value)
+
+
+def _source(values: list[str]) -> "list[Spec]":
+    from weakshot.data_pipes.sources.kinds import gather
+    from weakshot.data_pipes.sources.spec import parse_spec
+
+    _path(min(values))
+    first, *others = gather([parse_spec(value) for value in values])
+    if others:
+        raise UsageError(f"Give one source, or tars of one folder. {others[0][0]} is a second.")
+    return first

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
@@ -22,7 +23,9 @@ from weakshot.core.settings import (
     TrainSettings,
 )
 from weakshot.data_pipes.files import check_version
-from weakshot.data_pipes.settings import AugmentSettings, PackSettings
+from weakshot.data_pipes.settings import AugmentSettings, DuplicateSettings, PackSettings
+from weakshot.data_pipes.sources.spec import Spec, parse_spec
+from weakshot.data_pipes.storage.locations import Location, is_url
 from weakshot.distributed.settings import EngineSettings
 
 CONFIG_VERSION = 1
@@ -52,6 +55,7 @@ class Config:
     address: str | None = None
     seed: int = 0
     pack: PackSettings = field(default_factory=PackSettings)
+    duplicates: DuplicateSettings = field(default_factory=DuplicateSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     network: NetworkSettings = field(default_factory=NetworkSettings)
     features: FeatureSettings = field(default_factory=FeatureSettings)
@@ -77,11 +81,11 @@ class Config:
                 "with simnet.epochs above 0"
             )
 
-    def sources(self) -> dict[str, list[Path]]:
-        """The paths given for each role that has any."""
+    def sources(self) -> dict[str, list[Spec]]:
+        """The sources given for each role that has any."""
         given = {role: getattr(self, role) for role in ROLES}
         return {
-            role: [Path(path) for path in (paths if role == "web" else [paths])]
+            role: [parse_spec(path) for path in (paths if role == "web" else [paths])]
             for role, paths in given.items()
             if paths
         }
@@ -136,10 +140,18 @@ def to_yaml(config: Config, versions: Mapping[str, str]) -> str:
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
-def local_path(value: str | Path, origin: Path) -> Path:
-    if "://" in str(value):
-        raise UsageError(f"{value} is a URL, and only local paths are supported. Copy or mount it.")
-    return (origin / Path(value).expanduser()).resolve()
+def command_line(config: Config) -> str:
+    """The `weakshot run` command that gives this config."""
+    words = ["weakshot", "run"]
+    for name, value in flatten(dataclasses.asdict(config)):
+        flag = f"--{name.replace('_', '-')}"
+        if value == DEFAULTS[name]:
+            continue
+        if "." in name:
+            words += ["--set", f"{name}={value}"]
+        else:
+            words += [flag, *(() if value is True else value if name == "web" else [str(value)])]
+    return shlex.join(words)
 
 
 def _checked(tree: Mapping[str, Any], origin: Path, where: str) -> dict[str, Any]:
@@ -152,20 +164,24 @@ def _checked(tree: Mapping[str, Any], origin: Path, where: str) -> dict[str, Any
             raise UsageError(f"Unknown setting `{name}`{where}. {_suggest(name)}")
         if name in values:
             raise UsageError(f"The setting `{name}` is given twice{where}. Keep one.")
-        if name == "web" and isinstance(value, str | Path):
+        if name == "web" and isinstance(value, str | Location):
             value = [value]
         if name == "web" and isinstance(value, Sequence):
             value = [_absolute(path, origin) for path in value]
-        elif name in _PATHS or (name == "backbone" and value and (origin / str(value)).is_dir()):
+        elif name in _PATHS or (name == "backbone" and _is_location(str(value or ""), origin)):
             value = _absolute(value, origin)
         values[name] = value
     return values
 
 
+def _is_location(backbone: str, origin: Path) -> bool:
+    return is_url(backbone) or bool(backbone and (origin / backbone).is_dir())
+
+
 def _absolute(value: Any, origin: Path) -> Any:
     if value == "":
         raise UsageError("A path is empty. Is a shell variable unset?")
-    return str(local_path(value, origin)) if isinstance(value, str | Path) else value
+    return str(parse_spec(value, origin)) if isinstance(value, str | Location) else value
 
 
 def _suggest(name: str) -> str:

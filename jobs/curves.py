@@ -1,9 +1,14 @@
 """Training curves for TensorBoard, a folder per stage."""
 
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from tensorboard.summary import Writer
+
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.remote import Remote
 
 
 class CurveWriter:
@@ -27,3 +32,17 @@ class CurveWriter:
     def close(self) -> None:
         while self._writers:
             self._writers.popitem()[1].close()
+
+
+@contextmanager
+def open_curves(folder: Location) -> Iterator[CurveWriter]:
+    """Objects cannot be appended to, so curves reach a URL only when the run's stages are done."""
+    if not isinstance(folder, Remote):
+        with closing(CurveWriter(folder)) as curves:
+            yield curves
+        return
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+        with closing(CurveWriter(Path(scratch))) as curves:
+            yield curves
+        for file in Path(scratch).glob("*/*"):  # One name a stage, so a rerun replaces it.
+            (folder / file.parent.name / "events.out.tfevents.0").upload(file)

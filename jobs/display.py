@@ -55,7 +55,7 @@ class Display:
             bar.update(task, completed=done, rate=rate)
             if bar.disable and now - printed >= LINE_SECONDS:
                 printed = now
-                self.say(f"{title}: {done:,}/{total:,}, {rate:,.0f} images/s")
+                self.say(f"{title}: {done:,}{f'/{total:,}' * bool(total)}, {rate:,.0f} images/s")
 
         if bar.disable:
             yield advance

@@ -1,7 +1,6 @@
 """A model's head alone, which classifies rows of features."""
 
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,14 @@ import torch
 from weakshot.core.classifier import ClassifierHead
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.features import check_matrix
+from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.weights import DESCRIPTION, describe, load_head
 from weakshot.distributed.place import local_device
 
 
-def find_model(path: str | PathLike[str]) -> Path:
+def find_model(path: str | PathLike[str] | Location) -> Location:
     """The model folder at `path`, or in the run there."""
-    given = Path(path).expanduser()
+    given = locate(path)
     folder = given if (given / DESCRIPTION).is_file() else given / "model"
     if not (folder / DESCRIPTION).is_file() or "classes" not in describe(folder):
         raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")
@@ -29,7 +29,7 @@ class FeatureClassifier:
 
     classes: list[str]
 
-    def __init__(self, folder: Path, device: str | torch.device | None = None) -> None:
+    def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
         self.classes = describe(folder)["classes"]
         self._device = local_device() if device is None else torch.device(device)
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.

@@ -7,6 +7,7 @@ import torch
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
+from weakshot.distributed.workers import Workers, open_workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.schedules import BATCH_SIZE
 
@@ -70,3 +71,12 @@ def describe_placement(config: Config, has_images: bool) -> str:
         where = f"on {config.workers} Ray workers{trainer}"
     how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
     return f"{config.method}, {where}; {how}"
+
+
+def task_workers(count: int | None, address: str | None) -> Workers:
+    """For a command that only spreads tasks, and so needs no DeepSpeed."""
+    if count is not None and count < 1:
+        raise UsageError(f"--workers must be at least 1, not {count}.")
+    if address and count is None:
+        raise UsageError("--address needs --workers, the number of tasks to run there at once.")
+    return open_workers(count or 1, address)

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
 from weakshot.distributed.workers import IN_PROCESS, Workers
 from weakshot.jobs.config import Config
@@ -17,7 +18,7 @@ from weakshot.jobs.curves import CurveWriter
 from weakshot.jobs.display import Display
 from weakshot.jobs.store import Artifact, Store
 
-Build = Callable[[Path, Listener], Mapping[str, Any] | None]
+Build = Callable[[Location, Listener], Mapping[str, Any] | None]
 
 
 class SkippedFile(NamedTuple):
@@ -36,8 +37,10 @@ class Job:
     curves: CurveWriter = field(default_factory=CurveWriter)
     sets: dict[str, Samples] = field(default_factory=dict)
     """By role: a manifest of images, or a feature store when no backbone runs."""
-    origins: Samples | None = None
-    """The `input` that each web image's `id` comes from."""
+    origins: dict[str, Samples] = field(default_factory=dict)
+    """By role: the `input` that each `id` comes from."""
+    withheld: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The ids of the web images that are scored but never trained on."""
     backbone: Artifact | None = None
     """The backbone as it was given."""
     skipped: list[SkippedFile] = field(default_factory=list)
@@ -78,7 +81,7 @@ class Job:
         self._seen[key] = artifact
         return artifact
 
-    def _build(self, title: str, folder: Path, build: Build, images: int) -> dict[str, Any]:
+    def _build(self, title: str, folder: Location, build: Build, images: int) -> dict[str, Any]:
         folder.mkdir(parents=True, exist_ok=True)
         began, earlier = time.monotonic(), 0
         with self.display.bar(title, images) as advance:

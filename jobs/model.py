@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from os import PathLike
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,10 @@ from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.errors import UsageError
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.ahead import available_cores, map_ahead
-from weakshot.data_pipes.images import BadImage, Jpeg, encode, normalise, read_image
+from weakshot.data_pipes.images import UNREADABLE, BadImage, Jpeg, check_size, encode, normalise
 from weakshot.data_pipes.loader import CentreCrops
-from weakshot.data_pipes.sources import printable
+from weakshot.data_pipes.sources.listing import printable
+from weakshot.data_pipes.storage.locations import Location, locate, stat
 from weakshot.data_pipes.weights import describe, load_backbone, load_head
 from weakshot.distributed.embed import INFERENCE_BATCH
 from weakshot.distributed.place import Place, local_device, prepare, to_channels_last
@@ -32,7 +32,7 @@ class Classifier:
 
     classes: list[str]
 
-    def __init__(self, folder: Path, device: str | torch.device | None = None) -> None:
+    def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
         about = describe(folder)
         self.classes, self._pack = about["classes"], about["pack"]
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
@@ -64,7 +64,9 @@ class Classifier:
         names = [_name(image, index) for index, image in enumerate(batch)]
         return prediction_table(names, self.classes, self.probabilities(batch))
 
-    def _stream(self, images: Iterable[ImageLike | Jpeg]) -> Iterator[np.ndarray | BadImage]:
+    def _stream(
+        self, images: Iterable[ImageLike | Jpeg | BadImage]
+    ) -> Iterator[np.ndarray | BadImage]:
         """Each image's probabilities, or why it has none, with reading ahead of the network."""
         size = self._crops.batch_size
         with closing(
@@ -75,17 +77,20 @@ class Classifier:
                 rows = iter(self._classify(good) if good else ())
                 yield from (next(rows) if isinstance(item, Jpeg) else item for item in batch)
 
-    def _read(self, image: ImageLike | Jpeg) -> Jpeg | BadImage:
+    def _read(self, image: ImageLike | Jpeg | BadImage) -> Jpeg | BadImage:
         try:
-            if isinstance(image, Jpeg):
+            if isinstance(image, Jpeg | BadImage):
                 return image
             if isinstance(image, Image.Image):
                 return encode(image, **self._pack)
             if isinstance(image, bytes):
                 return normalise(image, **self._pack)
-            return read_image(Path(image).expanduser(), **self._pack)
+            check_size(stat(file := locate(image)).size)
+            return normalise(file.read_bytes(), **self._pack)
         except BadImage as error:
             return error
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+            return BadImage(f"{UNREADABLE}: {error.strerror}")
 
     @torch.inference_mode()
     def _classify(self, images: list[Jpeg]) -> np.ndarray:

@@ -1,49 +1,118 @@
 """The pack command: a source becomes shards that any run, or any WebDataset reader, can use."""
 
-from pathlib import Path
+import shlex
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
-from weakshot.core.errors import UsageError
+from weakshot.core.errors import UsageError, some
+from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.files import read_json
-from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, is_pack, open_pack, read_skipped
-from weakshot.data_pipes.pack import PARTS, pack, pack_identity, readable_again
+from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, Manifest, is_pack, read_skipped
+from weakshot.data_pipes.pack import PARTS, Form, clear, pack, pack_identity, readable_again, repack
 from weakshot.data_pipes.settings import PackSettings
-from weakshot.data_pipes.sources import Skipped, list_folder
+from weakshot.data_pipes.shard_index import Index
+from weakshot.data_pipes.sources.kinds import open_source
+from weakshot.data_pipes.sources.listing import Listing, Skipped, printable
+from weakshot.data_pipes.sources.shards import Shards
+from weakshot.data_pipes.sources.spec import Spec, WrongLevel
+from weakshot.data_pipes.storage.locations import Location, children
+from weakshot.distributed.crew import crew_of
+from weakshot.distributed.workers import Workers
+from weakshot.jobs import inputs
 from weakshot.jobs.display import Display
 from weakshot.jobs.tables import write_csv
 from weakshot.jobs.targets import check_target
 
+_INDEX = ".index"
 
-def pack_source(source: Path, out: Path, short_side: int, quality: int, display: Display) -> str:
+
+def pack_source(
+    source: list[Spec],
+    out: Location,
+    form: Form,
+    workers: Workers,
+    display: Display,
+    *,
+    dry_run: bool,
+) -> str:
     """Pack, resume or, if the work is already done, do nothing. Returns a summary."""
-    PackSettings(short_side, quality)
-    if is_pack(source):
-        raise UsageError(f"{source} is already packed. Give it to `weakshot run` as it is.")
-    listing = list_folder(source)
-    check_target("--out", out, [source])
-    identity = pack_identity(listing, short_side, quality)
-    if is_pack(out) and read_json(out / PACK_MARKER, PACK_VERSION)["identity"] != identity:
-        raise UsageError(
-            f"--out {out} holds a pack of other files or settings. Delete it, or choose another "
-            "folder."
-        )
-    if out.exists() and any(out.iterdir()) and not (is_pack(out) or (out / PARTS).is_dir()):
-        raise UsageError(f"--out {out} is not empty. Choose a new or empty folder.")
-    if not is_pack(out) or readable_again(listing, out):
-        with display.bar("pack", len(listing.entries)) as advance:
-            pack(
-                listing,
-                out,
-                short_side=short_side,
-                quality=quality,
-                advance=lambda images: advance(images, False),
-            )
-    manifest, skipped = open_pack(out), read_skipped(out)
+    PackSettings(*form)
+    check_target("--out", out, [spec.location for spec in source])
+    content = _open(source, out)
+    listed = [inputs.Source("web", printable(str(source[0])), content)]
+    counts, notes = inputs.count_classes(listed)
+    inputs.show_sources(listed, display)
+    inputs.show_classes({"images": counts["web"]}, display, every=dry_run)
+    for note in notes:
+        display.say(f"Note: {note}")
+    identity = pack_identity(content.fingerprint, form)
+    _check_out(out, identity)
+    if dry_run:
+        return "Nothing was written."
+    with closing(workers):
+        workers.check()
+        if isinstance(content, Shards):
+            if not is_pack(out):
+                _copy_shards(content, out, identity, form, workers, display)
+            clear(out / _INDEX)
+        elif not is_pack(out) or readable_again(content, out):
+            with _crew("pack", len(content.entries), workers, display) as crew:
+                pack(content, out, form, crew)
+    about, skipped = read_json(out / PACK_MARKER, PACK_VERSION), read_skipped(out)
     write_csv(out / "skipped.csv", Skipped._fields, skipped)
-    if not len(manifest):
+    if not (images := sum(shard["count"] for shard in about["shards"])):
         raise UsageError(
-            f"{source} has no readable image. {out / 'skipped.csv'} gives the reasons."
+            f"{source[0]} has no readable image. {out / 'skipped.csv'} gives the reasons."
         )
     return (
-        f"{len(manifest):,} images of {len(manifest.classes):,} classes in "
-        f"{len(manifest.shards):,} shards: {out}\n{len(skipped):,} skipped: {out / 'skipped.csv'}"
+        f"{images:,} images of {len(about['classes']):,} classes in {len(about['shards']):,} "
+        f"shards: {out}\n{len(skipped):,} skipped: {out / 'skipped.csv'}"
     )
+
+
+def _open(source: list[Spec], out: Location) -> Listing | Shards:
+    try:
+        content = open_source(source)
+    except WrongLevel as error:
+        commands = (
+            shlex.join(["weakshot", "pack", str(part), "--out", str(out / name if name else out)])
+            for name, part in sorted(error.better.items())
+        )
+        raise UsageError("\n  ".join([f"{error} Did you mean this?", *commands])) from None
+    if not isinstance(content, Listing | Shards):
+        what = "is already packed" if isinstance(content, Manifest) else "holds features"
+        raise UsageError(f"{source[0]} {what}. Give it to `weakshot run` as it is.")
+    return content
+
+
+def _check_out(out: Location, identity: str) -> None:
+    if is_pack(out):
+        if read_json(out / PACK_MARKER, PACK_VERSION)["identity"] != identity:
+            raise UsageError(
+                f"--out {out} holds a pack of other files or settings. Delete it, or choose "
+                "another folder."
+            )
+    elif out.is_dir() and (present := children(out)) and present.keys().isdisjoint((PARTS, _INDEX)):
+        raise UsageError(f"--out {out} is not empty. Choose a new or empty folder.")
+
+
+def _copy_shards(
+    shards: Shards, out: Location, identity: str, form: Form, workers: Workers, display: Display
+) -> None:
+    """A pack stands alone, so it holds even the images that a run would read in place."""
+    index = Index(out / _INDEX, shards.labels, form, slack=1)
+    with _crew("index", shards.size, workers, display) as crew:
+        index.build(shards.tars, crew)
+    images, skipped, damaged = index.read(shards)
+    if damaged:
+        display.say(
+            f"Note: These shards are cut short: {some(damaged)}. Their whole samples are kept."
+        )
+    with _crew("pack", len(images), workers, display) as crew:
+        repack(images, skipped, out, identity, form, crew)
+
+
+@contextmanager
+def _crew(title: str, images: int, workers: Workers, display: Display) -> Iterator[Crew]:
+    with display.bar(title, images) as advance:
+        yield crew_of(workers, lambda event: advance(event.images, event.earlier))

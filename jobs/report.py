@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ from PIL import Image
 from weakshot.data_pipes.files import write_text
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.job import Job
-from weakshot.jobs.stages.scores import Scores
 
 THUMBNAIL = 96
 MOST_PER_END = 8
@@ -23,7 +23,7 @@ MOST_SKIPPED = 100
 BINS = 20
 
 
-def write_report(path: Path, job: Job, scores: Scores, metrics: Mapping[str, Any]) -> None:
+def write_report(path: Location, job: Job, scores: Samples, metrics: Mapping[str, Any]) -> None:
     templates = Environment(
         loader=PackageLoader("weakshot.jobs", "."), autoescape=True, undefined=StrictUndefined
     )
@@ -37,7 +37,7 @@ def write_report(path: Path, job: Job, scores: Scores, metrics: Mapping[str, Any
     write_text(path, page)
 
 
-def _class_sheets(job: Job, scores: Scores) -> list[dict[str, Any]]:
+def _class_sheets(job: Job, scores: Samples) -> list[dict[str, Any]]:
     web = job.sets["web"]
     reader = ShardReader(web, blocks=False) if isinstance(web, Manifest) else None
     places = web.rows_of(scores)

@@ -5,18 +5,20 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from weakshot.core.backbones import BackboneSource
-from weakshot.core.errors import UsageError
+from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.files import read_json
 from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
-from weakshot.data_pipes.npz import Archive
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.sources.npz import Archive
+from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.workers import Workers, open_workers
-from weakshot.jobs import inputs, run_folder
+from weakshot.jobs import checks, inputs, run_folder
 from weakshot.jobs.config import Config
-from weakshot.jobs.curves import CurveWriter
+from weakshot.jobs.copies import DUPLICATE_COLUMNS, settle_copies, with_inputs
+from weakshot.jobs.curves import open_curves
 from weakshot.jobs.display import Display
 from weakshot.jobs.host import describe_placement, fit_to_host
 from weakshot.jobs.job import Job
@@ -28,8 +30,8 @@ from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import pack_sources
 from weakshot.jobs.stages.read_features import read_sources
-from weakshot.jobs.stages.scores import with_inputs
 from weakshot.jobs.store import Store
+from weakshot.jobs.tables import write_csv
 from weakshot.jobs.targets import check_target
 
 
@@ -37,7 +39,7 @@ from weakshot.jobs.targets import check_target
 class Run:
     """A finished run: its directory, and what metrics.json holds."""
 
-    out: Path
+    out: Location
     metrics: dict[str, Any]
 
 
@@ -46,7 +48,7 @@ class Plan:
     """A config that has passed every check which needs no long work."""
 
     config: Config
-    out: Path
+    out: Location
     sources: list[inputs.Source]
     notes: list[str]
 
@@ -55,7 +57,7 @@ class Plan:
         return not isinstance(self.sources[0].content, Archive)
 
 
-def plan_run(config: Config, display: Display) -> Plan:
+def plan_run(config: Config, display: Display, *, every_class: bool = False) -> Plan:
     """Check everything that is quick to check. Nothing is written."""
     if not config.web:
         raise UsageError(
@@ -63,13 +65,13 @@ def plan_run(config: Config, display: Display) -> Plan:
         )
     if config.out is None:
         raise UsageError("--out is missing. Give a folder for the run's results.")
-    given, out = config.sources(), Path(config.out)
+    given, out = config.sources(), locate(config.out)
     method = choose_method(config.method, given)
     if config.generalized and "base" not in given:
         raise UsageError("--generalized classifies the base classes too, so it needs --base.")
-    paths = [path for role in given.values() for path in role]
+    paths = [spec.location for specs in given.values() for spec in specs]
     check_target("--out", out, paths)
-    check_target("--store", Path(config.store or out / "store"), paths)
+    check_target("--store", locate(config.store or out / "store"), paths)
     run_folder.check_run_folder(out)
     fitted, notes = fit_to_host(replace(config, method=method))
     if config.method is None and method == "plain":
@@ -83,15 +85,19 @@ def plan_run(config: Config, display: Display) -> Plan:
             "The method is plain, which learns nothing from --base. Try --method simtrans."
         )
     locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
-    sources = inputs.find_sources(fitted)
-    inputs.check_classes(fitted, inputs.classes_by_role(sources))
+    sources = inputs.find_sources(config)
+    counts, spellings = inputs.count_classes(sources)
+    checks.check_labels(counts["web"])
+    if all(source.is_counted for source in sources):
+        checks.check_classes(fitted, counts)
     inputs.show_sources(sources, display)
-    return Plan(fitted, out, sources, notes)
+    inputs.show_classes(counts, display, every=every_class)
+    return Plan(fitted, out, sources, notes + spellings)
 
 
 @contextmanager
 def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> Iterator[Job]:
-    """Bring the sources into the store, and yield a job with every setting resolved."""
+    """Bring the sources into the store, and yield the job."""
     backbone = locate_backbone(plan.config) if plan.has_images else None
     config = _sized(plan.config, backbone) if backbone else plan.config
     assert config.workers is not None
@@ -101,18 +107,16 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
             workers = stack.enter_context(closing(open_workers(config.workers, config.address)))
         workers.check()
         run_folder.claim(plan.out)
-        job = Job(config, Store(Path(config.store or plan.out / "store")), display, workers)
+        job = Job(config, Store(locate(config.store or plan.out / "store")), display, workers)
         for note in plan.notes:
             job.note(note)
         if backbone is None:
             read_sources(job, plan.sources)
         else:
             job.backbone = store_backbone(job, backbone)
-            job.skipped = pack_sources(job, plan.sources)
+            pack_sources(job, plan.sources)
             _check_readable(job, plan)
-        inputs.check_base(config, job.sets.get("base"))
-        job.config = fit_to_data(config, job.sets)
-        job.curves = stack.enter_context(closing(CurveWriter(plan.out / "tensorboard")))
+        job.curves = stack.enter_context(open_curves(plan.out / "tensorboard"))
         yield job
 
 
@@ -120,11 +124,14 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
     """Run the stages that the store lacks, and write the run directory."""
     began, out = time.monotonic(), plan.out
     with open_job(plan, display, workers) as job:
+        copies = settle_copies(job)
+        checks.check_base(job.config, job.sets.get("base"))
+        job.config = fit_to_data(job.config, job.sets)
         verdict = judge(job)
         classifier = train_classifier(job, verdict.guidance)
         accuracy = {
             role: evaluate_classifier(job, role, classifier)
-            for role in inputs.EVALUATION_ROLES
+            for role in checks.EVALUATION_ROLES
             if role in job.sets
         }
     metrics = {
@@ -133,16 +140,18 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         **accuracy,
         **verdict.metrics,
         "classes": len(classifier.classes),
-        "web_images": len(verdict.scores),
+        "web_images": len(copies.sets["web"]),
+        "duplicates": copies.metrics,
         "skipped_files": len(job.skipped),
         "notes": job.notes,
         "seconds": time.monotonic() - began,
         "stages": job.timings,
     }
     run_folder.write_skipped(out, job.skipped)
-    assert job.origins is not None
-    scores = with_inputs(verdict.scores, job.origins)
-    write_report(out / "report.html", job, scores, metrics)
+    write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
+    judged, origins = copies.overruled(verdict.scores), job.origins["web"]
+    write_report(out / "report.html", job, Samples(with_inputs(judged.table, origins)), metrics)
+    scores = with_inputs(copies.everyone(judged), origins)
     run_folder.write_results(out, job.config, scores, classifier, metrics)
     return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
 
@@ -159,11 +168,12 @@ def _sized(config: Config, backbone: BackboneSource) -> Config:
 
 def _check_readable(job: Job, plan: Plan) -> None:
     """Check the classes again, now that packing has shown which files are images."""
-    if not (skipped := job.skipped):
-        return
     classes = {role: samples.classes for role, samples in job.sets.items()}
+    if not (skipped := job.skipped):
+        checks.check_classes(job.config, classes)
+        return
     try:
-        inputs.check_classes(job.config, classes, "readable")
+        checks.check_classes(job.config, classes, "readable")
     except UsageError as error:
         first = skipped[0]
         raise UsageError(
@@ -171,6 +181,6 @@ def _check_readable(job: Job, plan: Plan) -> None:
             f"{first.input}: {first.reason}."
         ) from None
     job.note(f"{len(skipped):,} of the files could not be used. skipped.csv gives the reasons.")
-    for role, listed in inputs.classes_by_role(plan.sources).items():
-        if empty := listed - set(classes[role]):
-            job.note(f"--{role} has no readable image of {inputs.some(empty)}.")
+    for role, listed in inputs.count_classes(plan.sources)[0].items():
+        if empty := listed.keys() - set(classes[role]):
+            job.note(f"--{role} has no readable image of {some(empty)}.")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.checks import training_roles
 from weakshot.jobs.config import Config
-from weakshot.jobs.inputs import training_roles
 from weakshot.jobs.methods import METHODS
 
 BATCH_SIZE = 64

@@ -18,9 +18,10 @@ from weakshot.data_pipes.features import (
     write_features,
 )
 from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.checks import check_base, check_classes
 from weakshot.jobs.config import Config
+from weakshot.jobs.copies import settle_copies
 from weakshot.jobs.display import Display
-from weakshot.jobs.inputs import check_base, check_classes
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
 from weakshot.jobs.schedules import fit_to_data
@@ -43,9 +44,10 @@ def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Ta
         for role, (features, labels) in given.items():
             job.sets[role] = _store(Path(scratch) / role, features, labels, scale)
         check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
+        copies = settle_copies(job)
         check_base(config, job.sets.get("base"))
         job.config = fit_to_data(config, job.sets)
-        table = judge(job).scores.table.sort_by("id").replace_schema_metadata()
+        table = copies.everyone(copies.overruled(judge(job).scores)).sort_by("id")
     return table.set_column(table.schema.get_field_index("label"), "label", given["web"][1])
 
 

@@ -1,10 +1,10 @@
 """The store: finished stages by fingerprint, shared between runs."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from weakshot.data_pipes.files import read_json, write_json
+from weakshot.data_pipes.storage.locations import Location
 
 STORE_VERSION = 1
 MARKER = "done.json"
@@ -14,16 +14,16 @@ MARKER = "done.json"
 class Artifact:
     """A stage's output. It exists once its marker does, and never changes afterwards."""
 
-    path: Path
+    path: Location
     fingerprint: str
     facts: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Store:
-    root: Path
+    root: Location
 
-    def folder(self, kind: str, fingerprint: str) -> Path:
+    def folder(self, kind: str, fingerprint: str) -> Location:
         return self.root / kind / fingerprint
 
     def find(self, kind: str, fingerprint: str) -> Artifact | None:

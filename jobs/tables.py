@@ -2,12 +2,12 @@
 
 import csv
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from weakshot.data_pipes.files import replacing
+from weakshot.data_pipes.storage.locations import Location
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(header)

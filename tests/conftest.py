@@ -1,5 +1,8 @@
 """Shared fixtures. Nothing here may import more than the minimal GPU host has."""
 
+import io
+import tarfile
+
 import numpy as np
 import pytest
 import torch
@@ -64,11 +67,78 @@ def task(tmp_path_factory, write_classes):
 def packed(tmp_path_factory, task):
     """The task's web images in five shards."""
     from weakshot.data_pipes import pack
+    from weakshot.data_pipes.crew import Crew
     from weakshot.data_pipes.manifest import open_pack
-    from weakshot.data_pipes.sources import list_folder
+    from weakshot.data_pipes.sources.folders import list_folder
 
     folder = tmp_path_factory.mktemp("packed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pack, "SHARD_IMAGES", 20)
-        pack.pack(list_folder(task / "web"), folder, short_side=256, quality=90)
+        pack.pack(list_folder(task / "web"), folder, pack.Form(256, 90), Crew())
     return open_pack(folder)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("WEAKSHOT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def photo():
+    """photo(seed, size): a picture with detail at every scale, as photos have."""
+
+    def draw(seed, size=(96, 72)):
+        rng = np.random.default_rng([seed, 77])
+        layers = [
+            np.asarray(Image.fromarray(rng.integers(0, 256, (n, n, 3), np.uint8)).resize(size, 3))
+            for n in (2, 5, 11, 23)
+        ]
+        return Image.fromarray(np.average(layers, 0, (3, 3, 2, 1)).astype(np.uint8))
+
+    return draw
+
+
+@pytest.fixture(scope="session")
+def encoded(photo):
+    """encoded(seed, format): that photo's bytes."""
+
+    def encode(seed, format="JPEG", size=(96, 72), **options):
+        buffer = io.BytesIO()
+        photo(seed, size).save(buffer, format, **options)
+        return buffer.getvalue()
+
+    return encode
+
+
+@pytest.fixture(scope="session")
+def write_tar():
+    """write_tar(path, {name: bytes or text}), gzipped if the path says so."""
+
+    def write(path, members):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tarfile.open(path, "w:gz" if path.name.endswith("gz") else "w") as tar:
+            for name, content in members.items():
+                data = content.encode() if isinstance(content, str) else content
+                header = tarfile.TarInfo(name)
+                header.size = len(data)
+                tar.addfile(header, io.BytesIO(data))
+        return path
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def _s3_server():
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    from weakshot.benchmarks.s3_server import local_s3
+
+    with local_s3() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(_s3_server):
+    """A moto server on loopback, with an empty bucket at `s3.bucket`."""
+    _s3_server.start_afresh()
+    return _s3_server

@@ -1,16 +1,15 @@
 """The methods that judge web images from a few clean ones: SimNoiPro, the GCN and the baselines."""
 
-from pathlib import Path
-
 import numpy as np
 
+from weakshot.core.errors import some
 from weakshot.core.relevance.scorers import SCORERS, Options
 from weakshot.data_pipes.features import FeatureStore, UnitRows
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.graph_tasks import NeighbourFiles, find_neighbours
 from weakshot.distributed.per_class import map_classes
 from weakshot.distributed.place import Listener
 from weakshot.distributed.relevance_tasks import UNJUDGED, RelevanceTask
-from weakshot.jobs.inputs import some
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import Verdict
 from weakshot.jobs.stages.classifier import Guidance
@@ -54,7 +53,7 @@ def judge(job: Job) -> Verdict:
 def _neighbours(job: Job, web: FeatureStore, centre: np.ndarray) -> NeighbourFiles:
     k = job.config.relevance.neighbours
 
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         features, files = UnitRows(web.file, centre), NeighbourFiles(folder)
         find_neighbours(job.workers, features, web.class_rows(), k, files, listener)
 

@@ -1,19 +1,19 @@
 """SimTrans (Chen et al. 2021): similarity learnt on base classes judges the web images."""
 
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from weakshot.core.draws import generator
+from weakshot.core.errors import some
 from weakshot.core.sample_weights import mean_similarity, unit_mean, weight_to_score
 from weakshot.core.simnet import SimNetHead
 from weakshot.data_pipes.features import FeatureFile
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_head
 from weakshot.distributed.per_class import map_classes
 from weakshot.distributed.place import Listener
-from weakshot.jobs.inputs import some
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import Verdict
 from weakshot.jobs.stages.classifier import Guidance
@@ -54,7 +54,7 @@ def judge(job: Job) -> Verdict:
 
 
 def _class_weights(
-    simnet: Path, file: FeatureFile, seed: int, classes: list[range], device: torch.device
+    simnet: Location, file: FeatureFile, seed: int, classes: list[range], device: torch.device
 ) -> list[np.ndarray]:
     head, weights = SimNetHead.restore(load_head(simnet)).to(device), []
     for rows in classes:

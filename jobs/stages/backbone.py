@@ -1,13 +1,14 @@
 """The backbone stage: weights are fetched once into the store, so workers need no network."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from weakshot.core.backbones import Backbone, BackboneSource, build_backbone, find_backbone
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import file_digest
+from weakshot.data_pipes.storage.cache import local_copy
+from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.weights import (
     DESCRIPTION,
     WEIGHTS,
@@ -23,7 +24,7 @@ from weakshot.jobs.store import Artifact
 
 def locate_backbone(config: Config) -> BackboneSource:
     """A timm name, a timm folder, or the model folder of an earlier run."""
-    folder = Path(config.backbone)
+    folder = locate(config.backbone)
     if not (folder / DESCRIPTION).is_file():
         return find_backbone(
             config.backbone, image_size=config.image_size, pretrained=config.network.pretrained
@@ -34,14 +35,14 @@ def locate_backbone(config: Config) -> BackboneSource:
         raise UsageError(
             f"{folder} takes {spec.image_size} px images only. Leave out --image-size."
         )
-    weights = folder / WEIGHTS if config.network.pretrained else None
+    weights = local_copy(folder / WEIGHTS) if config.network.pretrained else None
     return BackboneSource(replace(spec, image_size=size), weights)
 
 
 def store_backbone(job: Job, source: BackboneSource) -> Artifact:
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         if source.weights is not None and source.spec.width:  # Only our own models know theirs.
-            backbone = Backbone(source.spec, load_backbone(source.weights.parent).net)
+            backbone = Backbone(source.spec, load_backbone(locate(job.config.backbone)).net)
         else:
             torch.default_generator.manual_seed(job.config.seed)
             backbone = build_backbone(source)

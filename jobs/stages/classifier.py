@@ -18,7 +18,7 @@ from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.samplers import Epochs, steps_for
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.weights import load_backbone, load_head, load_spec
-from weakshot.jobs.inputs import training_roles
+from weakshot.jobs.checks import training_roles
 from weakshot.jobs.job import Job
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
@@ -83,14 +83,18 @@ class _Recipe:
     balanced: bool
     guidance: Guidance
 
-    def targets(self, sets: Sequence[Samples]) -> tuple[list[str], np.ndarray, np.ndarray]:
+    def targets(
+        self, job: Job, sets: Sequence[Samples]
+    ) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The classes, and the label and weight of each row of the sets laid end to end."""
-        classes = sorted({name for samples in sets for name in samples.classes})
+        classes = sorted({name for role in self.roles for name in job.sets[role].classes})
         labels = np.concatenate([samples.labels(classes) for samples in sets])
         scores = self.guidance.weights
         weights = np.concatenate(
             [
-                scores.weights_of(samples) if scores and role == "web" else np.ones(len(samples))
+                (scores.weights_of(samples) if scores else 1.0) * ~samples.among(job.withheld)
+                if role == "web"
+                else np.ones(len(samples))
                 for role, samples in zip(self.roles, sets, strict=True)
             ]
         )
@@ -101,16 +105,17 @@ class _Recipe:
             weights = weights * class_balance(targets, torch.ones(len(labels))).numpy()
         return classes, labels, weights.astype(np.float32)
 
-    def depends(self) -> object:
+    def depends(self, job: Job) -> object:
         scores = self.guidance.weights
-        return self.settings, self.balanced, self.guidance.by_class, scores and scores.fingerprint
+        weights = (self.balanced, self.guidance.by_class, scores and scores.fingerprint)
+        return self.settings, weights, job.withheld.tolist()
 
 
 def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     settings, centred = recipe.settings, job.config.features.centre
     assert settings.batch_size is not None
     stores = [embed(job, role, job.backbone) for role in recipe.roles]
-    classes, labels, weights = recipe.targets(stores)
+    classes, labels, weights = recipe.targets(job, stores)
     sampler = Epochs(len(labels), settings.batch_size, job.config.seed)
     features = JoinedFeatures([(store, store) for store in stores])
 
@@ -127,7 +132,7 @@ def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     head = training_stage(
         job,
         title,
-        (recipe.depends(), centred, [store.fingerprint for store in stores]),
+        (recipe.depends(job), centred, [store.fingerprint for store in stores]),
         build=build,
         keep="classifier",
         streams={"train": Stream(features, labels, sampler, {"weights": weights})},
@@ -153,7 +158,7 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     assert recipe.settings.batch_size is not None
     sets = [manifest_of(job, role) for role in recipe.roles]
     images = join(sets)
-    classes, labels, weights = recipe.targets(sets)
+    classes, labels, weights = recipe.targets(job, sets)
     sampler = epochs_over(images, recipe.settings.batch_size, config.seed)
     extras: dict[str, Column] = {"weights": weights}
     live = config.simtrans.graph_features == "live"
@@ -173,7 +178,7 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     trained = training_stage(
         job,
         title,
-        (recipe.depends(), images.fingerprint, graph),
+        (recipe.depends(job), images.fingerprint, graph),
         build=build,
         keep="classifier",
         streams={"train": Stream(augmented(job, images, "train"), labels, sampler, extras)},

@@ -1,12 +1,14 @@
 """The embed stage: features are computed and kept by shard, then regrouped by class."""
 
-from pathlib import Path
+import io
 
 import numpy as np
 
+from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.features import FeatureStore, open_features, write_features
 from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_spec
 from weakshot.distributed.embed import Embedder
 from weakshot.distributed.place import Event, Listener
@@ -40,21 +42,24 @@ def _embed(job: Job, role: str, backbone: Artifact | None, by: str) -> FeatureSt
     engine = job.config.engine
     how = (VERSION, backbone.fingerprint, engine.precision, engine.decoder)
 
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         shards = images.by_shard()
-        paths = [
-            job.store.root / "shard-features" / f"{fingerprint(how, shard.fingerprint)}.npy"
-            for shard in shards
-        ]
-        missing = {
-            path: shard for shard, path in zip(shards, paths, strict=True) if not path.exists()
-        }
+        kept = job.store.root / "shard-features"
+        paths = [kept / f"{fingerprint(how, shard.fingerprint)}.npy" for shard in shards]
+        present = set(kept.glob("*.npy"))
+        missing = {p: shard for shard, p in zip(shards, paths, strict=True) if p not in present}
         listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
         work = [(shard, path) for path, shard in missing.items()]
         job.workers.map(Embedder(backbone.path, engine), work, listener)
         width = load_spec(backbone.path).width
-        write_features(folder, images, map(np.load, paths), width, folder.name)
+        write_features(
+            folder, images, map_ahead(_load, paths, threads=4, depth=8), width, folder.name
+        )
 
     title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
     stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)
+
+
+def _load(path: Location) -> np.ndarray:
+    return np.load(io.BytesIO(path.read_bytes()))

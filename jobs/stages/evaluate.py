@@ -1,7 +1,6 @@
 """The evaluation stages. They only report: nothing that trains or selects reads them."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
 from weakshot.core.simnet import SimNetHead
 from weakshot.data_pipes.features import FeatureStore
 from weakshot.data_pipes.samplers import ClassBatches
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_head
 from weakshot.distributed.place import Event, Listener, local_device
 from weakshot.jobs.job import Job
@@ -39,7 +39,7 @@ def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> d
     counted = labels >= 0
     groups = _groups(job, store) if job.config.generalized else {}
 
-    def build(folder: Path, listener: Listener) -> dict[str, Any]:
+    def build(folder: Location, listener: Listener) -> dict[str, Any]:
         ranks = np.empty(len(store), np.int64)
         for rows, logits in class_logits(classifier, store):
             ranks[rows] = label_ranks(logits, torch.from_numpy(labels[rows].clip(0))).numpy()
@@ -61,7 +61,7 @@ def evaluate_pairs(job: Job, role: str, simnet: Trained) -> dict[str, Any]:
     """SimNet's pair precision, recall and F1, on novel classes and on any base classes."""
     store = embed(job, role, simnet.backbone, "SimNet")
 
-    def build(folder: Path, listener: Listener) -> dict[str, Any]:
+    def build(folder: Location, listener: Listener) -> dict[str, Any]:
         head = SimNetHead.restore(load_head(simnet.head.path)).to(local_device())
         labels = store.labels(store.classes)
         chosen = {

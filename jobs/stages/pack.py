@@ -1,45 +1,94 @@
-"""The pack stage: every source becomes shards and a manifest."""
+"""The pack stage: every source becomes a manifest of images in shards."""
 
-from pathlib import Path
+from collections.abc import Callable
 
+from weakshot.core.errors import some
+from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
-from weakshot.data_pipes.pack import pack, pack_identity, readable_again
-from weakshot.data_pipes.sources import Listing, printable
-from weakshot.distributed.place import Event, Listener
+from weakshot.data_pipes.pack import Form, pack, pack_identity, readable_again, repack
+from weakshot.data_pipes.shard_index import IN_PLACE_SLACK, Index, is_clumped
+from weakshot.data_pipes.sources.listing import Listing, Skipped
+from weakshot.data_pipes.sources.shards import Shards
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.crew import crew_of
+from weakshot.distributed.place import Listener
+from weakshot.jobs.checks import EVALUATION_ROLES
+from weakshot.jobs.class_names import match_names
 from weakshot.jobs.inputs import Source, origins
 from weakshot.jobs.job import Job, SkippedFile
 
-
-def pack_sources(job: Job, sources: list[Source]) -> list[SkippedFile]:
-    """Fill `job.sets`, and return the files that were left out."""
-    parts: dict[str, list[Manifest]] = {}
-    skipped = []
-    for source in sources:
-        earlier = parts.setdefault(source.role, [])
-        title = f"pack {source.role}" + (f" {len(earlier) + 1}" if earlier else "")
-        content = source.content
-        folder = _pack(job, title, content) if isinstance(content, Listing) else source.path
-        earlier.append(open_pack(folder))
-        skipped += [SkippedFile(*row, printable(str(source.path))) for row in read_skipped(folder)]
-    job.sets |= {role: join(manifests) for role, manifests in parts.items()}
-    paths = [source.path for source in sources if source.role == "web"]
-    job.origins = origins(job.sets["web"], paths, [len(part) for part in parts["web"]])
-    return skipped
+Packed = tuple[Manifest, list[Skipped]]
 
 
-def _pack(job: Job, title: str, listing: Listing) -> Path:
-    short_side, quality = job.config.pack.short_side, job.config.pack.quality
-    assert short_side is not None
+def pack_sources(job: Job, sources: list[Source]) -> None:
+    """Fill `job.sets`, `job.origins` and `job.skipped`."""
+    manifests = []
+    for number, source in enumerate(sources):
+        earlier = sum(other.role == source.role for other in sources[:number])
+        images, skipped = _packed(job, source.role + (f" {earlier + 1}" if earlier else ""), source)
+        manifests.append(images)
+        job.skipped += [SkippedFile(*row, source.name) for row in skipped]
+    names = match_names([(s.name, m.classes) for s, m in zip(sources, manifests, strict=True)])
+    for note in names.notes:
+        job.note(note)
+    for role in dict.fromkeys(source.role for source in sources):
+        own = [number for number, source in enumerate(sources) if source.role == role]
+        parts = [manifests[number].renamed(names.renames[number]) for number in own]
+        job.sets[role] = join(parts)
+        job.origins[role] = origins(job.sets[role], [sources[n] for n in own], [*map(len, parts)])
 
-    def build(folder: Path, listener: Listener) -> None:
-        def advance(images: int) -> None:
-            listener(Event(images))
 
-        pack(listing, folder, short_side=short_side, quality=quality, advance=advance)
+def _packed(job: Job, title: str, source: Source) -> Packed:
+    assert job.config.pack.short_side is not None
+    form, content = Form(job.config.pack.short_side, job.config.pack.quality), source.content
+    if isinstance(content, Shards):
+        return _index(job, title, source, content, form)
+    if isinstance(content, Listing):
+        folder = _pack(job, title, content, form)
+        return open_pack(folder), read_skipped(folder)
+    assert isinstance(content, Manifest)
+    return content, read_skipped(content.files[0].parent)
 
-    depends: list[object] = [pack_identity(listing, short_side, quality)]
+
+def _stage(
+    job: Job, title: str, depends: object, build: Callable[[Location, Crew], None], images: int
+) -> Location:
+    def on_workers(folder: Location, listener: Listener) -> None:
+        build(folder, crew_of(job.workers, listener))
+
+    return job.stage(title, "pack", 1, depends, on_workers, images).path
+
+
+def _pack(job: Job, title: str, listing: Listing, form: Form) -> Location:
+    def build(folder: Location, crew: Crew) -> None:
+        pack(listing, folder, form, crew)
+
+    depends: list[object] = [pack_identity(listing.fingerprint, form)]
     while True:
-        folder = job.stage(title, "pack", 1, depends, build, len(listing.entries)).path
+        folder = _stage(job, f"pack {title}", depends, build, len(listing.entries))
         if not (recovered := readable_again(listing, folder)) or recovered in depends:
             return folder
         depends.append(recovered)
+
+
+def _index(job: Job, title: str, source: Source, shards: Shards, form: Form) -> Packed:
+    index = Index(job.store.root / "shard-index", shards.labels, form, IN_PLACE_SLACK)
+    keys = [index.key(tar) for tar in shards.tars]
+    _stage(job, f"index {title}", keys, lambda _, crew: index.build(shards.tars, crew), shards.size)
+    images, skipped, damaged = index.read(shards)
+    if damaged:
+        job.note(
+            f"{source.name} has shards that are cut short: {some(damaged)}. "
+            "Their whole samples are kept."
+        )
+    if source.role in EVALUATION_ROLES or not is_clumped(images):
+        return images, skipped
+    job.note(
+        f"The shards of {source.name} are sorted by class, so a shuffled copy is kept in the store."
+    )
+    identity = pack_identity(images.fingerprint, form)
+
+    def build(folder: Location, crew: Crew) -> None:
+        repack(images, [], folder, identity, form, crew)
+
+    return open_pack(_stage(job, f"shuffle {title}", identity, build, len(images))), skipped

@@ -1,12 +1,11 @@
 """The PCA stages: components of the web features, and each set's features projected onto them."""
 
-from pathlib import Path
-
 import torch
 
 from weakshot.core.errors import UsageError
 from weakshot.core.pca import Projection, fit_projection
 from weakshot.data_pipes.features import FeatureStore, open_features, write_features
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import WEIGHTS, load_tensors, save_tensors
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
@@ -21,7 +20,7 @@ def fit_pca(job: Job, web: FeatureStore) -> Artifact:
             f"features.pca is {width}, but the features are only {len(web.mean)} wide."
         )
 
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         chunks = (torch.from_numpy(chunk) for _, chunk in web.chunks())
         projection = fit_projection(chunks, torch.from_numpy(web.mean), width)
         save_tensors(folder / WEIGHTS, projection.state_dict())
@@ -31,7 +30,7 @@ def fit_pca(job: Job, web: FeatureStore) -> Artifact:
 
 
 def project(job: Job, role: str, store: FeatureStore, pca: Artifact) -> FeatureStore:
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         projection = Projection(**load_tensors(pca.path / WEIGHTS))
         chunks = (projection(torch.from_numpy(chunk)).numpy() for _, chunk in store.chunks())
         write_features(folder, store, chunks, len(projection.components), folder.name)

@@ -1,33 +1,37 @@
 """The stage that streams .npz sources into the feature store, in place of packing and embedding."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from weakshot.data_pipes.features import FeatureStore, check_half, open_features, write_features
-from weakshot.data_pipes.npz import Archive
 from weakshot.data_pipes.samples import Samples, with_distinct_ids
+from weakshot.data_pipes.sources.npz import Archive
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
+from weakshot.jobs.class_names import match_names
 from weakshot.jobs.inputs import Source, origins
 from weakshot.jobs.job import Job
 
 
 def read_sources(job: Job, sources: list[Source]) -> None:
-    """Fill `job.sets` from sources that are all archives."""
+    """Fill `job.sets` and `job.origins` from sources that are all archives."""
+    renames = match_names([(source.name, source.counts) for source in sources]).renames
     for role in dict.fromkeys(source.role for source in sources):
-        archives = [s.content for s in sources if s.role == role and isinstance(s.content, Archive)]
-        samples = Samples(
-            with_distinct_ids(pa.concat_tables(archive.table for archive in archives))
-        )
+        own = [source for source in sources if source.role == role]
+        archives = [
+            source.content.renamed(changes)
+            for source, changes in zip(sources, renames, strict=True)
+            if source.role == role and isinstance(source.content, Archive)
+        ]
+        samples = Samples(with_distinct_ids(pa.concat_tables(a.table for a in archives)))
         job.sets[role] = _read(job, role, archives, samples)
-        if role == "web":
-            job.origins = origins(samples, [a.path for a in archives], list(map(len, archives)))
+        job.origins[role] = origins(samples, own, [*map(len, archives)])
 
 
 def _read(job: Job, role: str, archives: list[Archive], samples: Samples) -> FeatureStore:
-    def build(folder: Path, listener: Listener) -> None:
+    def build(folder: Location, listener: Listener) -> None:
         def chunks() -> Iterator[np.ndarray]:
             for archive in archives:
                 first = 0

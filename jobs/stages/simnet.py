@@ -53,7 +53,11 @@ def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
     return training_stage(
         job,
         "fit SimNet head",
-        (replace(settings, backbone_lr=0), [store.fingerprint for store in stores.values()]),
+        (
+            replace(settings, backbone_lr=0),
+            [store.fingerprint for store in stores.values()],
+            job.withheld.tolist(),
+        ),
         build=build,
         keep="simnet",
         streams=_streams(
@@ -96,6 +100,8 @@ def _streams(
     for name, role in (("base", "base"), ("novel", "web"))[: 1 + settings.adversarial]:
         samples, inputs = sets[role]
         labels = samples.labels(samples.classes)
+        if role == "web":
+            labels[samples.among(job.withheld)] = -1
         sampler = ClassBatches(
             labels,
             settings.batch_size,

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from weakshot.core.backbones import Backbone
@@ -11,6 +10,7 @@ from weakshot.core.objectives.base import Objective
 from weakshot.core.settings import NetworkSettings
 from weakshot.data_pipes.loader import Images, Stream
 from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_backbone, load_spec
 from weakshot.distributed.checkpoints import CHECKPOINT
 from weakshot.distributed.loop import Training, train
@@ -42,7 +42,7 @@ def training_stage(
         depends = (depends, backbone.fingerprint, config.augment, how)
     sizes = [stream.sampler.size for stream in streams.values()]
 
-    def run(folder: Path, listener: Listener) -> dict[str, Any]:
+    def run(folder: Location, listener: Listener) -> dict[str, Any]:
         least = 2 if backbone and config.network.batch_statistics else 1
         if min(sizes) < least * workers.count:
             raise UsageError(
@@ -62,16 +62,17 @@ def training_stage(
 
 
 def manifest_of(job: Job, role: str) -> Manifest:
+    """The images of a set that may be trained on."""
     images = job.sets[role]
     assert isinstance(images, Manifest)
-    return images
+    return images.only(~images.among(job.withheld)) if role == "web" else images
 
 
 def augmented(job: Job, images: Manifest, purpose: str) -> Images:
     return Images(images, job.config.augment, job.config.seed, purpose)
 
 
-def trainable_backbone(folder: Path, settings: NetworkSettings) -> Backbone:
+def trainable_backbone(folder: Location, settings: NetworkSettings) -> Backbone:
     backbone = load_backbone(folder)
     backbone.batch_statistics = settings.batch_statistics
     return backbone

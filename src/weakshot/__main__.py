@@ -9,11 +9,13 @@ from weakshot.jobs.cli import app
 def main() -> None:
     try:
         app(prog_name="weakshot")
-    except (UsageError, PermissionError) as error:
+    except (UsageError, OSError) as error:
         from weakshot.jobs.display import inert
 
-        print(f"Error: {inert(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        mistake = isinstance(error, UsageError | PermissionError | FileNotFoundError)
+        remedy = "" if mistake else ". Finished work is kept: mend that, and the same command resumes."
+        print(f"Error: {inert(str(error))}{remedy}", file=sys.stderr)
+        sys.exit(2 if mistake else 1)
 
 
 if __name__ == "__main__":

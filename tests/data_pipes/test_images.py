@@ -1,13 +1,15 @@
 import io
 import struct
+import zlib
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
 from weakshot.data_pipes.images import BadImage, normalise
+from weakshot.data_pipes.pixels import shrink
 from weakshot.data_pipes.views import centre_views
 
 
@@ -132,3 +134,60 @@ def test_a_mistyped_exif_tag_does_not_cost_the_photo():
     tags = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     assert stored(saved(noise(), exif=exif)).size == (30, 40)
+
+
+def png(depth, colour_type, row, key):
+    def chunk(kind, body):
+        return (
+            struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, depth, colour_type, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress((b"\0" + row) * 8))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"tRNS", key) + pixels + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        png(2, 0, b"\x55" * 2, b"\0\x01"),
+        png(4, 0, b"\x77" * 4, b"\0\x07"),
+        png(16, 0, b"\x12\x34" * 8, b"\x12\x34"),
+        png(16, 2, b"\x12\x34\x56\x78\x9a\xbc" * 8, b"\x12\x34\x56\x78\x9a\xbc"),
+    ],
+    ids=range(4),
+)
+def test_a_transparent_colour_is_white_at_every_depth(data):
+    assert stored(data).getpixel((4, 4)) == (255, 255, 255)
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP", "PNG", "TIFF", "AVIF"])
+def test_an_animation_gives_its_first_frame(format):
+    first, second = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    data = saved(first, format, save_all=True, append_images=[second])
+    assert stored(data).getpixel((8, 8)) == pytest.approx((255, 0, 0), abs=5)
+
+
+@pytest.mark.parametrize(("level", "grey"), [(0.5, 127), (200.0, 200)])
+def test_a_floating_point_tiff_keeps_its_brightness(level, grey):
+    assert stored(saved(Image.new("F", (9, 9), level), "TIFF")).getpixel((4, 4))[0] == grey
+
+
+def test_an_embedded_colour_profile_is_applied_unless_it_is_srgb_or_damaged():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "BGR ".encode("utf-16-be"))
+    red = Image.new("RGB", (9, 9), (200, 20, 20))
+    assert stored(saved(red, icc_profile=swapped)).getpixel((4, 4)) == pytest.approx(
+        (20, 20, 200), abs=4
+    )
+    for profile in (srgb, b"junk"):
+        data = saved(red, icc_profile=profile)
+        assert normalise(data, short_side=256, quality=90).data == data
+
+
+@pytest.mark.parametrize(("size", "error"), [((341, 256), 0.5), ((40, 30), 1.5), ((499, 1), 1)])
+def test_the_fast_resize_is_pillows(photo, size, error):
+    image = photo(0, (500, 375))
+    fast, plain = shrink(image, size).convert("RGB"), image.resize(size, Image.Resampling.BICUBIC)
+    assert np.abs(np.asarray(fast, float) - np.asarray(plain)).mean() < error

@@ -7,20 +7,21 @@ import pytest
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes import pack
+from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.manifest import join, open_pack, read_skipped
 from weakshot.data_pipes.reader import ShardReader
-from weakshot.data_pipes.sources import list_folder
+from weakshot.data_pipes.sources.folders import list_folder
 
 
-def pack_folder(source, out, **options):
-    pack.pack(list_folder(source), out, short_side=256, quality=90, **options)
+def pack_folder(source, out, short_side=256, **options):
+    pack.pack(list_folder(source), out, pack.Form(short_side, 90), Crew(**options))
     return open_pack(out)
 
 
 def interrupt_after(calls):
     seen = []
 
-    def advance(images):
+    def advance(images, earlier):
         seen.append(images)
         if len(seen) == calls:
             raise KeyboardInterrupt
@@ -79,7 +80,7 @@ def test_every_file_is_packed_or_skipped(tmp_path, write_classes):
         "kind1/0.jpg": "empty file",
         "kind1/gone.jpg": "cannot be read: No such file or directory",
         "kind1/loop": "cannot be listed: a link to a folder that holds it",
-        "kind1/page.jpg": "not an image, or in an unsupported format",
+        "kind1/page.jpg": "not an image, but a web page",
         "kind1/pipe": "not a regular file",
         "loose.jpg": "not in a class folder",
     }
@@ -127,13 +128,7 @@ def test_attempts_with_other_settings_leave_nothing_behind(tmp_path, task, packe
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     for short_side in (256, 9):
         with pytest.raises(KeyboardInterrupt):
-            pack.pack(
-                list_folder(task / "web"),
-                tmp_path,
-                short_side=short_side,
-                quality=90,
-                advance=interrupt_after(50),
-            )
+            pack_folder(task / "web", tmp_path, short_side, advance=interrupt_after(50))
     shards = pack_folder(task / "web", tmp_path).shards
     assert [s.path.read_bytes() for s in shards] == [s.path.read_bytes() for s in packed.shards]
 

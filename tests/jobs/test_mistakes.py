@@ -34,7 +34,9 @@ def refused(command, task, finished, small, monkeypatch):
         ("--web web/kind0", "has no images in class folders"),
         ("--web web nowhere", "nowhere does not exist"),
         ("--backbone no_such_net --dry-run", "neither a timm model"),
-        ("--web s3://bucket/web", "is a URL"),
+        ("--web nothing://bucket/web", "nothing:// URLs cannot be opened"),
+        ("--web s3://me:hunter2@bucket/web", "s3://...@bucket/web holds credentials"),
+        ("--web web#label=x", "#label= does not apply"),
         (
             "--test everything --set base=null --method plain",
             "no training image in any source: 'kind10', ",

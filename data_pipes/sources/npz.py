@@ -4,10 +4,9 @@ import tempfile
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
@@ -17,7 +16,8 @@ from numpy.lib import format as npy
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.features import CHUNK_ROWS
 from weakshot.data_pipes.files import fingerprint
-from weakshot.data_pipes.samples import Samples, sample_id
+from weakshot.data_pipes.samples import Samples, sample_id, with_labels
+from weakshot.data_pipes.storage.locations import Location, open_binary
 
 MOST_WIDTH = 65_536
 _CHUNK_VALUES = 1 << 23
@@ -27,9 +27,15 @@ _CHUNK_VALUES = 1 << 23
 class Archive(Samples):
     """A row's `source` is its number."""
 
-    path: Path
+    path: Location
     width: int
     fingerprint: str
+
+    def renamed(self, renames: Mapping[str, str]) -> "Archive":
+        if not renames:
+            return self
+        table = with_labels(self.table, renames)
+        return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, renames))
 
     def chunks(self) -> Iterator[np.ndarray]:
         step = min(CHUNK_ROWS, _CHUNK_VALUES // self.width)
@@ -51,11 +57,7 @@ class Archive(Samples):
                 yield np.ascontiguousarray(values[first : first + step])
 
 
-def is_archive(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" and path.is_file()
-
-
-def open_archive(path: Path, *, labelled: bool = True) -> Archive:
+def open_archive(path: Location, *, labelled: bool = True) -> Archive:
     with _reading(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         wanted = ["features", "labels"][: 1 + labelled]
@@ -89,7 +91,7 @@ def open_archive(path: Path, *, labelled: bool = True) -> Archive:
     return Archive(table, path, shape[1], fingerprint([(m.CRC, m.file_size) for m in members]))
 
 
-def _labels(archive: zipfile.ZipFile, path: Path, count: int) -> tuple[list[str], np.ndarray]:
+def _labels(archive: zipfile.ZipFile, path: Location, count: int) -> tuple[list[str], np.ndarray]:
     """The distinct labels as text, and each row's index among them."""
     with archive.open("labels.npy") as member:
         shape, _, dtype = _header(member)
@@ -118,9 +120,9 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[zipfile.ZipFile]:
+def _reading(path: Location) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open_binary(path) as file, zipfile.ZipFile(file) as archive:
             yield archive
     except UsageError:
         raise

@@ -1,0 +1,151 @@
+"""Finding copies of images, even resized or re-encoded, in time N log N.
+
+A sketch is a 16 × 16 grey thumbnail and the colour of each quarter. Its code is the signs of random
+projections of its gradients. Copies' codes differ in a few bits, and strangers' in half. Each of
+several passes sorts the codes by other bits, and compares each sketch with the next few.
+"""
+
+import numpy as np
+import torch
+from numba import njit
+
+from weakshot.core.draws import generator
+
+SKETCH_SIDE = 16
+_GREY = SKETCH_SIDE**2
+SKETCH_BYTES = _GREY + 8
+_CODE_BITS = 256
+_PASSES = 24
+_WINDOW = 4
+_MOST_CODE_BITS = 64
+"""Codes that differ in more bits are not compared further."""
+_CHUNK_ROWS = 16_384
+
+# Two sketches are copies within all of these, in levels out of 255.
+_MOST_PIXEL = 20
+_MOST_RMS = 5.0
+_MOST_COLOUR = 4
+_MOST_DETAIL = 0.2
+"""The gradients' difference as a share of the gradients, so plain images must agree closely."""
+_ROUNDING = 0.5
+
+_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
+_TO_SKETCH = (_TO_YCBCR.T / [1, _GREY / 4, _GREY / 4]).astype(np.float32)
+"""From a pixel's red, green and blue to its grey and its share of a quarter's colours."""
+
+
+def to_sketch(thumbnail: bytes) -> bytes:
+    """From 16 × 16 RGB pixels."""
+    values = np.frombuffer(thumbnail, np.uint8).reshape(_GREY, 3) @ _TO_SKETCH
+    half = SKETCH_SIDE // 2
+    colours = values.reshape(2, half, 2, half, 3).sum((1, 3))[..., 1:].ravel() + 128
+    return (np.concatenate([values[:, 0], colours]) + 0.5).clip(0, 255).astype(np.uint8).tobytes()
+
+
+def near_copies(sketches: np.ndarray) -> np.ndarray:
+    """Sketches [N, SKETCH_BYTES] -> for each row, the first row of its group of copies."""
+    # Blank images share one code whatever their colour, so equal sketches are joined first.
+    codes, groups = _codes(sketches), exact_copies(row_digests(sketches))
+    for turn in range(_PASSES):
+        chosen = generator(0, "code bytes", turn).choice(codes.shape[1], 8, replace=False)
+        order = np.argsort(
+            np.ascontiguousarray(codes[:, chosen]).view(np.uint64)[:, 0], kind="stable"
+        )
+        _join_neighbours(order, codes[order].view(np.uint64), sketches, groups)
+    return _roots(groups)
+
+
+def exact_copies(digests: np.ndarray) -> np.ndarray:
+    """Digests [N] -> for each row, the first row with its digest."""
+    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    return firsts[groups]
+
+
+def row_digests(rows: np.ndarray) -> np.ndarray:
+    """Rows [N, D] of an even number of bytes -> 64 bits for each."""
+    words = rows.view(np.uint16)
+    return _weighted_sums(
+        words, generator(0, "digests").integers(0, 2**64, words.shape[1], np.uint64)
+    )
+
+
+def _codes(sketches: np.ndarray) -> np.ndarray:
+    pixels = np.eye(_GREY).reshape(_GREY, SKETCH_SIDE, SKETCH_SIDE)
+    gradients = np.hstack([np.diff(pixels, axis=axis).reshape(_GREY, -1) for axis in (1, 2)])
+    # Whole numbers keep the products exact, so every machine finds the same groups.
+    signs = generator(0, "code").choice([-1, 1], (gradients.shape[1], _CODE_BITS))
+    weights = torch.from_numpy(gradients @ signs).float()
+    codes = np.empty((len(sketches), _CODE_BITS // 8), np.uint8)
+    for first in range(0, len(sketches), _CHUNK_ROWS):
+        grey = torch.from_numpy(sketches[first : first + _CHUNK_ROWS, :_GREY].astype(np.float32))
+        codes[first : first + _CHUNK_ROWS] = np.packbits((grey @ weights > 0).numpy(), axis=1)
+    return codes
+
+
+@njit(cache=True)
+def _join_neighbours(
+    order: np.ndarray, codes: np.ndarray, sketches: np.ndarray, groups: np.ndarray
+) -> None:
+    for place in range(len(order)):
+        for other in range(place + 1, min(place + 1 + _WINDOW, len(order))):
+            bits = 0
+            for word in range(codes.shape[1]):
+                bits += _count_bits(codes[place, word] ^ codes[other, word])
+            if bits <= _MOST_CODE_BITS:
+                a, b = _root(groups, order[place]), _root(groups, order[other])
+                if a != b and are_copies(sketches[order[place]], sketches[order[other]]):
+                    groups[max(a, b)] = min(a, b)
+
+
+@njit(cache=True)
+def are_copies(a: np.ndarray, b: np.ndarray) -> bool:
+    squares = detail = error = np.int64(0)
+    for at in range(SKETCH_BYTES):
+        gap = np.int64(a[at]) - np.int64(b[at])
+        if abs(gap) > (_MOST_PIXEL if at < _GREY else _MOST_COLOUR):
+            return False
+        squares += gap * gap
+    for at in range(_GREY):
+        for step in (1, SKETCH_SIDE):
+            if at + step < _GREY and (step > 1 or (at + 1) % SKETCH_SIDE):
+                of_a = np.int64(a[at + step]) - np.int64(a[at])
+                of_b = np.int64(b[at + step]) - np.int64(b[at])
+                detail += of_a * of_b
+                error += (of_a - of_b) ** 2
+    allowed = _MOST_DETAIL**2 * detail + _ROUNDING * _GREY
+    return bool(squares <= _MOST_RMS**2 * _GREY and error <= allowed)
+
+
+@njit(cache=True)
+def _count_bits(word: np.uint64) -> int:
+    count = 0
+    while word:  # LLVM turns this loop into one instruction.
+        word &= word - np.uint64(1)
+        count += 1
+    return count
+
+
+@njit(cache=True)
+def _root(groups: np.ndarray, row: int) -> int:
+    while groups[row] != row:
+        groups[row] = groups[groups[row]]
+        row = groups[row]
+    return row
+
+
+@njit(cache=True)
+def _roots(groups: np.ndarray) -> np.ndarray:
+    for row in range(len(groups)):  # A parent always comes before its child.
+        groups[row] = groups[groups[row]]
+    return groups
+
+
+@njit(cache=True)
+def _weighted_sums(rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(rows), np.uint64)
+    for row in range(len(rows)):
+        total = np.uint64(0)
+        for column in range(len(keys)):
+            total += np.uint64(rows[row, column]) * keys[column]
+        sums[row] = total
+    return sums

@@ -1,0 +1,82 @@
+"""A decoded image's pixels as a viewer shows them, and making them smaller quickly."""
+
+import io
+from functools import lru_cache
+
+import numpy as np
+import torch
+from PIL import Image, ImageCms, ImageFile
+from torch.nn.functional import interpolate
+
+_KEY_SCALES = {"L;2": 85, "L;4": 17}
+_MOST_RATIO = 3
+"""Past this, whole blocks of pixels are averaged first, which looks the same and costs less."""
+
+
+def mend_colour_key(image: ImageFile.ImageFile) -> None:
+    """Pillow scales a PNG's pixels to 8 bits but not its transparent colour. Call it first."""
+    key = image.info.get("transparency")
+    if image.format != "PNG" or key is None:
+        return
+    depth = str(image.tile[0].args)
+    if depth == "RGB;16B":
+        image.info["transparency"] = tuple(channel >> 8 for channel in key)
+    elif depth in _KEY_SCALES and key * _KEY_SCALES[depth] < 256:
+        image.info["transparency"] = key * _KEY_SCALES[depth]
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """In sRGB, on white."""
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip.
+        levels = np.asarray(image)
+        grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
+        grey[levels == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(grey)
+    elif image.mode == "F":
+        levels = np.nan_to_num(np.asarray(image))
+        image = Image.fromarray(levels * 255 if levels.max() <= 1 else levels)
+    transform = colour_transform(image)
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    mode = "CMYK" if transform and image.mode == "CMYK" else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
+    return transform.apply(image) if transform else image
+
+
+def colour_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """From its embedded profile to sRGB, unless that would change nothing."""
+    profile = image.info.get("icc_profile")
+    if not profile or not isinstance(profile, bytes):
+        return None
+    return _transform(profile, "CMYK" if image.mode == "CMYK" else "RGB")
+
+
+@lru_cache(maxsize=32)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.getOpenProfile(io.BytesIO(profile))
+        if "sRGB" in (source.profile.profile_description or ""):
+            return None
+        # Without its one-pixel cache, a transform can be shared between threads.
+        flags = ImageCms.Flags.NOCACHE | ImageCms.Flags.BLACKPOINTCOMPENSATION
+        return ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), mode, "RGB", flags=flags
+        )
+    except ImageCms.PyCMSError:  # Viewers too ignore a profile that is damaged or does not fit.
+        return None
+
+
+def shrink(rgb: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """Bicubic with antialiasing. torch's vectorised filter is Pillow's, at a sixth of the time."""
+    if size == rgb.size:
+        return rgb
+    if (factor := rgb.width // (_MOST_RATIO * size[0])) > 1:
+        rgb = rgb.reduce(factor)
+    # Four bytes a pixel is how both libraries work inside, so nothing is repacked.
+    pixels = torch.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    batch = pixels.view(1, rgb.height, rgb.width, 4).permute(0, 3, 1, 2)
+    small = interpolate(batch, size[::-1], mode="bicubic", antialias=True)
+    data = np.ascontiguousarray(small.permute(0, 2, 3, 1).numpy())
+    return Image.frombuffer("RGBX", size, data, "raw", "RGBX", 0, 1)

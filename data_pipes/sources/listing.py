@@ -1,0 +1,89 @@
+"""A list of image files, wherever they lie: the common form of folders, zips and tables."""
+
+import hashlib
+import os
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from weakshot.data_pipes.images import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.remote import StorageError
+
+
+class File(Protocol):
+    def read_bytes(self) -> bytes: ...
+
+
+class Entry(NamedTuple):
+    source: str
+    """The path within the source, with forward slashes."""
+    label: str
+    size: int
+    version: str
+    """Changes when the file does."""
+    file: File | None = None
+    """Where it lies, unless that is `source` under the listing's root."""
+
+    def read(self, root: Location) -> bytes:
+        check_size(self.size)
+        try:
+            return (self.file or root / self.source).read_bytes()
+        except StorageError:
+            raise
+        except OSError as error:
+            raise BadImage(f"{UNREADABLE}: {error.strerror}") from error
+
+
+class Skipped(NamedTuple):
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Every input is in `entries` or `skipped`, both sorted by path."""
+
+    root: Location
+    entries: list[Entry]
+    skipped: list[Skipped]
+
+    @cached_property
+    def counts(self) -> Counter[str]:
+        return Counter(entry.label for entry in self.entries)
+
+    @property
+    def classes(self) -> list[str]:
+        return sorted(self.counts)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        # Two folders can agree in every name, size and time, so the place counts too.
+        digest = hashlib.sha256(os.fsencode(str(self.root)))
+        for row in (*self.entries, *self.skipped):
+            digest.update(ascii(row[:4]).encode())
+        return digest.hexdigest()[:20]
+
+
+def sorted_listing(root: Location, entries: list[Entry], skipped: list[Skipped]) -> Listing:
+    entries.sort(key=lambda entry: entry.label)
+    entries.sort(key=lambda entry: entry.source)
+    return Listing(root, entries, sorted(skipped))
+
+
+def printable(name: str) -> str:
+    """A file name as valid text, with any byte that is not UTF-8 written as \\xNN."""
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def class_name(text: str) -> str:
+    # macOS stores accents decomposed, so the same class can be spelt in two ways.
+    return unicodedata.normalize("NFC", printable(text)).strip()
+
+
+def is_hidden(path: str) -> bool:
+    """Whether any part of the path is a file that a desktop adds by itself."""
+    lower = f"/{path.lower()}"
+    return "/." in lower or "/__macosx/" in lower or lower.endswith(("/thumbs.db", "/desktop.ini"))

@@ -1,0 +1,165 @@
+"""Reading a table's cells as text: CSV and its kin, `path label` lists, JSON Lines and Parquet."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.sources.text import read_text
+from weakshot.data_pipes.storage.locations import Location, open_binary
+
+TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+SAMPLE_ROWS = 100
+_IMAGE = r"\.(?:jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p[bgp]m|jp2|heic)(?:[?:!&]\S*)?"
+_IMAGE_NAME = re.compile(rf"(?i){_IMAGE}$")
+_LIST_LINE = re.compile(rf'(?i)(?:"(.*?)"|(.*?{_IMAGE})(?!\S)|(\S+))\s*(.*)')
+
+Row = tuple[int, list[Any]]
+"""A line's number and its cells. A cell is text, unless a typed file nests something in it."""
+
+
+class Rows(NamedTuple):
+    header: list[str]
+    """Empty where the file has none."""
+    rows: Iterator[Row]
+
+
+def is_image_name(cell: object) -> bool:
+    return isinstance(cell, str) and _IMAGE_NAME.search(cell) is not None
+
+
+def column_key(name: object) -> str:
+    return re.sub(r"[\s_-]+", "", str(name)).casefold()
+
+
+def read_rows(file: Location, path_names: Collection[str]) -> Rows:
+    """`path_names` are the keys by which a header can be told from a title above it."""
+    if file.suffix.lower() in PARQUET_SUFFIXES:
+        return _parquet(file)
+    text = read_text(file)
+    if file.suffix.lower() in JSON_SUFFIXES:
+        return _json(file, text)
+    rows = _split(file, text, _delimiter(text, path_names))
+    first = list(islice(rows, SAMPLE_ROWS))
+    header, start = _find_header([cells for _, cells in first], path_names)
+    return Rows(header, (row for row in chain(first[start:], rows) if row[1] != header))
+
+
+def _delimiter(text: str, path_names: Collection[str]) -> str | None:
+    """The one that most often sets a path apart from other cells. None stands for white space."""
+    lines = [line for line in text[: 1 << 16].splitlines() if line.strip()][:SAMPLE_ROWS]
+
+    def evidence(delimiter: str) -> tuple[int, int]:
+        rows = [line.split(delimiter) for line in lines if delimiter in line]
+        cells = [[cell.strip().strip('"') for cell in row] for row in rows]
+        hits = sum(any(is_image_name(c) or column_key(c) in path_names for c in r) for r in cells)
+        return hits, len(rows)
+
+    best = max("\t;,|", key=evidence)
+    hits, split = evidence(best)
+    return best if hits or split > 0.9 * len(lines) else None
+
+
+def _split(file: Location, text: str, delimiter: str | None) -> Iterator[Row]:
+    """Rows that hold anything, without their trailing empty cells."""
+    lines = io.StringIO(text, newline=None)
+    if delimiter is None:
+        for number, line in enumerate(lines, 1):
+            if found := _LIST_LINE.match(line.strip()):
+                yield number, [cell for cell in found.groups() if cell]
+        return
+    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    try:
+        for raw in reader:
+            cells = [_unescaped(cell.strip()) for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if reader.line_num > number and any(map(is_image_name, _words(cells, delimiter))):
+                raise csv.Error("a quotation mark is never closed")
+            if cells:
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UsageError(f"{file}, line {number:,}: {error}. Correct that line.") from error
+
+
+def _words(cells: list[str], delimiter: str) -> list[str]:
+    """What lies after the first line break within each cell."""
+    rests = (cell.partition("\n")[2].replace("\n", delimiter) for cell in cells)
+    return [word.strip('" ') for rest in rests for word in rest.split(delimiter)]
+
+
+def _unescaped(cell: str) -> str:
+    """Undo the apostrophe that keeps text from being a formula, as weakshot's own CSVs have."""
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "''")) else cell
+
+
+def _find_header(rows: list[list[str]], path_names: Collection[str]) -> tuple[list[str], int]:
+    """The header, if there is one, and the first row of data. Rows above the header are titles."""
+    data = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), len(rows))
+    for at in reversed(range(data)):
+        if any(column_key(cell) in path_names for cell in rows[at]):
+            return rows[at], at + 1
+    if data == len(rows):
+        return [], 0
+    # Names that mean nothing to us: unlike a row of data, a header shares no cell with the rest.
+    below = {cell for row in rows[data:] for cell in row if cell}
+    while data and not below.isdisjoint(rows[data - 1]):
+        data -= 1
+    return (rows[data - 1] if data and len(rows[data - 1]) >= len(rows[data]) else []), data
+
+
+def _json(file: Location, text: str) -> Rows:
+    # Numbers stay as typed, so that 1.10 and 1.1 are different labels.
+    decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: "").decode
+    records, number = [], 1
+    try:
+        if text.lstrip().startswith("["):
+            records = list(enumerate(decode(text), 1))
+        else:
+            for number, line in enumerate(io.StringIO(text, newline=None), 1):
+                if line.strip():
+                    records.append((number, decode(line.strip())))
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{file}, line {number + error.lineno - 1:,} is not JSON ({error.msg}). Write one "
+            'object a line, such as {"path": "a.jpg", "label": "cat"}.'
+        ) from error
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise UsageError(f"{file}: record {number:,} is not an object with a path and a label.")
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    return Rows(header, ((at, [_cell(r.get(key)) for key in header]) for at, r in records))
+
+
+def _parquet(file: Location) -> Rows:
+    try:
+        table = pq.ParquetFile(open_binary(file))
+    except pa.ArrowInvalid as error:
+        raise UsageError(f"{file} is damaged, or is not Parquet. Copy it again.") from error
+
+    def rows() -> Iterator[Row]:
+        number = 0
+        for batch in table.iter_batches(4096):
+            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                yield (number := number + 1), list(map(_cell, cells))
+        table.close(force=True)
+
+    return Rows(table.schema_arrow.names, rows())
+
+
+def _cell(value: Any) -> Any:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():  # pandas' integers, once one is missing.
+        value = int(value)
+    return value if isinstance(value, list | dict | bytes) else str(value).strip()

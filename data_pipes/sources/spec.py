@@ -1,0 +1,54 @@
+"""A SRC as typed: a path or URL, then any options, as in `list.csv#path=file#label=species`."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.sources.text import read_text
+from weakshot.data_pipes.storage.locations import Location, locate
+
+OPTIONS = ("label", "path", "root", "split", "classes")
+_LOCATIONS = ("root", "classes")
+_OPTION = re.compile(rf"#({'|'.join(OPTIONS)})=")
+
+
+@dataclass(frozen=True)
+class Spec:
+    location: Location
+    options: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return str(self.location) + "".join(f"#{k}={v}" for k, v in self.options.items())
+
+    def with_option(self, name: str, value: str) -> "Spec":
+        return replace(self, options=self.options | {name: value})
+
+    def allow(self, names: Collection[str], kind: str) -> None:
+        for name in self.options.keys() - set(names):
+            raise UsageError(f"#{name}= does not apply to {self.location}, which is {kind}.")
+
+    def class_names(self) -> dict[str, str]:
+        """From a class's number as text, counted from 0, to its line in `#classes=`."""
+        if "classes" not in self.options:
+            return {}
+        lines = read_text(locate(self.options["classes"])).rstrip().splitlines()
+        return {str(number): line.strip() for number, line in enumerate(lines)}
+
+
+class WrongLevel(UsageError):
+    """A mistake that another SRC would mend. Callers turn `better` into the corrected command."""
+
+    def __init__(self, problem: str, better: dict[str, Spec]) -> None:
+        super().__init__(problem)
+        self.better = better
+        """By the name of each part, such as `train`."""
+
+
+def parse_spec(value: object, origin: Path | None = None) -> Spec:
+    where, *words = _OPTION.split(str(value))
+    options = {name: text.strip() for name, text in zip(words[::2], words[1::2], strict=True)}
+    for name in options.keys() & _LOCATIONS:
+        options[name] = str(locate(options[name], origin))
+    return Spec(locate(where, origin), options)

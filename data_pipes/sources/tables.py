@@ -1,0 +1,164 @@
+"""A table of paths and labels as a source."""
+
+import posixpath
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from weakshot.core.errors import UsageError, some
+from weakshot.data_pipes.sources import rows as tables
+from weakshot.data_pipes.sources.listing import Entry, Listing, Skipped, class_name, sorted_listing
+from weakshot.data_pipes.sources.lookup import look_up
+from weakshot.data_pipes.sources.rows import Row, column_key, is_image_name
+from weakshot.data_pipes.sources.spec import Spec, WrongLevel
+from weakshot.data_pipes.storage.locations import is_url, locate, without_secrets
+
+SUFFIXES = tables.TEXT_SUFFIXES + tables.JSON_SUFFIXES + tables.PARQUET_SUFFIXES
+PATH_NAMES = (
+    *("path", "filepath", "filepaths", "imagepath", "imgpath", "filename", "file", "imagename"),
+    *("image", "img", "source", "imageid"),
+)
+LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
+SPLIT_NAMES = ("split", "dataset", "set", "subset")
+
+
+def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
+    file, names = spec.location, spec.class_names()
+    root = locate(spec.options["root"]) if "root" in spec.options else file.parent
+    wanted: dict[tuple[str, str], int] = {}
+    skipped = []
+    for line, typed, label in _records(spec, labelled):
+        path = without_secrets(typed) if is_url(typed) else _tidied(typed)
+        label = sys.intern(class_name(names.get(label, label)))
+        if not typed:
+            skipped.append(Skipped(f"line {line}", "no path"))
+        elif is_url(typed) and path != typed:
+            skipped.append(Skipped(path, "its URL holds credentials"))
+        elif labelled and not label:
+            skipped.append(Skipped(path, "no label"))
+        elif wanted.setdefault((path, label), line) != line:
+            skipped.append(Skipped(path, "listed more than once"))
+    entries = []
+    for (path, label), found in zip(wanted, look_up(root, [p for p, _ in wanted]), strict=True):
+        if isinstance(found, str):
+            skipped.append(Skipped(path, found))
+        else:
+            entries.append(Entry(path, label, *found[0], found[1]))
+    if not entries:
+        cause = f" ({skipped[-1].source}: {skipped[-1].reason})" if skipped else ""
+        raise UsageError(
+            f"{file} lists no image that exists{cause}. Paths count from {root}; for another "
+            f"folder, give {file}#root=FOLDER."
+        )
+    return sorted_listing(root, entries, skipped)
+
+
+def _tidied(path: str) -> str:
+    return posixpath.normpath(path.replace("\\", "/"))
+
+
+def _records(spec: Spec, labelled: bool) -> Iterator[tuple[int, str, str]]:
+    """Each chosen row's line, path and label."""
+    named = [column_key(spec.options["path"])] if "path" in spec.options else []
+    header, rows = tables.read_rows(
+        spec.location, [name for name in (*named, *PATH_NAMES, "url") if not name.isdecimal()]
+    )
+    first = list(islice(rows, tables.SAMPLE_ROWS))
+    if not first:
+        raise UsageError(f"{spec.location} has no rows.")
+    columns = _Columns(spec, header, first)
+    path = columns.of_paths()
+    label = columns.of_labels(path) if labelled else None
+    split, chosen = columns.of_splits(path, label), spec.options.get("split")
+    splits: Counter[str] = Counter()
+    for line, cells in chain(first, rows):
+        if len(cells) > columns.count:
+            raise UsageError(
+                f"{spec.location}, line {line:,} has {len(cells)} cells where others have "
+                f"{columns.count}. Put quotation marks around text that holds the separator."
+            )
+        part, *values = (columns.text(line, cells, at) for at in (split, path, label))
+        splits[part] += 1
+        if chosen is None or part.casefold() == chosen.casefold():
+            yield line, values[0], values[1]
+    parts = {part: spec.with_option("split", part) for part in splits if part}
+    if chosen is not None and chosen.casefold() not in map(str.casefold, parts):
+        raise UsageError(f"{spec.location} has no split {chosen!r}, only {some(parts)}.")
+    present = set(map(str.lower, parts))
+    if chosen is None and labelled and len(present) > 1 and present & {"train", "training"}:
+        raise WrongLevel(f"{spec.location} lists several splits: {some(parts)}.", parts)
+
+
+class _Columns:
+    """Finds a column by the user's word, else by a usual name, else as the only one that fits."""
+
+    def __init__(self, spec: Spec, header: list[str], sample: list[Row]) -> None:
+        self._spec, self._sample = spec, [cells for _, cells in sample]
+        widths = Counter(map(len, self._sample))
+        self.count = len(header) or widths.most_common(1)[0][0]
+        self._names = header or [str(number + 1) for number in range(self.count)]
+
+    def of_paths(self) -> int:
+        if "path" in self._spec.options:
+            return self._named("path")
+        usual, urls = self._usual(PATH_NAMES), self._usual(["url"])
+        fitting = [at for at in range(self.count) if any(map(is_image_name, self._values(at)))]
+        if urls and not usual and set(fitting) <= set(urls):
+            raise UsageError(
+                f"{self._spec.location} lists URLs to download. Give the shards that img2dataset "
+                "makes of it, or add #path=url to read them where they lie."
+            )
+        headerless = [0] if self._names[0] == "1" and self.count <= 2 else []
+        best = [at for at in usual if at in fitting] or fitting or usual or headerless
+        return self._only(best[:1] if set(best) <= set(usual) else best, "path")
+
+    def of_labels(self, path: int) -> int:
+        if "label" in self._spec.options:
+            return self._named("label")
+        others = [at for at in range(self.count) if at != path and any(self._values(at))]
+        if not others:
+            raise UsageError(f"{self._spec.location} has paths but no labels. Add a label column.")
+        titled = [at for at in others if self._names[at]]  # pandas writes its index untitled.
+        return self._only(self._usual(["label"]) or self._usual(LABEL_NAMES) or titled, "label")
+
+    def of_splits(self, *taken: int | None) -> int | None:
+        found = [at for at in self._usual(SPLIT_NAMES) if at not in taken]
+        if not found and "split" in self._spec.options:
+            raise UsageError(f"{self._spec.location} has no `split` column. Leave out #split=.")
+        return found[0] if found else None
+
+    def text(self, line: int, cells: list[str], at: int | None) -> str:
+        value = "" if at is None or at >= len(cells) else cells[at]
+        if at is not None and not isinstance(value, str):
+            raise UsageError(
+                f"{self._spec.location}, row {line:,}: `{self._names[at]}` holds a "
+                f"{type(value).__name__}. Give one path and one label a row, as text."
+            )
+        return value
+
+    def _values(self, at: int) -> list[str]:
+        return [cells[at] for cells in self._sample if at < len(cells)]
+
+    def _usual(self, keys: Sequence[str]) -> list[int]:
+        found = [column_key(name) for name in self._names]
+        return [at for key in keys for at, name in enumerate(found) if name == key]
+
+    def _named(self, option: str) -> int:
+        name = self._spec.options[option]
+        if found := self._usual([column_key(name)]):
+            return self._only(found, option)
+        if name.isdecimal() and 1 <= int(name) <= self.count:
+            return int(name) - 1
+        raise UsageError(
+            f"{self._spec.location} has no column {name!r}, only {some(self._names, 20)}."
+        )
+
+    def _only(self, found: list[int], option: str) -> int:
+        if len(found) != 1:
+            names = [self._names[at] for at in found or range(self.count)]
+            raise UsageError(
+                f"It is unclear which column of {self._spec.location} holds the {option}: "
+                f"{some(names, 20)}. Name or number it, as in {self._spec}#{option}=COLUMN."
+            )
+        return found[0]

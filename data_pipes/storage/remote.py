@@ -1,0 +1,161 @@
+"""An object or folder at a URL, with the few methods of `Path` that weakshot uses, and retries."""
+
+import errno
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, TypeVar
+
+import fsspec
+
+from weakshot.core.errors import UsageError
+
+Result = TypeVar("Result")
+
+CONNECTIONS = 32
+"""The requests that one process keeps in flight."""
+PAUSES = (0.2, 1, 4, 15)
+"""Seconds between attempts, on top of any retries that the protocol's own client makes."""
+
+
+class StorageError(OSError):
+    """The storage kept failing. That is no one file's fault, so the work stops, to be resumed."""
+
+
+class Stat(NamedTuple):
+    size: int
+    version: str
+    """Changes when the file does."""
+
+    @property
+    def stamp(self) -> str:
+        return f"{self.size}:{self.version}"
+
+
+@dataclass(frozen=True, order=True)
+class Remote:
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Remote":
+        return Remote(f"{self.url}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "Remote":
+        return Remote(self.url.rpartition("/")[0]) if self.url.count("/") > 2 else self
+
+    def exists(self) -> bool:
+        return self._kind() is not None
+
+    def is_file(self) -> bool:
+        return self._kind() == "file"
+
+    def is_dir(self) -> bool:
+        return self._kind() == "directory"
+
+    def stat(self) -> Stat:
+        return _stat(self._call(lambda fs, path: fs.info(path)))
+
+    def children(self) -> dict[str, Stat | None]:
+        """What lies directly in this folder. A folder has None."""
+        found = self._call(lambda fs, path: fs.ls(path, detail=True))
+        return dict(self._relative(found))
+
+    def descendants(self) -> dict[str, Stat]:
+        """Every file at any depth, by its path from here."""
+        found = self._call(lambda fs, path: fs.find(path, detail=True)).values()
+        return {name: stat for name, stat in self._relative(found) if stat}
+
+    def glob(self, pattern: str) -> list["Remote"]:
+        names = self.children() if self.is_dir() else ()
+        return [self / name for name in names if fnmatchcase(name, pattern)]
+
+    def read_bytes(self) -> bytes:
+        return self._call(lambda fs, path: fs.cat_file(path))
+
+    def read_range(self, start: int, length: int) -> bytes:
+        def read(fs: Any, path: str) -> bytes:
+            data = fs.cat_file(path, start=start, end=start + length)
+            if len(data) != length:
+                raise EOFError(f"{len(data):,} bytes came for a range of {length:,}")
+            return data
+
+        return self._call(read) if length else b""
+
+    def upload(self, file: Path) -> None:
+        self._call(lambda fs, path: fs.put_file(str(file), path))
+
+    def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
+        if self._protocol not in ("s3", "gs", "gcs"):  # There it would try to make the bucket.
+            self._call(lambda fs, path: fs.makedirs(path, exist_ok=True))
+
+    def unlink(self, missing_ok: bool = False) -> None:
+        if not missing_ok or self.is_file():
+            self._call(lambda fs, path: fs.rm_file(path))
+
+    @property
+    def _protocol(self) -> str:
+        return self.url.partition("://")[0]
+
+    def _kind(self) -> str | None:
+        try:
+            return self._call(lambda fs, path: fs.info(path))["type"]
+        except FileNotFoundError:
+            return None
+
+    def _relative(self, found: Any) -> Iterator[tuple[str, Stat | None]]:
+        prefix = _filesystem(self._protocol)._strip_protocol(self.url).rstrip("/") + "/"
+        for info in found:
+            # Some tools store an empty object whose name ends in a slash for each folder.
+            folder = info["type"] == "directory" or info["name"].endswith("/")
+            if info["name"].startswith(prefix) and (name := info["name"][len(prefix) :].strip("/")):
+                yield name, None if folder else _stat(info)
+
+    def _call(self, action: Callable[[Any, str], Result]) -> Result:
+        fs = _filesystem(self._protocol)
+        pauses = iter(PAUSES)
+        while True:
+            try:
+                return action(fs, fs._strip_protocol(self.url))
+            except FileNotFoundError:
+                raise FileNotFoundError(
+                    errno.ENOENT, "No such object or bucket", self.url
+                ) from None
+            except Exception as error:  # Each protocol's client has its own types.
+                if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                    reason = f"Access refused ({error}). Check the environment's credentials"
+                    raise PermissionError(errno.EACCES, reason, self.url) from None
+                if isinstance(error, NotImplementedError):
+                    raise UsageError(f"{self._protocol}:// cannot hold {self.url}.") from None
+                if (pause := next(pauses, None)) is None:
+                    reason = f"{len(PAUSES) + 1} attempts failed ({error})"
+                    raise StorageError(errno.EIO, reason, self.url) from error
+                time.sleep(pause)
+
+
+def _filesystem(protocol: str) -> Any:
+    options: dict[str, Any] = {"use_listings_cache": False}  # Other processes write there too.
+    if protocol == "s3":
+        given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+        options["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | given
+    try:
+        return fsspec.filesystem(protocol, **options)
+    except (ImportError, ValueError, TypeError) as error:
+        raise UsageError(f"{protocol}:// URLs cannot be opened: {error}") from error
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    keys = ("ETag", "etag", "mtime", "updated", "last_modified", "created")
+    return Stat(info["size"] or 0, next((str(info[key]) for key in keys if key in info), ""))

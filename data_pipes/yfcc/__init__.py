@@ -1,0 +1,1 @@
+"""Selecting photos from YFCC100M's metadata, in pieces that workers read side by side."""

@@ -1,0 +1,53 @@
+"""Matching class names that sources spell differently: in case, spacing or Unicode form."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from weakshot.core.errors import UsageError, some
+
+
+class Matched(NamedTuple):
+    renames: list[dict[str, str]]
+    """For each source, the names to replace with an earlier source's."""
+    notes: list[str]
+
+
+def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
+    """Takes each source's title and classes. Names that one source tells apart stay apart."""
+    known: dict[str, set[str]] = {}
+    matched = Matched([], [])
+    for title, classes in sources:
+        own: dict[str, set[str]] = {}
+        for name in classes:
+            own.setdefault(_folded(name), set()).add(name)
+        renames = {}
+        for key, names in own.items():
+            earlier = known.setdefault(key, set(names))
+            if len(names) > 1:
+                earlier |= names
+            elif not names <= earlier:
+                if len(earlier) > 1:
+                    raise UsageError(
+                        f"The class {some(names)} of {title} could be any of {some(earlier)}. "
+                        "Spell it as one of them, or merge those."
+                    )
+                renames[min(names)] = min(earlier)
+        matched.renames.append(dict(sorted(renames.items())))
+        if renames:
+            pairs = [f"{old} = {new}" for old, new in renames.items()]
+            matched.notes.append(f"{title} spells classes differently. Matched: {some(pairs)}.")
+        if twins := [" / ".join(sorted(names)) for names in own.values() if len(names) > 1]:
+            matched.notes.append(
+                f"{title} has classes that differ only in case or spacing: {some(twins)}. They "
+                "are kept apart; if they are one class, give them one name."
+            )
+    return matched
+
+
+def _folded(name: str) -> str:
+    # Zero-width characters come along when names are copied from web pages.
+    return re.sub(
+        "[\\s_\u200b-\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", name).casefold()
+    )

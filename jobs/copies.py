@@ -1,0 +1,161 @@
+"""What a run does about duplicates, before and after any method judges the images.
+
+Copies inflate every measure of how typical an image is, so a method sees one of each in a class.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from weakshot.core.errors import UsageError, some
+from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
+from weakshot.jobs.checks import EVALUATION_ROLES, training_roles
+from weakshot.jobs.job import Job, SkippedFile
+from weakshot.jobs.stages.duplicates import find_groups, keep_only
+from weakshot.jobs.stages.scores import Scores
+
+DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
+
+
+@dataclass(frozen=True)
+class Copies:
+    sets: dict[str, Samples]
+    """Every image as it was given, with its `duplicate_group`."""
+    stand_ins: np.ndarray
+    """For each web image, the id of the copy that is judged in its place."""
+    placeholders: np.ndarray
+    withheld: np.ndarray
+    metrics: dict[str, int]
+
+    def overruled(self, scores: Scores) -> Scores:
+        """A method's scores, corrected for what it could not know."""
+        table = scores.table
+        for name, ids in (("score", self.placeholders), ("weight", self.withheld)):
+            table = with_column(table, name, scores.column(name) * ~scores.among(ids))
+        return Scores(table, scores.fingerprint)
+
+    def everyone(self, scores: Scores) -> pa.Table:
+        """A row for each web image. A copy has its stand-in's score, and no weight."""
+        web = self.sets["web"]
+        rows = scores.rows_of(Samples(pa.table({"id": self.stand_ins})))
+        table = web.table.select(IDENTITY).append_column("score", scores.table["score"].take(rows))
+        weights = scores.column("weight")[rows] * (self.stand_ins == web.column("id"))
+        table = table.append_column("weight", pa.array(weights))
+        return table.append_column("duplicate_group", web.table["duplicate_group"])
+
+    def rows(self, origins: dict[str, Samples]) -> Iterator[tuple[object, ...]]:
+        """DUPLICATE_COLUMNS for every image that has a copy, group by group."""
+        parts = []
+        for role, samples in self.sets.items():
+            copied = Samples(samples.table.filter(samples.table["duplicate_group"].is_valid()))
+            roles = pa.repeat(role, len(copied))
+            parts.append(with_inputs(copied.table, origins[role]).append_column("set", roles))
+        table = pa.concat_tables(parts).sort_by("duplicate_group").select(DUPLICATE_COLUMNS)
+        for batch in table.to_batches(1 << 16):
+            yield from zip(*batch.to_pydict().values(), strict=True)
+
+
+def with_inputs(table: pa.Table, origins: Samples) -> pa.Table:
+    """Add the SRC that holds each image, since two sources may have the same paths."""
+    inputs = origins.table["input"].take(origins.rows_of(Samples(table)))
+    return table.append_column("input", inputs.cast(pa.large_string()))
+
+
+def settle_copies(job: Job) -> Copies:
+    """Leave one copy a class in the web set. Keep test images and placeholders from training."""
+    settings, groups, web = job.config.duplicates, find_groups(job), job.sets["web"]
+    sets = _with_groups(job.sets, groups)
+    total = sum(map(len, groups.values()))
+
+    def members(*roles: str) -> np.ndarray:
+        """How many images of these sets each group has."""
+        found = (np.bincount(groups[role], minlength=total) for role in roles if role in groups)
+        return sum(found, np.zeros(total, np.int64))
+
+    tested = members(*EVALUATION_ROLES) > 0
+    barred = tested & (not settings.keep_test_copies)
+    repeated = (members("web") >= (settings.placeholder or np.inf)) & (members("clean") == 0)
+    own, ids = groups["web"], web.column("id")
+    stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
+    judged = stand_ins == np.arange(len(web))
+    job.withheld = ids[judged & (barred | repeated)[own]]
+    metrics = {
+        "copies": len(own) - len(np.unique(own)),
+        "test_copies": sum(
+            int(tested[groups[r]].sum()) for r in groups if r not in EVALUATION_ROLES
+        ),
+        "placeholder_copies": int(repeated[own].sum()),
+    }
+    _check_remainder(job, {role: barred[groups[role]] for role in groups}, repeated[own])
+    _note(job, metrics, web.table["source"].filter(repeated[own]))
+    for role in filter(groups.__contains__, ("base", "clean")):
+        _drop_test_copies(job, role, barred[groups[role]])
+    keep_only(job, "web", judged)
+    return Copies(sets, ids[stand_ins], ids[judged & repeated[own]], job.withheld, metrics)
+
+
+def _with_groups(sets: dict[str, Samples], groups: dict[str, np.ndarray]) -> dict[str, Samples]:
+    """Groups are numbered from 1, and an image with no copy has none."""
+    shared = np.bincount(np.concatenate(list(groups.values()))) > 1
+    numbers, marked = np.cumsum(shared), {}
+    for role, samples in sets.items():
+        column = pa.array(numbers[groups[role]], mask=~shared[groups[role]])
+        marked[role] = Samples(
+            samples.table.select(IDENTITY).append_column("duplicate_group", column)
+        )
+    return marked
+
+
+def _stand_ins(web: Samples, groups: np.ndarray) -> np.ndarray:
+    """For each row, the row of its largest copy within its class."""
+    order = np.arange(len(web))
+    if "width" in web.table.column_names:
+        order = np.argsort(-web.column("width").astype(np.int64), kind="stable")
+    keys = groups * len(web.classes) + web.labels(web.classes)
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return order[firsts][np.searchsorted(distinct, keys)]
+
+
+def _drop_test_copies(job: Job, role: str, copied: np.ndarray) -> None:
+    if copied.any():
+        rows = with_inputs(job.sets[role].table.filter(copied), job.origins[role]).to_pylist()
+        reason = "a copy of a test or validation image"
+        job.skipped += [SkippedFile(row["source"], reason, row["input"]) for row in rows]
+        keep_only(job, role, ~copied)
+
+
+def _check_remainder(job: Job, barred: dict[str, np.ndarray], repeated: np.ndarray) -> None:
+    for role in barred.keys() - EVALUATION_ROLES:
+        if barred[role].all():
+            raise UsageError(
+                f"Every --{role} image is also a test or validation image, and those stay out of "
+                "training. Give other images, or --set duplicates.keep_test_copies=true."
+            )
+    given, left = set(), set()
+    for role in training_roles(job.config, job.sets):
+        samples, unused = job.sets[role], barred[role] | (repeated if role == "web" else False)
+        given |= set(samples.classes)
+        left |= set(Samples(samples.table.select(["label"]).filter(~unused)).classes)
+    if emptied := given - left:
+        problem = f"The images of {some(emptied)} are all placeholders or copies of test images"
+        if len(left) < 2:
+            raise UsageError(f"{problem}. Add others, or change the `duplicates` settings.")
+        job.note(f"{problem}, so nothing is learnt about them.")
+
+
+def _note(job: Job, counts: dict[str, int], placeholders: pa.ChunkedArray) -> None:
+    settings = job.config.duplicates
+    if counts["copies"]:
+        fate = ", and count once in their class" * settings.collapse
+        job.note(f"{counts['copies']:,} web images are copies of others{fate}. See duplicates.csv.")
+    if counts["test_copies"]:
+        fate = "inflate the accuracy" if settings.keep_test_copies else "stay out of training"
+        job.note(f"{counts['test_copies']:,} copies of test or validation images {fate}.")
+    if len(placeholders):
+        job.note(
+            f"{len(placeholders):,} web images, such as {placeholders[0]}, are pictures that occur "
+            f"{settings.placeholder} times or more, as dead links' placeholders do. They score 0 "
+            "and stay out of training."
+        )

@@ -1,0 +1,140 @@
+import json
+import unicodedata
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.sources.kinds import open_source
+from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
+
+ROWS = [("img/a 1.jpg", "007"), ("img/b.JPG", "NA"), ("img/c.png", "F/A-18"), ("img/é.jpg", "1.10")]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """read(name, content, options): the listing of that table, beside the files of ROWS."""
+    (tmp_path / "img").mkdir()
+    for path, _ in ROWS:
+        (tmp_path / path).write_text(path)
+
+    def read_table(name, content, options="", **more):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return open_source([parse_spec(name + options, tmp_path)], **more)
+
+    return read_table
+
+
+def lines(form, end="\n"):
+    return "".join(form.format(p=path, l=label, n=n) + end for n, (path, label) in enumerate(ROWS))
+
+
+def found(listing):
+    """Which file each entry reads, and its label."""
+    return sorted((entry.read(listing.root).decode(), entry.label) for entry in listing.entries)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.csv", "path,label\n" + lines("{p},{l}")),
+        ("T.CSV", "\ufeffFile Name;Class\r\n" + lines("{p};{l}", "\r\n")),
+        ("t.csv", "sep=;\npath;label\n" + lines("{p};{l}")),
+        ("t.csv", "path,label\r" + lines("{p},{l}", "\r")),
+        ("t.csv", "My birds,,\nSaved today,,\n,,\npath,label,\n" + lines("{p},{l},\n,,\n")),
+        ("t.csv", '"label", "path"\n' + lines('"{l}", "{p}"')),
+        ("t.csv", " path , label \n" + lines(" {p} , {l}\xa0")),
+        ("t.csv", ",image,species\n" + lines("{n},{p},{l}")),
+        ("t.csv", "Art;Bild\n" + lines("{l};{p}")),
+        ("t.csv", "note,path,label\n" + lines('"two\nlines, ""quoted""",{p},{l}')),
+        ("t.csv", lines("path,label\n{p},{l}")),
+        ("t.csv", lines("{p},{l}")),
+        ("t.csv", lines("{l},{p}")),
+        ("t.csv", "path,label\n" + lines(".\\{p},{l}").replace("img/", "img\\")),
+        ("t.csv", "path,label\n" + lines("{p},{l}").replace("img/", "IMG/").replace("JPG", "jpg")),
+        ("t.csv", unicodedata.normalize("NFD", "path,label\n" + lines("{p},{l}"))),
+        ("t.tsv", "path\tlabel\n" + lines("{p}\t{l}")),
+        ("t.txt", lines("{p} {l}")),
+        ("t.txt", "path label\n\n" + lines('"{p}"   {l}  ')),
+        ("t.jsonl", lines('{{"path": "{p}", "label": "{l}"}}\n').replace('"1.10"', "1.10")),
+        ("t.json", json.dumps([{"file": p, "class": label} for p, label in ROWS], indent=2)),
+    ],
+)
+def test_a_table_as_people_save_it_gives_the_clean_result(read, name, content):
+    listing = read(name, content)
+    assert (found(listing), listing.skipped) == (ROWS, [])
+
+
+def test_columns_the_root_and_class_names_can_be_given(read, tmp_path):
+    (tmp_path / "names.txt").write_text(lines("{l}"))
+    stems = "a,b,c\n" + "".join(f"x,{n},{path[4:-4]}\n" for n, (path, _) in enumerate(ROWS))
+    assert found(read("t.csv", stems, "#path=c#label=B#root=img#classes=names.txt")) == ROWS
+    assert found(read("t.csv", lines("{n},{p},x,{l}"), "#label=4")) == ROWS
+
+
+def test_parquet_labels_are_text_whatever_their_type(read, tmp_path):
+    paths = [path for path, _ in ROWS]
+    pq.write_table(
+        pa.table({"path": paths, "label": [7.0, 8.0, None, 1.5]}), tmp_path / "t.parquet"
+    )
+    listing = read("t.parquet", None)
+    assert [label for _, label in found(listing)] == ["7", "8", "1.5"]
+    assert listing.skipped == [("img/c.png", "no label")]
+
+
+def test_a_list_may_have_spaces_in_its_labels(read):
+    listing = read("t.txt", "img/c Eurofighter Typhoon\nimg/b Saab 2000\n")
+    assert listing.classes == ["Eurofighter Typhoon", "Saab 2000"]
+
+
+def test_every_row_is_listed_or_skipped_and_a_photo_may_have_two_labels(read):
+    rows = "img/c.png,a\nimg/c.png,b\nimg/c.png,a\n,a\nimg/b.JPG,\ngone.jpg,a\nimg,a\n"
+    listing = read("t.csv", f"path,label\n{rows}https://host/x.jpg?X-Amz-Signature=abc,a\n")
+    assert found(listing) == [("img/c.png", "a"), ("img/c.png", "b")]
+    assert dict(listing.skipped) == {
+        "img/c.png": "listed more than once",
+        "line 5": "no path",
+        "img/b.JPG": "no label",
+        "gone.jpg": "cannot be read: No such file or directory",
+        "img": "not a regular file",
+        "https://host/x.jpg?...": "its URL holds credentials",
+    }
+
+
+@pytest.mark.parametrize("content", ["path\n" + lines("{p}"), lines("{p}"), lines("{p},{l},x")])
+def test_predicting_needs_no_labels(read, content):
+    assert found(read("t.csv", content, labelled=False)) == [(path, "") for path, _ in ROWS]
+
+
+def test_splits_are_never_mixed_silently(read):
+    content = "path,label,split\nimg/c.png,a,train\nimg/b.JPG,b,test\n"
+    with pytest.raises(WrongLevel, match="several splits"):
+        read("t.csv", content)
+    assert read("t.csv", content, "#split=Test").classes == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", ("path,label\n" + lines("{p},{l}")).encode("cp1252"), r"not UTF-8 text \(line 5"),
+        ("t.csv", lines("{p},{l}").encode("utf-16"), "not UTF-8"),
+        ("t.csv", "path,label\nimg/c.png,Boeing, 737\n", "line 2 has 3 cells"),
+        ("t.csv", 'path,label\nimg/c.png,"a\n' + lines("{p},{l}"), "line 2: a quotation mark"),
+        ("t.csv", "path,genus,species\n" + lines("{p},x,{l}"), "'genus', 'species'.*#label=COLUMN"),
+        ("t.csv", "path,label,label\n" + lines("{p},x,{l}"), "unclear which column"),
+        ("t.csv", "path\n" + lines("{p}"), "paths but no labels"),
+        ("t.csv", "path,label\n", "has no rows"),
+        ("t.csv", "", "has no rows"),
+        ("t.csv", "path,label\nc.png,a\n", "lists no image that exists.*#root="),
+        ("t.csv", "url,label\nhttp://host/a.jpg,a\n", "img2dataset"),
+        ("t.jsonl", '{"path": "img/c.png", "label": "a"}\n{"path": ', "line 2 is not JSON"),
+        ("t.jsonl", '{"path": "img/c.png", "label": ["a", "b"]}', "`label` holds a list"),
+        ("t.parquet", "PAR1", "damaged"),
+        ("t.xlsx", "PK", "Save it as CSV"),
+    ],
+)
+def test_an_unclear_table_gets_a_message_that_names_the_cause(read, name, content, message):
+    with pytest.raises(UsageError, match=message):
+        read(name, content)
