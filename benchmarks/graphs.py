@@ -3,22 +3,17 @@
 python -m weakshot.benchmarks.graphs speed|scale FEATURES.npz
 """
 
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import faiss
-import psutil
 import torch
 import typer
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from weakshot.benchmarks.measure import alternate, print_machine, print_table
+from weakshot.benchmarks.measure import alternate, print_machine, print_table, watch
 from weakshot.benchmarks.mixtures import RELEVANT, Mixer, skewed_sizes
 from weakshot.core.graphs.reciprocal import reciprocal_graph, with_clean
 from weakshot.core.graphs.search import search
@@ -64,8 +59,9 @@ def speed(features: Path, size: int = 6000, rounds: int = 3) -> None:
         difference = (ours - theirs).abs().mean()
         assert difference < 0.02, "the two ways disagree"
         for title, shots in protocols.items():
-            turns = rounds if len(shots) == 1 else 1
-            seconds = alternate({name: partial(case, shots) for name, case in cases.items()}, turns)
+            seconds = alternate(
+                {name: partial(case, shots) for name, case in cases.items()}, rounds
+            )
             times = [f"{value:.2f} s" for value in seconds.values()]
             rows.append(
                 [
@@ -129,12 +125,10 @@ def scale(
         mixer.write(folder / "web.npz", sizes, RELEVANT, 0)
         mixer.write(folder / "clean.npz", [5] * classes, 1, 1)
         options = ["--web=web.npz", "--clean=clean.npz", "--out=run", f"--workers={workers}"]
-        seconds, peak = _watch(
-            [sys.executable, "-m", "weakshot", "run", "--method=simnoipro", *options], folder
-        )
+        seconds, peak = watch(["run", "--method=simnoipro", *options], folder)
         stages = read_json(folder / "run" / "metrics.json", 1)["stages"]
         recall = _recall(folder / "run" / "store", total)
-    shown = ("read web", "find neighbours", "score", "train classifier")
+    shown = ("read web", "find duplicates", "find neighbours", "score", "train classifier")
     print_machine()
     print_table(
         ["Features", "Classes", "Largest", *shown, "In all", "Peak memory", "Recall@50"],
@@ -144,20 +138,6 @@ def scale(
             + [f"{seconds:.0f} s", f"{peak / 2**30:.1f} GiB", f"{recall:.4f}"]
         ],
     )
-
-
-def _watch(command: list[str], folder: Path) -> tuple[float, int]:
-    """Seconds, and the peak of the summed proportional memory of the command and its children."""
-    began, peak = time.perf_counter(), 0
-    with psutil.Popen(command, cwd=folder, stdout=sys.stderr) as process:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(1)
-        if process.returncode:
-            raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - began, peak
 
 
 def _recall(store: Path, total: int) -> float:

@@ -2,8 +2,12 @@
 
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -23,6 +27,23 @@ def alternate(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
                 case()
                 seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def watch(arguments: list[str], folder: Path) -> tuple[float, int]:
+    """Seconds, and the peak summed proportional memory of a weakshot command and its children."""
+    import psutil  # A minimal GPU host lacks it.
+
+    command = [sys.executable, "-m", "weakshot", *arguments]
+    began, peak = time.perf_counter(), 0
+    with psutil.Popen(command, cwd=folder, stdout=sys.stderr) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+            time.sleep(0.5)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, command)
+    return time.perf_counter() - began, peak
 
 
 def print_machine() -> None:

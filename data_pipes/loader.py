@@ -38,6 +38,7 @@ class Images:
     augment: AugmentSettings
     seed: int
     purpose: str
+    cache_bytes: int = CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Stream:
             return
         assert decoder is not None
         images, sizes = self.inputs, _sizes(self.inputs.manifest)
-        reader = ShardReader(images.manifest, blocks=self.sampler.streams)
+        reader = ShardReader(
+            images.manifest, blocks=self.sampler.streams, cache_bytes=images.cache_bytes
+        )
 
         def read(item: tuple[int, np.ndarray]) -> tuple[list[np.ndarray], Views, np.ndarray]:
             step, rows = item

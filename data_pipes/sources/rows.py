@@ -106,9 +106,11 @@ def _unescaped(cell: str) -> str:
 def _find_header(rows: list[list[str]], path_names: Collection[str]) -> tuple[list[str], int]:
     """The header, if there is one, and the first row of data. Rows above the header are titles."""
     data = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), len(rows))
-    for at in reversed(range(data)):
-        if any(column_key(cell) in path_names for cell in rows[at]):
-            return rows[at], at + 1
+    named = [at for at in range(data) if any(column_key(cell) in path_names for cell in rows[at])]
+    if named:
+        # Paths without extensions do not show where the data starts, so trust the first full row.
+        at = named[-1] if data < len(rows) else max(named, key=lambda at: len(rows[at]))
+        return rows[at], at + 1
     if data == len(rows):
         return [], 0
     # Names that mean nothing to us: unlike a row of data, a header shares no cell with the rest.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes import npz
+from weakshot.data_pipes.sources import npz
 from weakshot.data_pipes.sources.npz import open_archive
 
 FEATURES, LABELS = np.arange(50.0).reshape(10, 5), np.arange(10) % 3

@@ -35,7 +35,8 @@ def _small_shards(monkeypatch):
 
 
 def test_packing_resumes_after_a_kill(task, packed, command, tmp_path):
-    stall = "from weakshot.data_pipes.shard_writer import Rows; import time; seen, write = [], Rows.write\n"
+    stall = "from weakshot.data_pipes.shard_writer import Rows\n"
+    stall += "import time; seen, write = [], Rows.write\n"
     stall += "Rows.write = lambda *a: (seen.append(write(*a)), len(seen) == 50 and time.sleep(99))"
     with start(f"{SMALL_SHARDS}\n{stall}", task / "web", "--out", tmp_path) as process:
         while not (len([*tmp_path.glob(".parts/*.parquet")]) == 2 and [*tmp_path.glob(".*.tmp")]):

@@ -80,14 +80,19 @@ def test_other_shots_and_methods_reuse_the_neighbours(run):
     assert run().metrics["method"] == "simnoipro"
     after = {"score", "train classifier", "evaluate test"}
     assert redone(run(method="gcn", seed=1)) == after
-    assert redone(run(clean=rows(np.arange(3), seed=5)[:2])) == after | {"read clean"}
+    assert redone(run(clean=rows(np.arange(3), seed=5)[:2])) == after | {
+        "read clean",
+        "find duplicates",
+    }
 
 
-def test_thin_classes_get_defined_results_and_a_note(run):
+@pytest.mark.parametrize("collapse", [False, True])
+def test_thin_classes_get_defined_results_and_a_note(run, collapse):
     few, unverified = rows([3] * 7 + [7], seed=3), rows([4] * 30, seed=4)
     web = np.concatenate([WEB, few[0], unverified[0], np.tile(WEB[:1], (60, 1))])
     labels = np.concatenate([LABELS, few[1], unverified[1], [5] * 60])
-    result = run((web, labels), rows([0, 1, 2, 3, 5, 6, 7])[:2], rows([3, 4, 6, 7] * 5, seed=8)[:2])
+    sets = ((web, labels), rows([0, 1, 2, 3, 5, 6, 7])[:2], rows([3, 4, 6, 7] * 5, seed=8)[:2])
+    result = run(*sets, duplicates__collapse=collapse, duplicates__placeholder=50 * collapse)
     score = scores_of(result)["score"].to_numpy()
     assert np.isfinite(score).all()
     assert set(score[labels == 4]) == {0.5}
@@ -97,8 +102,10 @@ def test_thin_classes_get_defined_results_and_a_note(run):
     for expected in (
         "--clean has no image of '4'",
         "--web has no image of '6'",
-        "fewer than 15 web images of '3', '7'",
-        "All web images of '5' got the same score",
+        "fewer than 15 web images of '3', '5', '7'"
+        if collapse
+        else "fewer than 15 web images of '3', '7'",
+        "occur 50 times or more" if collapse else "All web images of '5' got the same score",
     ):
         assert expected in notes
 

@@ -13,8 +13,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import weakshot
 from weakshot.data_pipes.weights import WEIGHTS, load_tensors
-from weakshot.jobs.display import Display
-from weakshot.jobs.pack import pack_source
 
 
 def scores_of(run):
@@ -31,7 +29,15 @@ def redone(run):
 
 def test_simtrans_finds_the_wrong_images_and_learns_the_classes(finished):
     scores = scores_of(finished)
-    assert scores.column_names == ["id", "source", "label", "score", "weight", "input"]
+    assert scores.column_names == [
+        "id",
+        "source",
+        "label",
+        "score",
+        "weight",
+        "duplicate_group",
+        "input",
+    ]
     assert len(set(scores["id"].to_pylist())) == 96
     right = ["right" in source for source in scores["source"].to_pylist()]
     assert roc_auc_score(right, scores["score"]) > 0.95
@@ -53,7 +59,7 @@ def test_the_run_directory_keeps_the_contract(finished):
     names = {path.name for path in finished.out.iterdir() if not path.name.startswith(".")}
     assert names == {
         *("scores.parquet", "skipped.csv", "metrics.json", "model", "report.html", "config.yaml"),
-        *("tensorboard", "store"),
+        *("duplicates.csv", "tensorboard", "store"),
     }
     assert json.loads((finished.out / "metrics.json").read_text())["format_version"] == 1
     kinds = {path.suffix for path in finished.out.rglob("*.*") if "tfevents" not in path.name}
@@ -102,8 +108,8 @@ def test_a_changed_setting_redoes_only_what_depends_on_it(
     assert redone(run_task(tmp_path, **change)) == stages
 
 
-def test_a_pack_gives_the_same_result_as_its_folder(finished, run_task, task, tmp_path):
-    pack_source(task / "web", tmp_path / "pack", 256, 90, Display(quiet=True))
+def test_a_pack_gives_the_same_result_as_its_folder(finished, run_task, command, task, tmp_path):
+    command("pack", task / "web", "--out", tmp_path / "pack")
     scores = scores_of(run_task(tmp_path / "run", web=tmp_path / "pack"))
     assert scores.drop_columns("input") == scores_of(finished).drop_columns("input")
 
@@ -222,7 +228,7 @@ def test_users_names_stay_text_and_no_file_goes_uncounted(run_task, tmp_path, wr
         (row,) = csv.DictReader(file)
     assert row == {
         "source": "'=1+1/<b>.jpg",
-        "reason": "not an image, or in an unsupported format",
+        "reason": "not an image, but a web page",
         "input": str(web),
     }
     assert len(scores_of(run)) == 6

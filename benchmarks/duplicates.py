@@ -1,0 +1,79 @@
+"""How many planted copies are found, how many strangers are joined, and how the time grows.
+
+python -m weakshot.benchmarks.duplicates FOLDER
+"""
+
+import io
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import typer
+from PIL import Image
+
+from weakshot.benchmarks.measure import print_machine, print_table
+from weakshot.core.duplicates import SKETCH_BYTES, SKETCH_SIDE, near_copies
+from weakshot.data_pipes.images import normalise
+from weakshot.data_pipes.sources.folders import list_folder
+
+CHANGES: dict[str, tuple[float, str, int]] = {
+    "JPEG, quality 75": (1, "JPEG", 75),
+    "JPEG, quality 30": (1, "JPEG", 30),
+    "WebP, quality 75": (1, "WEBP", 75),
+    "Half the size, JPEG 75": (0.5, "JPEG", 75),
+    "1.7 times the size, JPEG 75": (1.7, "JPEG", 75),
+}
+
+
+def main(folder: Path, planted: int = 500, largest: int = 1_000_000) -> None:
+    """Plant copies among the folder's images, and then among made-up strangers too."""
+    files = [folder / entry.source for entry in list_folder(folder, labelled=False).entries]
+    real, rng = _sketches(files, Path.read_bytes), np.random.default_rng(0)
+    chosen = rng.choice(len(files), min(planted, len(files)), replace=False)
+    copies = {
+        name: _sketches([files[at] for at in chosen], _changer(*how))
+        for name, how in CHANGES.items()
+    }
+    groups = near_copies(real)
+    print_machine()
+    for row in np.flatnonzero(groups != np.arange(len(real))):
+        print(f"Joined: {files[groups[row]]} and {files[row]}")
+    rows = []
+    for total in (len(real), largest // 10, largest):
+        strangers = _strangers(real, max(0, total - len(real)), rng)
+        found, seconds = [], []
+        for own in copies.values():  # One kind at a time, so that no copy is reached by another.
+            began = time.perf_counter()
+            groups = near_copies(np.concatenate([own, real, strangers]))
+            seconds.append(time.perf_counter() - began)
+            found.append(f"{np.mean(groups[: len(own)] == groups[len(own) + chosen]):.1%}")
+        rows.append([f"{len(real) + len(strangers):,}", *found, f"{np.median(seconds):.1f} s"])
+    print_table(["Among", *CHANGES, "Time"], rows)
+
+
+def _sketches(files: list[Path], read: Callable[[Path], bytes]) -> np.ndarray:
+    rows = (normalise(read(file), short_side=256, quality=90).sketch for file in files)
+    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(-1, SKETCH_BYTES)
+
+
+def _changer(scale: float, format: str, quality: int) -> Callable[[Path], bytes]:
+    def read(file: Path) -> bytes:
+        image, buffer = Image.open(file).convert("RGB"), io.BytesIO()
+        size = (round(image.width * scale), round(image.height * scale))
+        image.resize(size, Image.Resampling.LANCZOS).save(buffer, format, quality=quality)
+        return buffer.getvalue()
+
+    return read
+
+
+def _strangers(real: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Four bands, each from another real sketch."""
+    rows = real[rng.integers(len(real), size=count)]
+    for band in np.split(np.arange(SKETCH_SIDE**2), 4)[1:]:
+        rows[:, band[0] : band[-1] + 1] = real[:, band][rng.integers(len(real), size=count)]
+    return rows
+
+
+if __name__ == "__main__":
+    typer.run(main)
