@@ -67,9 +67,9 @@ def score(
 ) -> "pa.Table":
     """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
 
-    Returns `id`, `source`, `label`, `score` and `weight` in the rows' order. `id` is the
-    row's number. The method is chosen as in a run: simtrans with base features, else
-    simnoipro with clean ones, else plain.
+    Returns `id`, `source`, `label`, `score`, `weight` and `duplicate_group` in the rows' order.
+    `id` is the row's number. The method is chosen as in a run: simtrans with base features,
+    else simnoipro with clean ones, else plain.
     """
     from weakshot.jobs.config import load_config
     from weakshot.jobs.score import score_arrays
