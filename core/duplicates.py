@@ -29,18 +29,6 @@ _MOST_DETAIL = 0.2
 """The gradients' difference as a share of the gradients, so plain images must agree closely."""
 _ROUNDING = 0.5
 
-_TO_YCBCR = np.array([[0.299, 0.587, 0.114], [-0.169, -0.331, 0.5], [0.5, -0.419, -0.081]])
-_TO_SKETCH = (_TO_YCBCR.T / [1, _GREY / 4, _GREY / 4]).astype(np.float32)
-"""From a pixel's red, green and blue to its grey and its share of a quarter's colours."""
-
-
-def to_sketch(thumbnail: bytes) -> bytes:
-    """From 16 × 16 RGB pixels."""
-    values = np.frombuffer(thumbnail, np.uint8).reshape(_GREY, 3) @ _TO_SKETCH
-    half = SKETCH_SIDE // 2
-    colours = values.reshape(2, half, 2, half, 3).sum((1, 3))[..., 1:].ravel() + 128
-    return (np.concatenate([values[:, 0], colours]) + 0.5).clip(0, 255).astype(np.uint8).tobytes()
-
 
 def near_copies(sketches: np.ndarray) -> np.ndarray:
     """Sketches [N, SKETCH_BYTES] -> for each row, the first row of its group of copies."""

@@ -1,15 +1,16 @@
 """Turning any image file into the one form that training reads: an upright RGB JPEG."""
 
 import io
+import os
 import re
 import threading
 import warnings
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from weakshot.core.duplicates import SKETCH_SIDE, to_sketch
+from weakshot.core.duplicates import SKETCH_SIDE
 from weakshot.data_pipes.jpeg_syntax import is_ordinary_jpeg
 from weakshot.data_pipes.pixels import as_seen, colour_transform, mend_colour_key, shrink
 
@@ -98,16 +99,26 @@ def encode(image: Image.Image, *, short_side: int, quality: int) -> Jpeg:
     # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on any mistyped tag.
     turn, rgb = _turn(image), shrink(as_seen(image), _capped(image.size, short_side))
     rgb = rgb if turn is None else rgb.transpose(turn)
-    buffer = io.BytesIO()
     # Halving the colour resolution of an image that is already small would be visible.
     subsampling = 0 if min(rgb.size) < 128 else 2
-    rgb.save(buffer, "JPEG", quality=quality, subsampling=subsampling, comment=b"")
-    return Jpeg(buffer.getvalue(), *rgb.size, _sketch(rgb))
+    with _memory_file() as file:
+        rgb.save(file, "JPEG", quality=quality, subsampling=subsampling, comment=b"")
+        file.seek(0)
+        return Jpeg(file.read(), *rgb.size, _sketch(rgb))
+
+
+def _memory_file() -> BinaryIO:
+    """Pillow lets other threads run while it encodes only if the file has a descriptor."""
+    return io.FileIO(os.memfd_create("jpeg"), "r+") if hasattr(os, "memfd_create") else io.BytesIO()
 
 
 def _sketch(image: Image.Image) -> bytes:
+    """The thumbnail's grey, and then the Cb and Cr of each quarter."""
     small = image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
-    return to_sketch(small.tobytes("raw", "RGB"))
+    ycbcr = small.convert("RGB").convert("YCbCr")
+    quarters = bytearray(ycbcr.reduce(SKETCH_SIDE // 2).tobytes())
+    del quarters[::3]
+    return ycbcr.tobytes("raw", "Y") + quarters
 
 
 def _is_ready(image: Image.Image, data: bytes) -> bool:

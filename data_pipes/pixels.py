@@ -1,9 +1,11 @@
 """A decoded image's pixels as a viewer shows them, and making them smaller quickly."""
 
 import io
+import warnings
 from functools import lru_cache
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image, ImageCms, ImageFile
 from torch.nn.functional import interpolate
@@ -11,6 +13,8 @@ from torch.nn.functional import interpolate
 _KEY_SCALES = {"L;2": 85, "L;4": 17}
 _MOST_RATIO = 3
 """Past this, whole blocks of pixels are averaged first, which looks the same and costs less."""
+
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
 
 
 def mend_colour_key(image: ImageFile.ImageFile) -> None:
@@ -75,7 +79,10 @@ def shrink(rgb: Image.Image, size: tuple[int, int]) -> Image.Image:
     if (factor := rgb.width // (_MOST_RATIO * size[0])) > 1:
         rgb = rgb.reduce(factor)
     # Four bytes a pixel is how both libraries work inside, so nothing is repacked.
-    pixels = torch.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), dtype=torch.uint8)
+    try:
+        pixels = torch.from_numpy(pa.array(rgb).values.to_numpy())  # No copy.
+    except ValueError:  # Pillow holds a large image in several blocks.
+        pixels = torch.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), dtype=torch.uint8)
     batch = pixels.view(1, rgb.height, rgb.width, 4).permute(0, 3, 1, 2)
     small = interpolate(batch, size[::-1], mode="bicubic", antialias=True)
     data = np.ascontiguousarray(small.permute(0, 2, 3, 1).numpy())

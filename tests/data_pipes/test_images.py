@@ -187,7 +187,8 @@ def test_an_embedded_colour_profile_is_applied_unless_it_is_srgb_or_damaged():
 
 
 @pytest.mark.parametrize(("size", "error"), [((341, 256), 0.5), ((40, 30), 1.5), ((499, 1), 1)])
-def test_the_fast_resize_is_pillows(photo, size, error):
-    image = photo(0, (500, 375))
+@pytest.mark.parametrize("large", [False, True])
+def test_the_fast_resize_is_pillows(photo, size, error, large):
+    image = photo(0, (500, 375)).resize((500, 9000 if large else 375))
     fast, plain = shrink(image, size).convert("RGB"), image.resize(size, Image.Resampling.BICUBIC)
     assert np.abs(np.asarray(fast, float) - np.asarray(plain)).mean() < error
