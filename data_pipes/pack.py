@@ -1,7 +1,7 @@
 """Packing images into WebDataset shards and a Parquet manifest. Each shard is a task."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -35,6 +35,7 @@ PARTS = ".parts"
 
 Loaded = tuple[str, str, Jpeg | str]
 """A source, a label, and the image or the reason why there is none."""
+Loading = Generator[Loaded, None, None]
 
 
 class Form(NamedTuple):
@@ -80,9 +81,7 @@ def repack(
     job.run([table.take(order[start:stop]) for start, stop in _cuts(len(images))], skipped, crew)
 
 
-def load_listing(
-    root: Location, form: Form, entries: Sequence[Entry], crew: Crew
-) -> Iterator[Loaded]:
+def load_listing(root: Location, form: Form, entries: Sequence[Entry], crew: Crew) -> Loading:
     def load(entry: Entry) -> Loaded:
         try:
             return printable(entry.source), entry.label, form.of(entry.read(root))
@@ -115,7 +114,7 @@ def _cuts(count: int) -> Iterator[tuple[int, int]]:
     return pairwise(count * number // max(1, shards) for number in range(shards + 1))
 
 
-def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Iterator[Loaded]:
+def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Loading:
     def copy(row: dict[str, Any]) -> Loaded:
         data = read_range(paths[row["shard"]], row["offset"], row["length"])
         return row["source"], row["label"], Jpeg(data, row["width"], row["height"], row["sketch"])
@@ -129,7 +128,7 @@ class _Packing(Generic[Item]):
     identity: str
     form: Form
     classes: list[str]
-    load: Callable[[Item, Crew], Iterator[Loaded]]
+    load: Callable[[Item, Crew], Loading]
 
     def run(self, shards: Sequence[Any], skipped: Sequence[Skipped], crew: Crew) -> None:
         parts = self.folder / PARTS
@@ -157,8 +156,12 @@ class _Packing(Generic[Item]):
         number, rows, skipped = item[0], Rows(), []
         indexes = {name: index for index, name in enumerate(self.classes)}
         name = f"shard-{number:06d}.tar"
-        with replacing(self.folder / name) as scratch, scratch.open("wb", 1 << 20) as tar:
-            for source, label, image in self.load(item[1], crew):
+        with (
+            replacing(self.folder / name) as scratch,
+            scratch.open("wb", 1 << 20) as tar,
+            closing(self.load(item[1], crew)) as loaded,
+        ):
+            for source, label, image in loaded:
                 if isinstance(image, str):
                     skipped.append(Skipped(source, image))
                 else:

@@ -4,7 +4,7 @@ Every image is decoded, as in packing. One that training could not read in place
 no ordinary JPEG or its tar is gzipped, is stored again in a small tar of our own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -78,10 +78,12 @@ class Index:
 
     def _index(self, tar: Tar, crew: Crew) -> None:
         in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
-        with replacing(self._own(tar)) as scratch, scratch.open("wb") as own:
-            for (source, label, image), offset in load_tar(
-                tar, self.labels, self.form, crew, self.slack
-            ):
+        with (
+            replacing(self._own(tar)) as scratch,
+            scratch.open("wb") as own,
+            closing(load_tar(tar, self.labels, self.form, crew, self.slack)) as loaded,
+        ):
+            for (source, label, image), offset in loaded:
                 if isinstance(image, str):
                     skipped.append(Skipped(source, image))
                     damaged |= source == tar.name
@@ -99,7 +101,7 @@ class Index:
 
 def load_tar(
     tar: Tar, labels: Labels, form: Form, crew: Crew, slack: int = 1
-) -> Iterator[tuple[Loaded, int | None]]:
+) -> Generator[tuple[Loaded, int | None], None, None]:
     """Each sample, with its offset if its bytes are good where they lie. Damage comes last."""
     damage: list[str] = []
 

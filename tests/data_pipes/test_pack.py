@@ -105,9 +105,10 @@ def test_an_interrupted_pack_keeps_its_finished_shards(tmp_path, task, packed, m
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     with pytest.raises(KeyboardInterrupt):
         pack_folder(task / "web", tmp_path, advance=interrupt_after(50))
-    first = (tmp_path / "shard-000001.tar").stat().st_mtime_ns
+    finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.tar")}
     resumed = pack_folder(task / "web", tmp_path)
-    assert (tmp_path / "shard-000001.tar").stat().st_mtime_ns == first
+    assert 2 <= len(finished) < 5
+    assert finished == {path: path.stat().st_mtime_ns for path in finished}
     assert resumed.table == packed.table
     assert [s.path.read_bytes() for s in resumed.shards] == [
         s.path.read_bytes() for s in packed.shards

@@ -43,10 +43,10 @@ def test_packing_resumes_after_a_kill(task, packed, command, tmp_path):
             assert process.poll() is None
             time.sleep(0.05)
         process.kill()
-    written = (tmp_path / "shard-000001.tar").stat().st_mtime_ns
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.tar")}
     assert command("pack", task / "web", "--out", tmp_path)[0] == 0
     assert same_pack(tmp_path, packed)
-    assert (tmp_path / "shard-000001.tar").stat().st_mtime_ns == written
+    assert [path.stat().st_mtime_ns for path in written] == [*written.values()] != []
 
 
 def test_packing_says_when_the_disk_is_full_and_then_resumes(task, packed, command, tmp_path):
