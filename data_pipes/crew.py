@@ -48,4 +48,4 @@ class Crew:
         """An ordered map in threads, to be closed. Work that `waits` for a network gets more."""
         threads = max(self.threads, CONNECTIONS * waits)
         with self._cores:
-            yield from map_ahead(work, items, threads=threads, depth=8 * threads)
+            yield from map_ahead(work, items, threads=threads, depth=4 * threads)

@@ -115,7 +115,7 @@ def _memory_file() -> BinaryIO:
 def _sketch(image: Image.Image) -> bytes:
     """The thumbnail's grey, and then the Cb and Cr of each quarter."""
     small = image.resize((SKETCH_SIDE, SKETCH_SIDE), Image.Resampling.BILINEAR, reducing_gap=4)
-    ycbcr = small.convert("RGB").convert("YCbCr")
+    ycbcr = small.convert("YCbCr")
     quarters = bytearray(ycbcr.reduce(SKETCH_SIDE // 2).tobytes())
     del quarters[::3]
     return ycbcr.tobytes("raw", "Y") + quarters

@@ -32,6 +32,7 @@ from weakshot.data_pipes.storage.remote import Remote
 
 SHARD_IMAGES = 1024
 PARTS = ".parts"
+_RUN_IMAGES = 8
 
 Loaded = tuple[str, str, Jpeg | str]
 """A source, a label, and the image or the reason why there is none."""
@@ -88,7 +89,13 @@ def load_listing(root: Location, form: Form, entries: Sequence[Entry], crew: Cre
         except BadImage as error:
             return printable(entry.source), entry.label, str(error)
 
-    return crew.ahead(load, entries, waits=any(isinstance(e.file or root, Remote) for e in entries))
+    # Handing over a few at once spares the threads most of their turns at the GIL.
+    waits = any(isinstance(entry.file or root, Remote) for entry in entries)
+    size = 1 if waits else _RUN_IMAGES
+    runs = (entries[start : start + size] for start in range(0, len(entries), size))
+    with closing(crew.ahead(lambda run: [*map(load, run)], runs, waits=waits)) as loaded:
+        for run in loaded:
+            yield from run
 
 
 def readable_again(listing: Listing, folder: Location) -> list[str]:

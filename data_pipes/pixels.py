@@ -80,10 +80,10 @@ def shrink(rgb: Image.Image, size: tuple[int, int]) -> Image.Image:
         rgb = rgb.reduce(factor)
     # Four bytes a pixel is how both libraries work inside, so nothing is repacked.
     try:
-        pixels = torch.from_numpy(pa.array(rgb).values.to_numpy())  # No copy.
+        pixels = pa.array(rgb).values.to_numpy()  # No copy.
     except ValueError:  # Pillow holds a large image in several blocks.
-        pixels = torch.frombuffer(bytearray(rgb.tobytes("raw", "RGBX")), dtype=torch.uint8)
-    batch = pixels.view(1, rgb.height, rgb.width, 4).permute(0, 3, 1, 2)
+        pixels = np.frombuffer(rgb.tobytes("raw", "RGBX"), np.uint8)
+    batch = torch.from_numpy(pixels.reshape(1, rgb.height, rgb.width, 4).transpose(0, 3, 1, 2))
     small = interpolate(batch, size[::-1], mode="bicubic", antialias=True)
-    data = np.ascontiguousarray(small.permute(0, 2, 3, 1).numpy())
+    data = np.ascontiguousarray(small.numpy().transpose(0, 2, 3, 1))
     return Image.frombuffer("RGBX", size, data, "raw", "RGBX", 0, 1)
