@@ -75,12 +75,12 @@ def sorted_listing(root: Location, entries: list[Entry], skipped: list[Skipped])
 
 def printable(name: str) -> str:
     """A file name as valid text, with any byte that is not UTF-8 written as \\xNN."""
-    return os.fsencode(name).decode("utf-8", "backslashreplace")
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def class_name(text: str) -> str:
     # macOS stores accents decomposed, so the same class can be spelt in two ways.
-    return unicodedata.normalize("NFC", printable(text)).strip()
+    return " ".join(unicodedata.normalize("NFC", printable(text)).split())
 
 
 def is_hidden(path: str) -> bool:

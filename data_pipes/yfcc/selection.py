@@ -23,7 +23,7 @@ SCHEMA = pa.schema(
         ("named", pa.bool_()),
     ]
 )
-_LISTED = re.compile(r"[\s\"]*(\d+)[\s,;\"]+(\d+)[\s,;\"]*")
+_CELL = re.compile(r'[^\s,;|"]+')
 _REPORTED_AT_ONCE = 10_000
 
 
@@ -49,15 +49,21 @@ def read_lists(files: list[Location], classes: Classes) -> Listed:
     pairs = []
     for file in files:
         for number, line in enumerate(read_text(file).splitlines(), 1):
-            if found := _LISTED.fullmatch(line):
-                pairs.append((int(found[1]), int(found[2])))
-                if pairs[-1][1] >= len(classes.labels):
-                    raise UsageError(
-                        f"{file}, line {number:,} has the class {found[2]}, but --classes has only "
-                        f"{len(classes.labels):,}. Give every class, in order from 0."
-                    )
-            elif re.search(r"^[\s\"]*\d", line):  # Anything else is a header or a blank row.
+            cells = _CELL.findall(line)
+            if not any(cell[0].isdigit() for cell in cells):  # A header or a blank row.
+                continue
+            try:
+                place, label = map(float, cells)  # numpy.savetxt writes 1.2e+01.
+            except ValueError:
+                place = label = -1.0
+            if min(place, label) < 0 or not (place.is_integer() and label.is_integer()):
                 raise UsageError(f"{file}, line {number:,} is not `yfcc_line, class_id`.")
+            if label >= len(classes.labels):
+                raise UsageError(
+                    f"{file}, line {number:,} has the class {label:.0f}, but --classes has only "
+                    f"{len(classes.labels):,}. Give every class, in order from 0."
+                )
+            pairs.append((int(place), int(label)))
     if not pairs:
         raise UsageError(f"{files[0]} has no lines of the form `yfcc_line, class_id`.")
     return Listed(*np.ascontiguousarray(np.unique(np.array(pairs), axis=0).T))

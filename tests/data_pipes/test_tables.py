@@ -85,7 +85,7 @@ def test_parquet_labels_are_text_whatever_their_type(read, tmp_path):
 
 
 def test_a_list_may_have_spaces_in_its_labels(read):
-    listing = read("t.txt", "img/c Eurofighter Typhoon\nimg/b Saab 2000\n")
+    listing = read("t.txt", "img/c Eurofighter Typhoon\nimg/b Saab\xa0 2000\n")
     assert listing.classes == ["Eurofighter Typhoon", "Saab 2000"]
 
 

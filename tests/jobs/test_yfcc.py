@@ -70,7 +70,7 @@ def test_names_match_as_whole_words_within_one_text(select, tmp_path, columns):
 def test_lists_may_count_lines_from_0_or_1(select, tmp_path, columns, base):
     listed = [(0, 1), (2, 0), (2, 1), (6, 2), (7, 0)]
     (tmp_path / "l.csv").write_text(
-        "line,class\n" + "".join(f"{n + base}, {c}\n" for n, c in listed)
+        "line,class\n" + "".join(f"{n + base:e}, {c}\n" for n, c in listed)
     )
     assert f"they count from {base}" in select(metadata(columns), "--list=l.csv")[2]
     assert pairs("t.parquet") == [*WANTED[:4], ("http://farm/7.jpg", "cat")]
@@ -81,6 +81,8 @@ def test_lists_that_fit_neither_count_are_refused(select, tmp_path):
     assert "in the order of the lists' class ids" in select(metadata(25), "--list=l.csv")[2]
     (tmp_path / "l.csv").write_text("4,5\n")
     assert "--classes has only 5" in select(metadata(25), "--list=l.csv")[2]
+    (tmp_path / "l.csv").write_text("4,1\n#N/A,1\n")
+    assert "line 2 is not `yfcc_line, class_id`" in select(metadata(25), "--list=l.csv")[2]
     assert "is not YFCC100M's metadata" in select(["a,b\n"] * 9)[2]
 
 
