@@ -28,6 +28,7 @@ _MOST_COLOUR = 4
 _MOST_DETAIL = 0.2
 """The gradients' difference as a share of the gradients, so plain images must agree closely."""
 _ROUNDING = 0.5
+_ENOUGH_GRADIENTS = 48
 
 
 def near_copies(sketches: np.ndarray) -> np.ndarray:
@@ -87,7 +88,7 @@ def _join_neighbours(
 
 @njit(cache=True)
 def are_copies(a: np.ndarray, b: np.ndarray) -> bool:
-    squares = detail = error = np.int64(0)
+    squares = detail = fourths = error = np.int64(0)
     for at in range(SKETCH_BYTES):
         gap = np.int64(a[at]) - np.int64(b[at])
         if abs(gap) > (_MOST_PIXEL if at < _GREY else _MOST_COLOUR):
@@ -99,8 +100,11 @@ def are_copies(a: np.ndarray, b: np.ndarray) -> bool:
                 of_a = np.int64(a[at + step]) - np.int64(a[at])
                 of_b = np.int64(b[at + step]) - np.int64(b[at])
                 detail += of_a * of_b
+                fourths += (of_a * of_b) ** 2
                 error += (of_a - of_b) ** 2
-    allowed = _MOST_DETAIL**2 * detail + _ROUNDING * _GREY
+    # A small subject on a plain ground has few gradients, which strangers match by chance.
+    spread = min(1.0, (float(detail) ** 2 + 1) / (fourths + 1) / _ENOUGH_GRADIENTS)
+    allowed = (_MOST_DETAIL * spread**2) ** 2 * detail + _ROUNDING * _GREY * spread**2
     return bool(squares <= _MOST_RMS**2 * _GREY and error <= allowed)
 
 

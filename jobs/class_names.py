@@ -38,6 +38,11 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
         if renames:
             pairs = [f"{old} = {new}" for old, new in renames.items()]
             matched.notes.append(f"{title} spells classes differently. Matched: {some(pairs)}.")
+        if garbled := [name for name in classes if re.search(r"\\x[89a-f][0-9a-f]", name)]:
+            matched.notes.append(
+                f"{title} has class names that are not UTF-8, as old Windows zips do: "
+                f"{some(garbled)}. They match no other source's; unpack it and give the folder."
+            )
         if twins := [" / ".join(sorted(names)) for names in own.values() if len(names) > 1]:
             matched.notes.append(
                 f"{title} has classes that differ only in case or spacing: {some(twins)}. They "

@@ -1,5 +1,6 @@
 """Telling what kind of source a SRC is, and opening it."""
 
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
@@ -93,7 +94,17 @@ def _check_level(listing: Listing, alone: bool) -> None:
     if len(splits) > 1 and (nested or len(splits) == len(inside)):
         parts = {key: Spec(listing.root / top) for key, top in splits.items()}
         raise WrongLevel(f"{listing.root} holds the splits {some(splits)}, not classes.", parts)
-    (top, held), *others = inside.items()
-    if alone and not others and not loose and (len(held) > 1 or any(map(is_tar, held))):
-        problem = f"{listing.root} has one class only, {top!r}, which holds {some(held)}."
-        raise WrongLevel(problem, {"": Spec(listing.root / top)})
+    if alone and len(inside) == 1 and not loose:
+        _check_wrapper(listing)
+
+
+def _check_wrapper(listing: Listing) -> None:
+    """Look through any folders that hold one folder and nothing else."""
+    ends = (listing.entries[0], listing.entries[-1])
+    shared = posixpath.commonpath([posixpath.dirname(entry.source) for entry in ends])
+    parts = {entry.source[len(shared) + 1 :].partition("/")[:2] for entry in listing.entries}
+    held = {name for name, slash in parts if slash or is_tar(name)}
+    loose = any(is_image_name(name) for name, slash in parts if not slash)
+    if not loose and (len(held) > 1 or any(map(is_tar, held))):
+        problem = f"{listing.root} has one class only, {shared!r}, which holds {some(held)}."
+        raise WrongLevel(problem, {"": Spec(listing.root / shared)})

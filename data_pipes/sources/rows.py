@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
 SAMPLE_ROWS = 100
+_END = "\0"
 _IMAGE = r"\.(?:jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p[bgp]m|jp2|heic)(?:[?:!&]\S*)?"
 _IMAGE_NAME = re.compile(rf"(?i){_IMAGE}$")
 _LIST_LINE = re.compile(rf'(?i)(?:"(.*?)"|(.*?{_IMAGE})(?!\S)|(\S+))\s*(.*)')
@@ -41,8 +42,10 @@ def column_key(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name)).casefold()
 
 
-def read_rows(file: Location, path_names: Collection[str]) -> Rows:
-    """`path_names` are the keys by which a header can be told from a title above it."""
+def read_rows(
+    file: Location, path_names: Collection[str], is_path: Callable[[str], bool] = is_image_name
+) -> Rows:
+    """`path_names` tell a header from a title above it, and `is_path` tells data from both."""
     if file.suffix.lower() in PARQUET_SUFFIXES:
         return _parquet(file)
     text = read_text(file)
@@ -50,7 +53,7 @@ def read_rows(file: Location, path_names: Collection[str]) -> Rows:
         return _json(file, text)
     rows = _split(file, text, _delimiter(text, path_names))
     first = list(islice(rows, SAMPLE_ROWS))
-    header, start = _find_header([cells for _, cells in first], path_names)
+    header, start = _find_header([cells for _, cells in first], path_names, is_path)
     return Rows(header, (row for row in chain(first[start:], rows) if row[1] != header))
 
 
@@ -66,7 +69,8 @@ def _delimiter(text: str, path_names: Collection[str]) -> str | None:
 
     best = max("\t;,|", key=evidence)
     hits, split = evidence(best)
-    return best if hits or split > 0.9 * len(lines) else None
+    listed = any(re.match(rf"(?i)[^{best}]*{_IMAGE} ", line) for line in lines)
+    return best if hits or (split > 0.9 * len(lines) and not listed) else None
 
 
 def _split(file: Location, text: str, delimiter: str | None) -> Iterator[Row]:
@@ -77,15 +81,19 @@ def _split(file: Location, text: str, delimiter: str | None) -> Iterator[Row]:
             if found := _LIST_LINE.match(line.strip()):
                 yield number, [cell for cell in found.groups() if cell]
         return
-    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 1
+    # An open quotation mark swallows the closing line too, which no text can hold.
+    reader = csv.reader(chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
+    number = 1
     try:
         for raw in reader:
             cells = [_unescaped(cell.strip()) for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
-            if reader.line_num > number and any(map(is_image_name, _words(cells, delimiter))):
+            if reader.line_num > number and (
+                raw[-1].endswith(_END) or any(map(is_image_name, _words(cells, delimiter)))
+            ):
                 raise csv.Error("a quotation mark is never closed")
-            if cells:
+            if cells and cells != [_END]:
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
@@ -103,11 +111,15 @@ def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "''")) else cell
 
 
-def _find_header(rows: list[list[str]], path_names: Collection[str]) -> tuple[list[str], int]:
+def _find_header(
+    rows: list[list[str]], path_names: Collection[str], is_path: Callable[[str], bool]
+) -> tuple[list[str], int]:
     """The header, if there is one, and the first row of data. Rows above the header are titles."""
-    data = next((at for at, row in enumerate(rows) if any(map(is_image_name, row))), len(rows))
-    named = [at for at in range(data) if any(column_key(cell) in path_names for cell in rows[at])]
-    if named:
+    named = [at for at, row in enumerate(rows) if any(column_key(c) in path_names for c in row)]
+    # A column may share its name with a file.
+    tests = (is_image_name if [at] == named[:1] else is_path for at in range(len(rows)))
+    data = next((at for at, test in enumerate(tests) if any(map(test, rows[at]))), len(rows))
+    if named := [at for at in named if at < data]:
         # Paths without extensions do not show where the data starts, so trust the first full row.
         at = named[-1] if data < len(rows) else max(named, key=lambda at: len(rows[at]))
         return rows[at], at + 1
@@ -164,4 +176,6 @@ def _cell(value: Any) -> Any:
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas' integers, once one is missing.
         value = int(value)
-    return value if isinstance(value, list | dict | bytes) else str(value).strip()
+    if isinstance(value, list | dict | bytes):
+        return value
+    return str(value).strip().encode(errors="replace").decode()  # JSON can hold half an emoji.

@@ -17,8 +17,10 @@ import pyarrow as pa
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.files import fingerprint, read_table
 from weakshot.data_pipes.sources.listing import Skipped, class_name, printable
-from weakshot.data_pipes.sources.spec import Spec, WrongLevel
+from weakshot.data_pipes.sources.rows import is_image_name
+from weakshot.data_pipes.sources.spec import Spec, WrongLevel, named
 from weakshot.data_pipes.sources.tars import DamagedTar, Sample, is_tar, is_text, read_samples
+from weakshot.data_pipes.sources.zips import is_zip
 from weakshot.data_pipes.storage.locations import Location, children, stat
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Stat
 
@@ -55,11 +57,13 @@ class Labels:
         elif value is None or self.origin == "json":
             value = sample.fields().get(self.origin)
         label = str(value).strip() if isinstance(value, str | bool) else ""
-        return class_name(self.names.get(label, label).encode(errors="replace").decode())
+        return class_name(named(label, self.names).encode(errors="replace").decode())
 
     def problem(self, sample: Sample, label: str) -> str:
         if sample.image is None:
             return "no image"
+        if sample.spare:
+            return "a second image of its sample"
         return "" if label or self.origin is None else f"no label in `{self.origin}`"
 
 
@@ -102,9 +106,15 @@ def is_pattern(location: Location) -> bool:
 
 
 def holds_shards(folder: Location) -> bool:
-    """Whether its tars outnumber its folders. A backup among class folders does not count."""
-    shown = {name: is_dir for name, is_dir in children(folder).items() if name[0] not in "._"}
-    return sum(is_tar(name) and not shown[name] for name in shown) > sum(shown.values())
+    """Whether its tars outnumber its folders and images, so that a backup there does not count."""
+    names = children(folder)
+    return sum(_is_shard(name) and not names[name] for name in names) > len(_strays(names))
+
+
+def _strays(names: dict[str, bool]) -> list[str]:
+    """Those of a folder's children that are no shards, and yet may be or hold images."""
+    shown = sorted(name for name in names if name[0] not in "._")
+    return [name for name in shown if names[name] or is_image_name(name) or is_zip(name)]
 
 
 def open_shards(specs: Sequence[Spec], *, labelled: bool = True) -> Shards:
@@ -126,6 +136,9 @@ def open_shards(specs: Sequence[Spec], *, labelled: bool = True) -> Shards:
         raise UsageError(f"No shard matches {spec.location}.")
     origin = _label_origin(spec, tars, labelled)
     missing = [row for row in found if isinstance(row, Skipped)]
+    if not is_pattern(spec.location) and not spec.location.is_file():
+        strays = _strays(children(spec.location))
+        missing += [Skipped(printable(name), "not a shard, but among shards") for name in strays]
     return Shards(tars, Labels(origin, spec.class_names()), missing)
 
 

@@ -12,6 +12,7 @@ from weakshot.data_pipes.storage.locations import Location, locate
 OPTIONS = ("label", "path", "root", "split", "classes")
 _LOCATIONS = ("root", "classes")
 _OPTION = re.compile(rf"#({'|'.join(OPTIONS)})=")
+_NUMBER = re.compile(r"-?[0-9]{1,18}(\.0*)?")
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,18 @@ class WrongLevel(UsageError):
         super().__init__(problem)
         self.better = better
         """By the name of each part, such as `train`."""
+
+
+def named(label: str, names: dict[str, str]) -> str:
+    """The label under `Spec.class_names`. A number without a name shows that all are shifted."""
+    if not names or not _NUMBER.fullmatch(label):
+        return label
+    if (number := str(int(label.partition(".")[0]))) not in names:
+        raise UsageError(
+            f"#classes= names the labels 0 to {len(names) - 1}, but there is a label {label}. If "
+            "they count from 1, start that file with a spare line."
+        )
+    return names[number]
 
 
 def parse_spec(value: object, origin: Path | None = None) -> Spec:

@@ -4,6 +4,7 @@ import posixpath
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 
 from weakshot.core.errors import UsageError, some
@@ -11,8 +12,8 @@ from weakshot.data_pipes.sources import rows as tables
 from weakshot.data_pipes.sources.listing import Entry, Listing, Skipped, class_name, sorted_listing
 from weakshot.data_pipes.sources.lookup import look_up
 from weakshot.data_pipes.sources.rows import Row, column_key, is_image_name
-from weakshot.data_pipes.sources.spec import Spec, WrongLevel
-from weakshot.data_pipes.storage.locations import is_url, locate, without_secrets
+from weakshot.data_pipes.sources.spec import Spec, WrongLevel, named
+from weakshot.data_pipes.storage.locations import Location, is_url, locate, without_secrets
 
 SUFFIXES = tables.TEXT_SUFFIXES + tables.JSON_SUFFIXES + tables.PARQUET_SUFFIXES
 PATH_NAMES = (
@@ -28,9 +29,9 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
     root = locate(spec.options["root"]) if "root" in spec.options else file.parent
     wanted: dict[tuple[str, str], int] = {}
     skipped = []
-    for line, typed, label in _records(spec, labelled):
+    for line, typed, label in _records(spec, root, labelled):
         path = without_secrets(typed) if is_url(typed) else _tidied(typed)
-        label = sys.intern(class_name(names.get(label, label)))
+        label = sys.intern(class_name(named(label, names)))
         if not typed:
             skipped.append(Skipped(f"line {line}", "no path"))
         elif is_url(typed) and path != typed:
@@ -58,12 +59,19 @@ def _tidied(path: str) -> str:
     return posixpath.normpath(path.replace("\\", "/"))
 
 
-def _records(spec: Spec, labelled: bool) -> Iterator[tuple[int, str, str]]:
+def _is_path(root: Location, cell: str) -> bool:
+    """Without an image's extension it must name a file, and not a table, as a title may."""
+    if is_image_name(cell):
+        return True
+    found = "" if is_url(cell) else next(look_up(root, [_tidied(cell)]))
+    return not isinstance(found, str) and (found[1] or root / cell).suffix.lower() not in SUFFIXES
+
+
+def _records(spec: Spec, root: Location, labelled: bool) -> Iterator[tuple[int, str, str]]:
     """Each chosen row's line, path and label."""
-    named = [column_key(spec.options["path"])] if "path" in spec.options else []
-    header, rows = tables.read_rows(
-        spec.location, [name for name in (*named, *PATH_NAMES, "url") if not name.isdecimal()]
-    )
+    given = [column_key(spec.options["path"])] if "path" in spec.options else []
+    keys = [name for name in (*given, *PATH_NAMES, "url") if not name.isdecimal()]
+    header, rows = tables.read_rows(spec.location, keys, partial(_is_path, root))
     first = list(islice(rows, tables.SAMPLE_ROWS))
     if not first:
         raise UsageError(f"{spec.location} has no rows.")
@@ -95,8 +103,8 @@ class _Columns:
 
     def __init__(self, spec: Spec, header: list[str], sample: list[Row]) -> None:
         self._spec, self._sample = spec, [cells for _, cells in sample]
-        widths = Counter(map(len, self._sample))
-        self.count = len(header) or widths.most_common(1)[0][0]
+        widths = Counter(len(cells) for cells in self._sample if len(cells) > 1)
+        self.count = len(header) or max(widths, key=widths.__getitem__, default=1)
         self._names = header or [str(number + 1) for number in range(self.count)]
 
     def of_paths(self) -> int:

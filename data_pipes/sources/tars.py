@@ -38,6 +38,8 @@ class Sample:
     extensions: set[str] = field(default_factory=set)
     image: Picture | None = None
     texts: dict[str, str] = field(default_factory=dict)
+    spare: bool = False
+    """Whether the labels of its key belong to another image, as with a mask."""
 
     def fields(self) -> dict[str, Any]:
         """Its JSON, with numbers as typed."""
@@ -68,25 +70,31 @@ def is_tar(name: str) -> bool:
 
 def read_samples(tar: Location, *, images: bool = True) -> Iterator[Sample]:
     """Without `images`, pictures come with no data."""
-    sample = None
+    sample, pictures = None, list[Picture]()
     try:
         for key, extension, content in _members(tar, images):
             if sample is None or not sample.takes(key, extension):
-                if sample is not None:
-                    yield sample
-                sample = Sample(key)
+                yield from _one_for_each(sample, pictures)
+                sample, pictures = Sample(key), []
             sample.key = min(sample.key, key, key=len)
             sample.extensions.add(extension)
             if isinstance(content, str):
                 sample.texts[extension] = content
-            elif content and (not sample.image or len(content.name) < len(sample.image.name)):
-                sample.image = content
+            elif content:
+                pictures.append(content)
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-        if sample is not None:
-            yield sample
+        yield from _one_for_each(sample, pictures)
         raise DamagedTar(str(error)) from error
+    yield from _one_for_each(sample, pictures)
+
+
+def _one_for_each(sample: Sample | None, pictures: list[Picture]) -> Iterator[Sample]:
+    """The shortest name is the sample's image. In a tar of plain files, the rest count too."""
     if sample is not None:
+        ordered = iter(sorted(pictures, key=lambda one: len(one.name)))
+        sample.image = next(ordered, None)
         yield sample
+        yield from (Sample(one.name, image=one, spare=bool(sample.texts)) for one in ordered)
 
 
 def _members(tar: Location, images: bool) -> Iterator[tuple[str, str, Picture | str | None]]:

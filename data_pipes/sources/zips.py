@@ -70,7 +70,7 @@ def _members(
     for number, info in enumerate(infos):
         name = info.filename
         if not info.flag_bits & _UTF8_NAME:  # macOS writes UTF-8 without saying so.
-            name = os.fsdecode(name.encode("cp437", "replace"))
+            name = os.fsdecode(info.orig_filename.encode("cp437"))
         name = name.replace("\\", "/").removeprefix("./")
         if name.endswith("/") or not name:
             continue

@@ -14,7 +14,9 @@ from weakshot.data_pipes.sources.listing import class_name
 from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.locations import Location
 
-_WORD = re.compile(r"[^\W_]+")
+# Python's \w leaves out combining marks, which are the vowels of many scripts.
+_MARKS = "".join(c for c in map(chr, range(0x300, 0xFE00)) if unicodedata.category(c)[0] == "M")
+_WORD = re.compile(rf"[^\W_]+(?:[{_MARKS}]+[^\W_]*)*")
 _MARKUP = re.compile(r"</?[a-zA-Z][^<>\0]*>|https?://[^\s\0]+")
 _WNID = re.compile(r"(n\d{8})[\s:]+(.+)")
 _PLACE = re.compile(r"/[a-z]/(([^/\s]+)\S*)(?:\s+\d+)?")

@@ -68,3 +68,10 @@ def test_plain_pictures_that_differ_in_a_detail_or_in_colour_stay_apart():
 def test_rows_of_features_are_copies_only_if_equal():
     rows = np.array([[1, 2, 3], [3, 2, 1], [1, 2, 3], [1, 2, 3.002]], np.float16)
     assert exact_copies(row_digests(rows)).tolist() == [0, 1, 0, 3]
+
+
+def test_small_subjects_on_one_plain_ground_stay_apart(photo):
+    images = [Image.new("RGB", (400, 400), "white") for _ in range(60)]
+    for seed, image in enumerate(images):
+        image.paste(photo(seed, (60, 60)), (170, 170))
+    assert near_copies(sketches([*images, images[7]], "JPEG")).tolist() == [*range(60), 7]

@@ -170,3 +170,23 @@ def test_shards_sorted_by_class_are_recognised_and_shuffled(
     assert not is_clumped(shuffled)
     assert (contents(shuffled), labels(shuffled)) == (contents(images), labels(images))
     assert np.array_equal(shuffled.sketches(), images.sketches()[images.rows_of(shuffled)])
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_images_that_share_a_key_are_all_counted(index, write_tar, encoded, tmp_path, labelled):
+    members = {"cat/1.jpg": encoded(0), "cat/1.b.png": encoded(1, "PNG")}
+    members |= {"cat/1.cls": "cat"} if labelled else {"dog/2.jpg": encoded(2)}
+    images, skipped, _ = index(write_tar(tmp_path / "s.tar", members))
+    if labelled:
+        assert skipped == [("s.tar/cat/1.b.png", "a second image of its sample")]
+    else:
+        assert labels(images).keys() == {"s.tar/cat/1", "s.tar/cat/1.b.png", "s.tar/dog/2"}
+
+
+def test_tars_hide_neither_loose_images_nor_folders(index, write_tar, encoded, tmp_path):
+    write_tar(tmp_path / "0.tar", {"k.jpg": encoded(0), "k.cls": "1"})
+    (tmp_path / "a.jpg").write_bytes(encoded(1))
+    listing = open_source([parse_spec(tmp_path)], labelled=False)
+    assert [entry.source for entry in listing.entries] == ["0.tar", "a.jpg"]
+    write_tar(tmp_path / "1.tar", {"k.jpg": encoded(2), "k.cls": "1"})
+    assert index(tmp_path).skipped == [("a.jpg", "not a shard, but among shards")]

@@ -122,6 +122,7 @@ def test_splits_are_never_mixed_silently(read):
         ("t.csv", lines("{p},{l}").encode("utf-16"), "not UTF-8"),
         ("t.csv", "path,label\nimg/c.png,Boeing, 737\n", "line 2 has 3 cells"),
         ("t.csv", 'path,label\nimg/c.png,"a\n' + lines("{p},{l}"), "line 2: a quotation mark"),
+        ("t.csv", 'path,label\nimg/c,"a\nimg/b,b\n', "line 2: a quotation mark"),
         ("t.csv", "path,genus,species\n" + lines("{p},x,{l}"), "'genus', 'species'.*#label=COLUMN"),
         ("t.csv", "path,label,label\n" + lines("{p},x,{l}"), "unclear which column"),
         ("t.csv", "path\n" + lines("{p}"), "paths but no labels"),
@@ -138,3 +139,29 @@ def test_splits_are_never_mixed_silently(read):
 def test_an_unclear_table_gets_a_message_that_names_the_cause(read, name, content, message):
     with pytest.raises(UsageError, match=message):
         read(name, content)
+
+
+@pytest.mark.parametrize("above", ["", "t\nImage,Species\n"])
+def test_first_rows_without_extensions_are_no_titles(read, above):
+    listing = read("t.csv", f"{above}img/c,cat\nimg/b,file\nimg/é.jpg,dog\n")
+    assert (listing.classes, listing.skipped) == (["cat", "dog", "file"], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "classes"),
+    [
+        ("t.txt", "img/c.png tench, Tinca\nimg/b.JPG ray, Raja\n", ["ray, Raja", "tench, Tinca"]),
+        ("t.csv", "img/c.png,\nimg/b.JPG,\nimg/é.jpg,cat\n", ["cat"]),
+        ("t.jsonl", '{"path": "img/c.png", "label": "c\\ud83d"}', ["c?"]),
+    ],
+)
+def test_odd_labels_are_read(read, name, content, classes):
+    assert read(name, content).classes == classes
+
+
+def test_numbers_that_the_class_list_does_not_cover_are_refused(read, tmp_path):
+    (tmp_path / "names.txt").write_text("cat\ndog\n")
+    rows = "img/c.png,1.0\nimg/b.JPG,00\n"
+    assert read("t.csv", rows, "#classes=names.txt").classes == ["cat", "dog"]
+    with pytest.raises(UsageError, match="labels 0 to 1, but there is a label 2"):
+        read("t.csv", rows + "img/é.jpg,2\n", "#classes=names.txt")

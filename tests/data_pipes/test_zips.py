@@ -93,3 +93,12 @@ def test_a_damaged_zip_is_named(tmp_path):
     (tmp_path / "d.zip").write_text("<html>")
     with pytest.raises(UsageError, match=r"d\.zip is not a whole zip"):
         outcomes(tmp_path / "d.zip")
+
+
+def test_the_classes_are_found_under_any_number_of_wrappers(tmp_path, encoded):
+    (tmp_path / "data").mkdir()
+    names = [f"set/images/{kind}/a.jpg" for kind in "xy"]
+    (tmp_path / "data/d.zip").write_bytes(zipped(dict.fromkeys(names, encoded(0))))
+    with pytest.raises(WrongLevel) as refused:
+        outcomes(tmp_path)
+    assert outcomes(refused.value.better[""]) == {"x/a.jpg": "x", "y/a.jpg": "y"}

@@ -215,3 +215,10 @@ def test_a_run_with_everything_in_a_bucket_gives_the_local_result(
     again = run_task(there.out, **remote, **options)
     assert all(stage["reused"] for stage in again.metrics["stages"].values())
     assert json.loads((there.out / "metrics.json").read_bytes())["top1"] == here.metrics["top1"]
+
+
+def test_class_names_that_are_not_utf8_are_reported():
+    from weakshot.jobs.class_names import match_names
+
+    (note,) = match_names([("a", ["café"]), ("b.zip", ["caf\\x82"])]).notes
+    assert note.startswith("b.zip has class names that are not UTF-8")

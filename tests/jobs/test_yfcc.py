@@ -99,3 +99,9 @@ def test_a_local_copy_packs_with_a_photo_in_two_classes(
         assert [(row["url"], row["label"]) for row in csv.DictReader(file)] == WANTED
     assert "1 skipped" in command("pack", "t.csv", "--out=pack")[1]
     assert open_pack(tmp_path / "pack").class_counts() == {"cat": 1, "sea lion": 2, "n01440764": 1}
+
+
+def test_vowel_signs_are_part_of_a_word():
+    from weakshot.data_pipes.yfcc.photos import words
+
+    assert words("किताब, कुताब ❤\ufe0fcat") == ("किताब", "कुताब", "cat")
