@@ -14,7 +14,7 @@ git clone --quiet "$checkout" clone
 "$checkout/.venv/bin/python" -m build --outdir dist clone >build.log  # The wheel, by way of the sdist.
 rm -rf clone
 python3 -m venv venv
-for source in "file://$(echo "$work"/dist/*.whl)" "git+file://$checkout"; do
+for source in "file://$(echo "$work"/dist/*.whl)" "git+file://localhost$checkout"; do
   venv/bin/pip install --quiet "weakshot[${CUDA:-cuda13}] @ $source"
   venv/bin/python -c 'import weakshot; print("Installed in", weakshot.__path__[0])'
   "$@" venv/bin/weakshot run --web "$task/web" --base "$task/base" --test "$task/test" --out run \
