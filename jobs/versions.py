@@ -6,7 +6,7 @@ from weakshot import __version__
 
 _LIBRARIES = (
     *("torch", "torchvision", "timm", "numpy", "numba", "triton", "pillow", "pyarrow", "ray"),
-    *("deepspeed", "nvidia-dali-cuda120", "nvidia-dali-cuda130"),
+    *("deepspeed", "transformers", "nvidia-dali-cuda120", "nvidia-dali-cuda130"),
 )
 
 

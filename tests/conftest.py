@@ -1,6 +1,7 @@
 """Shared fixtures. Nothing here may import more than the minimal GPU host has."""
 
 import io
+import json
 import tarfile
 
 import numpy as np
@@ -142,3 +143,18 @@ def s3(_s3_server):
     """A moto server on loopback, with an empty bucket at `s3.bucket`."""
     _s3_server.start_afresh()
     return _s3_server
+
+
+@pytest.fixture
+def timm_folder(tmp_path):
+    import timm
+    from safetensors.torch import save_file
+
+    net = timm.create_model("test_resnet").eval()
+    save_file(net.state_dict(), tmp_path / "model.safetensors")
+    config = {
+        "architecture": "test_resnet",
+        "pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [1, 2, 4]},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return tmp_path, net

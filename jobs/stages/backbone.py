@@ -23,7 +23,7 @@ from weakshot.jobs.store import Artifact
 
 
 def locate_backbone(config: Config) -> BackboneSource:
-    """A timm name, a timm folder, or the model folder of an earlier run."""
+    """A model's name, a folder that holds one, or the model folder of an earlier run."""
     folder = locate(config.backbone)
     if not (folder / DESCRIPTION).is_file():
         return find_backbone(

@@ -1,28 +1,16 @@
 import json
 
 import pytest
-import timm
 import torch
 from safetensors.torch import save_file
 
 from weakshot.core.backbones import build_backbone, find_backbone
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.weights import load_backbone, save_network
 
 
 def scratch(name, size=32):
     return build_backbone(find_backbone(name, image_size=size, pretrained=False))
-
-
-@pytest.fixture
-def timm_folder(tmp_path):
-    net = timm.create_model("test_resnet").eval()
-    save_file(net.state_dict(), tmp_path / "model.safetensors")
-    config = {
-        "architecture": "test_resnet",
-        "pretrained_cfg": {"mean": [0.1, 0.2, 0.3], "std": [1, 2, 4]},
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return tmp_path, net
 
 
 def test_a_timm_folder_gives_timms_own_features(timm_folder):
@@ -55,7 +43,66 @@ def test_a_transformer_is_built_for_the_image_size():
     assert backbone(torch.zeros(2, 3, 48, 48, dtype=torch.uint8)).shape == (2, backbone.spec.width)
 
 
-@pytest.mark.parametrize("name", ["resnet18.typo", "no_such_net", "some/folder"])
+@pytest.mark.parametrize("name", ["resnet18.typo", "no_such_net", "./some/folder"])
 def test_an_unknown_backbone_gets_suggestions(name):
     with pytest.raises(UsageError, match=r"neither a timm model.*Try resnet18\."):
         find_backbone(name, image_size=None, pretrained=True)
+
+
+TOWER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VIT = TOWER | {"image_size": 32, "patch_size": 8}
+TRANSFORMERS = {
+    "Dinov2Model": (VIT, lambda m, x: m(x).pooler_output),
+    "ViTForImageClassification": (
+        VIT,
+        lambda m, x: m.vit(x, interpolate_pos_encoding=True).last_hidden_state[:, 0],
+    ),
+    "ResNetForImageClassification": (
+        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+        lambda m, x: m.resnet(x).pooler_output.flatten(1),
+    ),
+    "CLIPModel": (
+        {"vision_config": VIT, "text_config": TOWER},
+        lambda m, x: m.vision_model(x, interpolate_pos_encoding=True).pooler_output,
+    ),
+}
+
+
+def transformers_folder(folder, name, options):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    model = kind(kind.config_class(**options)).eval()
+    model.save_pretrained(folder)
+    processor = {"image_mean": [0.1, 0.2, 0.3], "image_std": [1, 2, 4], "crop_size": 32}
+    processor["size"] = {"shortest_edge": 40}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return model
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_a_transformers_folder_gives_the_models_own_features_and_is_stored_whole(name, tmp_path):
+    options, features = TRANSFORMERS[name]
+    model = transformers_folder(tmp_path, name, options)
+    own = find_backbone(str(tmp_path), image_size=None, pretrained=True).spec
+    assert (own.image_size, own.crop) == (32, 0.8)
+    backbone = build_backbone(find_backbone(str(tmp_path), image_size=48, pretrained=True))
+    save_network(tmp_path / "kept", backbone.state_dict(prefix="backbone."), backbone.spec)
+    images = torch.randint(256, (2, 3, 48, 48), dtype=torch.uint8)
+    mean, std = torch.tensor([[0.1, 0.2, 0.3], [1, 2, 4]])[..., None, None]
+    wanted = features(model, (images / 255 - mean) / std)
+    torch.testing.assert_close(load_backbone(tmp_path / "kept")(images), wanted, atol=1e-4, rtol=0)
+
+
+def test_a_transformers_model_without_images_or_weights_is_refused(tmp_path):
+    def build():
+        return build_backbone(find_backbone(str(tmp_path), image_size=32, pretrained=True))
+
+    transformers_folder(tmp_path, "BertModel", TOWER | {"vocab_size": 8})
+    with pytest.raises(UsageError, match="takes no images"):
+        build()
+    transformers_folder(tmp_path, "Dinov2Model", VIT)
+    save_file({"other": torch.zeros(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match="does not hold dinov2 weights"):
+        build()
+    (tmp_path / "config.json").write_text('{"model_type": "home-made", "auto_map": {}}')
+    with pytest.raises(UsageError, match="own code is never run"):
+        build()
