@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import normalize, one_hot
+
+from weakshot.core.auto import components, noise
+from weakshot.core.auto.closeness import closeness
+from weakshot.core.auto.components import Components, Priors
+from weakshot.core.auto.issues import AMBIGUOUS, OK, decide
+from weakshot.core.auto.noise import NoiseModel, Posterior
+from weakshot.core.auto.rows import FOLDS, UNKNOWN, Labelling
+from weakshot.core.graphs.search import search
+
+CLASSES, CLUSTERS, WIDTH, ROWS = 14, 3, 12, 400
+COUNT = 2 * CLASSES + CLUSTERS
+
+
+def labelling(labels, classes=CLASSES, groups=None, web=None):
+    rows = len(labels)
+    groups = torch.arange(rows) if groups is None else groups
+    known, silent = torch.full((rows,), UNKNOWN), torch.zeros(rows, dtype=torch.bool)
+    return Labelling(classes, web or rows, labels, known, silent, groups)
+
+
+@pytest.fixture
+def world():
+    labels = torch.arange(ROWS) % CLASSES
+    x = normalize(torch.randn(CLASSES, WIDTH)[labels] + 0.5 * torch.randn(ROWS, WIDTH))
+    parts = torch.stack([labels, 2 * CLASSES + torch.randint(CLUSTERS, (ROWS,))], 1)
+    weights = torch.rand(ROWS, 2).softmax(1)
+    return x, labels, torch.arange(ROWS) % FOLDS, parts, weights
+
+
+def fitted(x, folds, parts, weights):
+    axes = torch.eye(WIDTH)
+    (sums,) = components.sums_by_fold(axes, COUNT, x, folds, parts, weights)
+    (scatter,) = components.scatter_by_fold(axes, x, folds, x.new_ones(len(x)))
+    return Components.fit(axes, (sums.sum(0) - sums).cpu(), (scatter.sum(0) - scatter).cpu())
+
+
+def test_cosines_equal_a_literal_fit_on_the_other_folds(world, device):
+    x, _, folds, parts, weights = world
+    on = [part.to(device) for part in (x, folds, parts, weights)]
+    got = fitted(*on).cosines(*on[:2]).cpu()
+    for fold in range(FOLDS):
+        rows, shares = x[folds != fold].double(), (one_hot(parts) * weights[..., None]).sum(1)
+        shares = shares[folds != fold].double()
+        used = shares.sum(0) > 0
+        means = (shares.T @ rows / shares.sum(0)[:, None])[used]
+        gaps = rows[:, None] - means
+        within = torch.einsum("nm,nma,nmb->ab", shares[:, used], gaps, gaps) / len(rows)
+        within += components.SHRINKAGE * within.trace() / WIDTH * torch.eye(WIDTH)
+        values, vectors = torch.linalg.eigh(within)
+        own, theirs = (
+            normalize(v @ vectors / values.sqrt()) for v in (x[folds == fold].double(), means)
+        )
+        assert got[folds == fold][:, used].numpy() == pytest.approx(
+            (own @ theirs.T).numpy(), abs=1e-4
+        )
+
+
+def test_the_labels_of_any_row_have_a_total_probability_of_one(world, monkeypatch):
+    monkeypatch.setattr(noise, "DESTINATIONS", 4)
+    monkeypatch.setattr(components, "CANDIDATES", CLASSES)
+    x, labels, folds, parts, weights = world
+    model = fitted(x, folds, parts, weights)
+    priors = Priors.of(torch.rand(COUNT) * 9, model.means[0], CLASSES, None)
+    evidence = model.evidence(priors, 15.0, x, folds, labels)
+    errors = NoiseModel(labelling(labels), model.means[0, :CLASSES], evidence, CLUSTERS)
+    for value in errors._values.values():
+        value.data += 0.3 * torch.randn_like(value)
+    total = 0
+    for label in range(CLASSES):
+        own = model.evidence(priors, 15.0, x, folds, torch.full_like(labels, label))
+        total += errors._joint(own, errors._places(own), priors, 0.5).sum(1).detach()
+    assert total.numpy() == pytest.approx(1, abs=1e-6)
+
+
+def test_folds_spread_each_class_and_keep_copies_together():
+    groups = torch.arange(60)
+    groups[[7, 31, 59]] = 7
+    folds = labelling(torch.arange(60) // 20, 3, groups, web=55).folds(np.random.default_rng(0))
+    assert len(set(folds[[7, 31, 59]].tolist())) == 1
+    assert sorted(folds[55:].tolist()) == list(range(FOLDS))
+    assert all(folds[at : at + 20].bincount().max() <= 5 for at in (0, 20, 40))
+
+
+def test_a_held_out_shot_is_as_close_as_a_right_web_image(device):
+    centres = torch.randn(2, 32)
+    web, clean = (
+        normalize(centres[k] + torch.randn(len(k), 32)).to(device)
+        for k in (torch.arange(400) % 2, [0] * 20)
+    )
+    unmarked = torch.zeros(400, dtype=torch.bool, device=device)
+    values = closeness(web, search(web, 10), clean, unmarked)
+    right, wrong, shots = values[:400:2], values[1:400:2], values[400:]
+    assert right.min() > wrong.max()
+    assert abs(shots.mean() - right.mean()) < 0.05 * (right.mean() - wrong.mean())
+    lone = closeness(web, search(web, 10), clean[:1], unmarked)
+    assert lone.isnan().nonzero().tolist() == [[400]]
+
+
+def test_one_picture_under_two_labels_has_one_class():
+    labels = torch.arange(24) % 2
+    groups = torch.arange(24)
+    groups[1], groups[3] = 0, 2
+    right = torch.full((24,), 0.8)
+    right[2], right[3] = 0.99, 0.6
+    meant = torch.stack([right, 1 - right], 1)
+    found = Posterior(meant, 0 * meant, 0 * right)
+    decided = decide(torch.stack([labels, 1 - labels], 1), found, labelling(labels, 2, groups))
+    assert decided.issue[:3].tolist() == [AMBIGUOUS, AMBIGUOUS, OK]
+    assert decided.score[:4].tolist() == pytest.approx(
+        [4 / 9, 4 / 9, 99 / 101.5, 1.5 / 101.5], 1e-3
+    )
+    assert decided.suggested[:4].tolist() == [0, 1, 0, 0]
