@@ -13,6 +13,8 @@ _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_availab
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weightᵀ: [M, D], [H, D] -> [M, H]."""
+    if torch.compiler.is_exporting():
+        return nn.functional.linear(x, weight)
     suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32 and x.numel() > 0
     if _ONEDNN and suits and not torch.is_autocast_enabled("cpu"):
         return _Linear.apply(x, weight)

@@ -16,6 +16,14 @@ def top_k(ranks: np.ndarray, k: int) -> float:
     return 100 * int(np.sum(ranks < k)) / len(ranks)
 
 
+def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, float]:
+    """Where an accuracy lies, at 95% by default."""
+    middle, reach = hits + z**2 / 2, z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
+    return max(0, 100 * (middle - reach) / (count + z**2)), min(
+        100, 100 * (middle + reach) / (count + z**2)
+    )
+
+
 def pair_counts(logits: Tensor, labels: Tensor, images: Tensor) -> Tensor:
     """Pairs by [truly similar, called similar]: [M, M], [M], [M] -> [2, 2].
 

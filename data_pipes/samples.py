@@ -59,7 +59,7 @@ class Samples:
 
 
 def with_column(table: pa.Table, name: str, values: np.ndarray | pa.Array) -> pa.Table:
-    return table.set_column(table.schema.get_field_index(name), name, pa.array(values))
+    return table.set_column(table.schema.get_field_index(name), name, [values])
 
 
 def with_labels(table: pa.Table, renames: Mapping[str, str]) -> pa.Table:

@@ -39,7 +39,7 @@ class Rows:
         key = self.record(source, label, image, tar.tell() + tarfile.BLOCKSIZE)
         members = {"jpg": image.data} | ({} if cls is None else {"cls": b"%d" % cls})
         members["json"] = json.dumps({"source": source, "label": label}).encode()
-        tar.write(b"".join(_member(f"{key}.{kind}", data) for kind, data in members.items()))
+        tar.write(b"".join(tar_member(f"{key}.{kind}", data) for kind, data in members.items()))
 
     def digest(self) -> str:
         return hashlib.sha256(b"".join(row[0].to_bytes(8) for row in self.values)).hexdigest()[:20]
@@ -72,7 +72,7 @@ def read_part(path: Location, columns: Sequence[str] | None = None) -> Part:
     return Part(table.replace_schema_metadata(), about["tars"], skipped, about["facts"])
 
 
-def _member(name: str, data: bytes) -> bytes:
+def tar_member(name: str, data: bytes) -> bytes:
     """What TarInfo.tobuf would make of a short name, without its cost under the GIL."""
     title, size = name.encode(), b"%011o\0" % len(data)
     check = b"%06o\0 " % (_BLANK_SUM + sum(title) + sum(size))

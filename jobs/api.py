@@ -30,6 +30,8 @@ def run(
     finetune: bool | None = None,
     epochs: int | None = None,
     generalized: bool | None = None,
+    reviewed: StrPath | None = None,
+    other: str | None = None,
     store: StrPath | None = None,
     workers: int | None = None,
     address: str | None = None,
@@ -62,14 +64,13 @@ def score(
     clean_features: Any = None,
     clean_labels: Any = None,
     method: str | None = None,
+    other: str | int | None = None,
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "pa.Table":
     """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
 
-    Returns `id`, `source`, `label`, `score`, `weight` and `duplicate_group` in the rows' order.
-    `id` is the row's number. The method is chosen as in a run: simtrans with base features,
-    else simnoipro with clean ones, else plain.
+    Returns the columns of scores.parquet in the rows' order, with the row's number as `id`.
     """
     from weakshot.jobs.config import load_config
     from weakshot.jobs.score import score_arrays
@@ -77,7 +78,8 @@ def score(
     others = {"base": (base_features, base_labels), "clean": (clean_features, clean_labels)}
     arrays = {"web": (features, labels)}
     arrays |= {role: pair for role, pair in others.items() if any(a is not None for a in pair)}
-    return score_arrays(load_config(None, {"method": method, "seed": seed}, settings), arrays)
+    flags = {"method": method, "seed": seed, "other": None if other is None else str(other)}
+    return score_arrays(load_config(None, flags, settings), arrays)
 
 
 def load(

@@ -1,11 +1,13 @@
 """Checking that a run's sets of images fit together."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.class_names import class_named
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods import METHODS
 
@@ -17,6 +19,17 @@ def training_roles(config: Config, given: Collection[str]) -> list[str]:
     """The sets that the classifier trains on."""
     wanted = ("web", "clean", "base") if config.generalized else ("web", "clean")
     return [role for role in wanted if role in given]
+
+
+def trained_classes(config: Config, sets: Mapping[str, Samples]) -> list[str]:
+    return sorted({name for role in training_roles(config, sets) for name in sets[role].classes})
+
+
+def with_catch_all(config: Config, classes: Collection[str]) -> Config:
+    """Check `other` against the web classes, and spell it as they do."""
+    if config.other is None:
+        return config
+    return replace(config, other=class_named(config.other, classes, "--other"))
 
 
 def check_classes(config: Config, classes: Mapping[str, Collection[str]], noun: str = "") -> None:

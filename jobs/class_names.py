@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from weakshot.core.errors import UsageError, some
@@ -21,7 +22,7 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
     for title, classes in sources:
         own: dict[str, set[str]] = {}
         for name in classes:
-            own.setdefault(_folded(name), set()).add(name)
+            own.setdefault(folded(name), set()).add(name)
         renames = {}
         for key, names in own.items():
             earlier = known.setdefault(key, set(names))
@@ -51,7 +52,29 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
     return matched
 
 
-def _folded(name: str) -> str:
+def class_named(text: str, classes: Collection[str], where: str) -> str:
+    if len(found := spellings(text, classes)) != 1:
+        raise UsageError(
+            f"{where}: {text!r} names {'several' if found else 'none'} of the classes, which are "
+            f"{some(found or classes)}."
+        )
+    return found[0]
+
+
+def spellings(text: str, names: Collection[str]) -> list[str]:
+    """The names that `text` may stand for. A spreadsheet saves 007 as 7."""
+    if text in names:
+        return [text]
+    return [name for name in names if _plain(name) == _plain(text)]
+
+
+def _plain(name: str) -> str | float:
+    with suppress(ValueError):
+        return float(name)
+    return folded(name)
+
+
+def folded(name: str) -> str:
     # Zero-width characters come along when names are copied from web pages.
     return re.sub(
         "[\\s_\u200b-\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", name).casefold()

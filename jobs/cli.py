@@ -72,18 +72,19 @@ def run(
     test: Annotated[str | None, _option("SRC", "Clean images to report accuracy on.")] = None,
     method: Annotated[
         str | None,
-        _option(
-            "NAME",
-            "simtrans (default with --base), simnoipro (with --clean), gcn, plain, or a baseline.",
-        ),
+        _option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, or a baseline."),
     ] = None,
     backbone: Annotated[
-        str | None, _option("NAME_OR_PATH", "A timm model or a folder. Default: resnet50.a1_in1k.")
+        str | None, _option("NAME_OR_PATH", "From timm or Hugging Face. Default: resnet50.a1_in1k.")
     ] = None,
     image_size: Annotated[int | None, _option("PX", "Default: the backbone's own.")] = None,
     finetune: Annotated[bool | None, typer.Option(help="Train the backbones too.")] = None,
     epochs: Annotated[int | None, _option("N", "The classifier's passes over the data.")] = None,
     generalized: Annotated[bool | None, typer.Option(help="Classify the base classes too.")] = None,
+    reviewed: Annotated[str | None, _option("FILE", "Verdicts, as report.html saves them.")] = None,
+    other: Annotated[
+        str | None, _option("CLASS", "A catch-all, which need not look alike.")
+    ] = None,
     store: Annotated[str | None, _option("DIR", "Stages to share. Default: RUN/store.")] = None,
     workers: Annotated[int | None, _option("N", "Processes. Default: one per GPU, or one.")] = None,
     address: _Address = None,
@@ -139,12 +140,38 @@ def predict(
         list[str], typer.Argument(metavar="SRC", help="Any source of a run, or one image.")
     ],
     out: Annotated[str, _option("FILE.csv", "Gets source, label and probability.")],
+    top_k: Annotated[int, typer.Option(metavar="K", help="Labels to give for an image.")] = 1,
+    threshold: Annotated[
+        float, typer.Option(metavar="P", help="Below this probability, the label is `unknown`.")
+    ] = 0,
 ) -> None:
     """Label images with a trained model."""
     from weakshot.jobs.display import Display
     from weakshot.jobs.predict import predict
 
-    typer.echo(predict(_path(model), _source(source), _path(out), Display()))
+    where = (_path(model), _source(source), _path(out))
+    typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold))
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN")],
+    out: Annotated[
+        str, _option("PATH", "A new folder, a .csv or .parquet table, or a .onnx file.")
+    ],
+    form: Annotated[
+        str | None,
+        _option("NAME", "folders, shards, table or onnx. Default: as --out suggests.", "--format"),
+    ] = None,
+    min_score: Annotated[
+        float, typer.Option(metavar="P", help="The least score to keep; 0 keeps all that trained.")
+    ] = 0.5,
+) -> None:
+    """Write a run's cleaned web images, or its model as ONNX."""
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.export import export
+
+    typer.echo(export(_path(run), _path(out), form, min_score, Display()))
 
 
 @app.command()

@@ -30,8 +30,14 @@ from weakshot.distributed.settings import EngineSettings
 
 CONFIG_VERSION = 1
 ROLES = ("web", "base", "clean", "val", "test")
-_PATHS = (*ROLES, "out", "store")
+_PATHS = (*ROLES, "out", "store", "reviewed")
 _NULLS = ("", "~", "null", "Null", "NULL")
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    baselines: bool = True
+    estimate: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Config:
     finetune: bool = False
     epochs: int | None = None
     generalized: bool = False
+    reviewed: str | None = None
+    other: str | None = None
     workers: int | None = None
     address: str | None = None
     seed: int = 0
@@ -65,6 +73,7 @@ class Config:
     relevance: RelevanceSettings = field(default_factory=RelevanceSettings)
     simnoipro: SimNoiProSettings = field(default_factory=SimNoiProSettings)
     engine: EngineSettings = field(default_factory=EngineSettings)
+    report: ReportSettings = field(default_factory=ReportSettings)
 
     def __post_init__(self) -> None:
         check_range(self, 1, inf, "epochs", "workers")

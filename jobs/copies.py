@@ -3,16 +3,19 @@
 Copies inflate every measure of how typical an image is, so a method sees one of each in a class.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
 from weakshot.jobs.checks import EVALUATION_ROLES, training_roles
 from weakshot.jobs.job import Job, SkippedFile
+from weakshot.jobs.review import Mark, check_agreement
 from weakshot.jobs.stages.duplicates import find_groups, keep_only
 from weakshot.jobs.stages.scores import Scores
 
@@ -34,27 +37,50 @@ class Copies:
         table = scores.table
         for name, ids in (("score", self.placeholders), ("weight", self.withheld)):
             table = with_column(table, name, scores.column(name) * ~scores.among(ids))
-        return Scores(table, scores.fingerprint)
+        if "issue" in table.column_names:
+            placeholders = scores.among(self.placeholders)
+            table = _with_issue(
+                _with_issue(table, placeholders, "outlier"), scores.among(self.withheld)
+            )
+            suggested = pc.if_else(placeholders, None, table["suggested_label"])
+            table = with_column(table, "suggested_label", suggested.combine_chunks())
+        return replace(scores, table=table)
 
     def everyone(self, scores: Scores) -> pa.Table:
         """A row for each web image. A copy has its stand-in's score, and no weight."""
         web = self.sets["web"]
         rows = scores.rows_of(Samples(pa.table({"id": self.stand_ins})))
         table = web.table.select(IDENTITY).append_column("score", scores.table["score"].take(rows))
-        weights = scores.column("weight")[rows] * (self.stand_ins == web.column("id"))
-        table = table.append_column("weight", pa.array(weights))
+        copied = self.stand_ins != web.column("id")
+        table = table.append_column("weight", pa.array(scores.column("weight")[rows] * ~copied))
+        for name in filter(scores.table.column_names.__contains__, ("issue", "suggested_label")):
+            table = table.append_column(name, scores.table[name].take(rows))
+        if "issue" in table.column_names:
+            table = _with_issue(table, copied)
         return table.append_column("duplicate_group", web.table["duplicate_group"])
 
-    def rows(self, origins: dict[str, Samples]) -> Iterator[tuple[object, ...]]:
+    def rows(
+        self, origins: dict[str, Samples], only: list[int] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
         """DUPLICATE_COLUMNS for every image that has a copy, group by group."""
         parts = []
         for role, samples in self.sets.items():
-            copied = Samples(samples.table.filter(samples.table["duplicate_group"].is_valid()))
+            groups = samples.table["duplicate_group"]
+            kept = (
+                groups.is_valid() if only is None else pc.is_in(groups, pa.array(only, groups.type))
+            )
+            copied = Samples(samples.table.filter(kept))
             roles = pa.repeat(role, len(copied))
             parts.append(with_inputs(copied.table, origins[role]).append_column("set", roles))
         table = pa.concat_tables(parts).sort_by("duplicate_group").select(DUPLICATE_COLUMNS)
         for batch in table.to_batches(1 << 16):
             yield from zip(*batch.to_pydict().values(), strict=True)
+
+
+def _with_issue(table: pa.Table, mask: np.ndarray, issue: str = "duplicate") -> pa.Table:
+    """A wrong label matters more than being a copy, so `duplicate` replaces only `ok`."""
+    chosen = pc.and_(mask, pc.equal(table["issue"], "ok")) if issue == "duplicate" else mask
+    return with_column(table, "issue", pc.if_else(chosen, issue, table["issue"]).combine_chunks())
 
 
 def with_inputs(table: pa.Table, origins: Samples) -> pa.Table:
@@ -63,10 +89,13 @@ def with_inputs(table: pa.Table, origins: Samples) -> pa.Table:
     return table.append_column("input", inputs.cast(pa.large_string()))
 
 
-def settle_copies(job: Job) -> Copies:
-    """Leave one copy a class in the web set. Keep test images and placeholders from training."""
+def settle_copies(job: Job, marks: Mapping[int, Mark] = {}) -> Copies:
+    """Leave one copy a class in the web set. Keep test images and placeholders from training.
+
+    A reviewer's `marks`, by id, pass to the copies that are left.
+    """
     settings, groups, web = job.config.duplicates, find_groups(job), job.sets["web"]
-    sets = _with_groups(job.sets, groups)
+    sets = job.groups = _with_groups(job.sets, groups)
     total = sum(map(len, groups.values()))
 
     def members(*roles: str) -> np.ndarray:
@@ -80,6 +109,9 @@ def settle_copies(job: Job) -> Copies:
     own, ids = groups["web"], web.column("id")
     stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
     judged = stand_ins == np.arange(len(web))
+    marked = web.rows_of(Samples(pa.table({"id": pa.array(marks, pa.int64())})))
+    job.verified = _verified(ids[stand_ins[marked]], marks.values())
+    repeated[own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]] = False
     job.withheld = ids[judged & (barred | repeated)[own]]
     metrics = {
         "copies": len(own) - len(np.unique(own)),
@@ -94,6 +126,13 @@ def settle_copies(job: Job) -> Copies:
         _drop_test_copies(job, role, barred[groups[role]])
     keep_only(job, "web", judged)
     return Copies(sets, ids[stand_ins], ids[judged & repeated[own]], job.withheld, metrics)
+
+
+def _verified(ids: np.ndarray, marks: Iterable[Mark]) -> dict[int, str | None]:
+    first: dict[int, Mark] = {}
+    for key, mark in zip(ids.tolist(), marks, strict=True):
+        check_agreement(first.setdefault(key, mark), mark)
+    return {key: mark.true_label for key, mark in first.items()}
 
 
 def _with_groups(sets: dict[str, Samples], groups: dict[str, np.ndarray]) -> dict[str, Samples]:

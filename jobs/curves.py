@@ -12,16 +12,19 @@ from weakshot.data_pipes.storage.remote import Remote
 
 
 class CurveWriter:
-    """Without a folder it writes nothing."""
+    """Without a folder it only keeps the points, by stage and name."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._writers: dict[str, Writer] = {}
+        self.points: dict[tuple[str, str], list[tuple[int, float]]] = {}
         # They are replayed from the store, and would otherwise be drawn twice.
         for old in folder.glob("*/events.out.tfevents.*") if folder else ():
             old.unlink()
 
     def add(self, stage: str, step: int, scalars: Mapping[str, float]) -> None:
+        for name, value in scalars.items():
+            self.points.setdefault((stage, name), []).append((step, value))
         if self._folder is None or not scalars:
             return
         if stage not in self._writers:

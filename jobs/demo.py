@@ -20,6 +20,7 @@ SETTINGS = {
     "finetune": True,
     "workers": min(2, local_gpus() or 2),  # Where there are GPUs, each worker needs its own.
     "epochs": 40,
+    "report": {"baselines": False},
     "network": {"pretrained": False, "batch_statistics": True},
     "engine": {"precision": "float32"},
     "augment": {"rotation": 5, "min_scale": 0.9, "flip": False},

@@ -13,6 +13,7 @@ from weakshot.data_pipes.features import check_matrix
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.weights import DESCRIPTION, describe, load_head
 from weakshot.distributed.place import local_device
+from weakshot.jobs.answers import Answers
 
 
 def find_model(path: str | PathLike[str] | Location) -> Location:
@@ -47,19 +48,7 @@ class FeatureClassifier:
         rows = torch.tensor(values.astype(np.float32), device=self._device)
         return self._head(rows).softmax(1).cpu().numpy()
 
-    def predict(self, features: Any) -> pa.Table:
-        """A row per row: `source` (its number), `label` and `probability`."""
-        probabilities = self.probabilities(features)
-        return prediction_table(
-            list(map(str, range(len(probabilities)))), self.classes, probabilities
-        )
-
-
-def prediction_table(sources: list[str], classes: list[str], probabilities: np.ndarray) -> pa.Table:
-    return pa.table(
-        {
-            "source": pa.array(sources, pa.string()),
-            "label": pa.array(classes, pa.string()).take(probabilities.argmax(1)),
-            "probability": probabilities.max(1),
-        }
-    )
+    def predict(self, features: Any, *, top_k: int = 1, threshold: float = 0) -> pa.Table:
+        """A row per row: `source` (its number), `label` and `probability`, as for images."""
+        answers, rows = Answers(self.classes, top_k, threshold), self.probabilities(features)
+        return answers.table(list(map(str, range(len(rows)))), rows)

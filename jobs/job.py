@@ -13,7 +13,7 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
 from weakshot.distributed.workers import IN_PROCESS, Workers
-from weakshot.jobs.config import Config
+from weakshot.jobs.config import ROLES, Config
 from weakshot.jobs.curves import CurveWriter
 from weakshot.jobs.display import Display
 from weakshot.jobs.store import Artifact, Store
@@ -41,6 +41,10 @@ class Job:
     """By role: the `input` that each `id` comes from."""
     withheld: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """The ids of the web images that are scored but never trained on."""
+    verified: dict[int, str | None] = field(default_factory=dict)
+    """From a reviewed web image's id to its class, or to None if it has none."""
+    groups: dict[str, Samples] = field(default_factory=dict)
+    """By role: the `duplicate_group` of each `id`."""
     backbone: Artifact | None = None
     """The backbone as it was given."""
     skipped: list[SkippedFile] = field(default_factory=list)
@@ -53,6 +57,13 @@ class Job:
         if text not in self.notes:
             self.notes.append(text)
             self.display.say(f"Note: {text}")
+
+    def groups_of(self, role: str, samples: Samples) -> np.ndarray:
+        """A number for each of a role's samples, which only its copies in any set share."""
+        known = self.groups[role]
+        numbers = known.table["duplicate_group"].fill_null(0).to_numpy()
+        alone = -(np.arange(1, len(known) + 1) * len(ROLES) + ROLES.index(role))
+        return np.where(numbers > 0, numbers, alone)[known.rows_of(samples)]
 
     def stage(
         self, title: str, kind: str, version: int, depends: object, build: Build, images: int = 0

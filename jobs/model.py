@@ -22,7 +22,7 @@ from weakshot.data_pipes.weights import describe, load_backbone, load_head
 from weakshot.distributed.embed import INFERENCE_BATCH
 from weakshot.distributed.place import Place, local_device, prepare, to_channels_last
 from weakshot.distributed.settings import EngineSettings
-from weakshot.jobs.feature_model import prediction_table
+from weakshot.jobs.answers import Answers
 
 ImageLike = str | PathLike[str] | bytes | Image.Image
 
@@ -58,11 +58,16 @@ class Classifier:
             rows.append(result)
         return np.array(rows, np.float32).reshape(len(batch), len(self.classes))
 
-    def predict(self, images: ImageLike | Iterable[ImageLike]) -> pa.Table:
-        """A row per image: `source` (its path, or else its position), `label` and `probability`."""
-        batch = _listed(images)
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 1, threshold: float = 0
+    ) -> pa.Table:
+        """A row per image: `source` (its path, or else its position), `label` and `probability`.
+
+        `top_k` adds `label_2`, `probability_2` and so on. Below `threshold`, `label` is "unknown".
+        """
+        answers, batch = Answers(self.classes, top_k, threshold), _listed(images)
         names = [_name(image, index) for index, image in enumerate(batch)]
-        return prediction_table(names, self.classes, self.probabilities(batch))
+        return answers.table(names, self.probabilities(batch))
 
     def _stream(
         self, images: Iterable[ImageLike | Jpeg | BadImage]

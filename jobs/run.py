@@ -16,6 +16,7 @@ from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.workers import Workers, open_workers
 from weakshot.jobs import checks, inputs, run_folder
+from weakshot.jobs.comparisons import compare
 from weakshot.jobs.config import Config
 from weakshot.jobs.copies import DUPLICATE_COLUMNS, settle_copies, with_inputs
 from weakshot.jobs.curves import open_curves
@@ -23,7 +24,9 @@ from weakshot.jobs.display import Display
 from weakshot.jobs.host import describe_placement, fit_to_host
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
+from weakshot.jobs.per_class import class_figures, issue_counts
 from weakshot.jobs.report import write_report
+from weakshot.jobs.review import Mark, match_marks, read_marks
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.stages.classifier import train_classifier
@@ -51,6 +54,7 @@ class Plan:
     out: Location
     sources: list[inputs.Source]
     notes: list[str]
+    marks: list[Mark]
 
     @property
     def has_images(self) -> bool:
@@ -74,25 +78,23 @@ def plan_run(config: Config, display: Display, *, every_class: bool = False) -> 
     check_target("--store", locate(config.store or out / "store"), paths)
     run_folder.check_run_folder(out)
     fitted, notes = fit_to_host(replace(config, method=method))
-    if config.method is None and method == "plain":
-        notes.append("Without --base or --clean the method is plain, which trusts the labels.")
     if method == "simtrans" and config.finetune and config.features.pca:
         raise UsageError(
             "features.pca cannot be used on SimNet's features with --finetune. Drop one."
         )
     if method == "plain" and "base" in given and not config.generalized:
-        notes.append(
-            "The method is plain, which learns nothing from --base. Try --method simtrans."
-        )
-    locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
+        notes.append("The method is plain, which learns nothing from --base. Try --method auto.")
+    marks = read_marks(locate(config.reviewed)) if config.reviewed else []
     sources = inputs.find_sources(config)
+    if not isinstance(sources[0].content, Archive):
+        locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
     counts, spellings = inputs.count_classes(sources)
     checks.check_labels(counts["web"])
     if all(source.is_counted for source in sources):
-        checks.check_classes(fitted, counts)
+        checks.check_classes(checks.with_catch_all(fitted, counts["web"]), counts)
     inputs.show_sources(sources, display)
     inputs.show_classes(counts, display, every=every_class)
-    return Plan(fitted, out, sources, notes + spellings)
+    return Plan(fitted, out, sources, notes + spellings, marks)
 
 
 @contextmanager
@@ -124,36 +126,56 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
     """Run the stages that the store lacks, and write the run directory."""
     began, out = time.monotonic(), plan.out
     with open_job(plan, display, workers) as job:
-        copies = settle_copies(job)
+        job.config = checks.with_catch_all(job.config, job.sets["web"].classes)
+        marks = _match_review(job, plan.marks)
+        copies = settle_copies(job, marks)
         checks.check_base(job.config, job.sets.get("base"))
         job.config = fit_to_data(job.config, job.sets)
         verdict = judge(job)
         classifier = train_classifier(job, verdict.guidance)
         accuracy = {
-            role: evaluate_classifier(job, role, classifier)
+            role: dict(evaluate_classifier(job, role, classifier))
             for role in checks.EVALUATION_ROLES
             if role in job.sets
         }
+        compared = compare(job, classifier)
+    judged, origins = copies.overruled(verdict.scores), job.origins["web"]
+    scores, test = Samples(with_inputs(copies.everyone(judged), origins)), accuracy.pop("test", {})
+    per_class = class_figures(scores, judged.per_class, test.pop("per_class", {}))
     metrics = {
         "method": job.config.method,
-        **accuracy.pop("test", {}),
+        **test,
         **accuracy,
+        **compared,
         **verdict.metrics,
         "classes": len(classifier.classes),
-        "web_images": len(copies.sets["web"]),
+        "web_images": len(scores),
+        **issue_counts(scores),
         "duplicates": copies.metrics,
         "skipped_files": len(job.skipped),
         "notes": job.notes,
-        "seconds": time.monotonic() - began,
         "stages": job.timings,
+        "per_class": per_class,
     }
     run_folder.write_skipped(out, job.skipped)
     write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
-    judged, origins = copies.overruled(verdict.scores), job.origins["web"]
-    write_report(out / "report.html", job, Samples(with_inputs(judged.table, origins)), metrics)
-    scores = with_inputs(copies.everyone(judged), origins)
-    run_folder.write_results(out, job.config, scores, classifier, metrics)
+    shown = Samples(with_inputs(judged.table, origins))
+    write_report(out / "report.html", job, shown, copies, [*marks.values()], metrics)
+    metrics["seconds"] = time.monotonic() - began
+    run_folder.write_results(out, job.config, scores.table, classifier, metrics)
     return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
+
+
+def _match_review(job: Job, marks: list[Mark]) -> dict[int, Mark]:
+    matched, lost = match_marks(
+        marks, job.origins["web"], checks.trained_classes(job.config, job.sets)
+    )
+    if lost:
+        job.note(
+            f"{len(lost):,} reviewed images, such as {lost[0].source}, are not among the web "
+            "images. Their verdicts are not used."
+        )
+    return matched
 
 
 def _sized(config: Config, backbone: BackboneSource) -> Config:

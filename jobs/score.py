@@ -17,8 +17,8 @@ from weakshot.data_pipes.features import (
     open_features,
     write_features,
 )
-from weakshot.data_pipes.samples import Samples
-from weakshot.jobs.checks import check_base, check_classes
+from weakshot.data_pipes.samples import Samples, with_column
+from weakshot.jobs.checks import check_base, check_classes, with_catch_all
 from weakshot.jobs.config import Config
 from weakshot.jobs.copies import settle_copies
 from weakshot.jobs.display import Display
@@ -32,6 +32,8 @@ def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Ta
     """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order."""
     if config.finetune:
         raise UsageError("finetune needs images, and score() has only features. Use run().")
+    if config.reviewed:
+        raise UsageError("reviewed needs a run. Give score() verified rows as clean_features.")
     config = replace(config, method=choose_method(config.method, arrays))
     given = {role: _checked(role, *pair) for role, pair in arrays.items()}
     widths = {role: features.shape[1] for role, (features, _) in given.items()}
@@ -44,11 +46,18 @@ def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Ta
         for role, (features, labels) in given.items():
             job.sets[role] = _store(Path(scratch) / role, features, labels, scale)
         check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
+        config = job.config = with_catch_all(config, job.sets["web"].classes)
         copies = settle_copies(job)
         check_base(config, job.sets.get("base"))
         job.config = fit_to_data(config, job.sets)
         table = copies.everyone(copies.overruled(judge(job).scores)).sort_by("id")
-    return table.set_column(table.schema.get_field_index("label"), "label", given["web"][1])
+    if "suggested_label" in table.column_names:  # Numbers come back as numbers.
+        table = with_column(
+            table,
+            "suggested_label",
+            table["suggested_label"].cast(given["web"][1].type).combine_chunks(),
+        )
+    return with_column(table, "label", given["web"][1])
 
 
 def _checked(role: str, features: Any, labels: Any) -> tuple[np.ndarray, pa.Array]:

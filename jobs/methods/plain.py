@@ -9,7 +9,7 @@ from weakshot.jobs.methods.verdict import Verdict
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits
-from weakshot.jobs.stages.scores import score_stage
+from weakshot.jobs.stages.scores import Scored, score_stage
 
 
 def judge(job: Job) -> Verdict:
@@ -17,11 +17,11 @@ def judge(job: Job) -> Verdict:
     classifier = train_classifier(job)
     web = embed(job, "web", classifier.backbone, "classifier")
 
-    def compute(listener: Listener) -> tuple[np.ndarray, np.ndarray]:
+    def compute(listener: Listener) -> Scored:
         labels, scores = torch.from_numpy(web.labels(classifier.classes)), np.empty(len(web))
         for rows, logits in class_logits(classifier, web):
             scores[rows] = logits.softmax(1).gather(1, labels[rows, None])[:, 0].numpy()
             listener(Event(len(logits)))
-        return scores, np.ones(len(web))
+        return Scored(scores, np.ones(len(web)))
 
     return Verdict(score_stage(job, web, ("plain", classifier.head.fingerprint), compute))

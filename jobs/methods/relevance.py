@@ -4,9 +4,6 @@ import numpy as np
 
 from weakshot.core.errors import some
 from weakshot.core.relevance.scorers import SCORERS, Options
-from weakshot.data_pipes.features import FeatureStore, UnitRows
-from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.graph_tasks import NeighbourFiles, find_neighbours
 from weakshot.distributed.per_class import map_classes
 from weakshot.distributed.place import Listener
 from weakshot.distributed.relevance_tasks import UNJUDGED, RelevanceTask
@@ -14,15 +11,17 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import Verdict
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.scores import Scores, score_stage
+from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
+from weakshot.jobs.stages.scores import Scored, Scores, score_stage
+from weakshot.jobs.stages.verified import with_reviewed
 
 
 def judge(job: Job) -> Verdict:
     config, method = job.config, job.config.method
     assert method is not None
-    web, clean = (embed(job, role, job.backbone) for role in ("web", "clean"))
-    # The centre leaves the clean images out, so that every trial shares the web images' neighbours.
-    centre = web.mean * config.features.centre
+    web = embed(job, "web", job.backbone)
+    clean = with_reviewed(job, embed(job, "clean", job.backbone), web)
+    assert clean is not None
     web_rows, clean_rows = (dict(zip(s.classes, s.class_rows(), strict=True)) for s in (web, clean))
     shots = {rows: clean_rows[name] for name, rows in web_rows.items() if name in clean_rows}
     _note_thin_classes(job, web_rows, clean_rows, SCORERS[method].needs_graph)
@@ -30,37 +29,24 @@ def judge(job: Job) -> Verdict:
     task = RelevanceTask(
         method,
         options,
-        UnitRows(web.file, centre),
-        UnitRows(clean.file, centre),
+        unit_rows(job, web, web),
+        unit_rows(job, clean, web),
         shots,
-        _neighbours(job, web, centre) if SCORERS[method].needs_graph else None,
+        neighbours_of(job, web) if SCORERS[method].needs_graph else None,
     )
 
-    def compute(listener: Listener) -> tuple[np.ndarray, np.ndarray]:
+    def compute(listener: Listener) -> Scored:
         relevance = map_classes(job.workers, task, web.class_rows(), listener)
         weights = relevance.copy()
         for rows in shots if method == "clean-prototype" else ():
             weights[rows.start : rows.stop] = 0
-        return relevance, weights
+        return Scored(relevance, weights)
 
     depends = (method, config.relevance, method == "simnoipro" and config.simnoipro, config.seed)
     scores = score_stage(job, web, (depends, config.features, clean.fingerprint), compute)
     if method != "beta-weighting":
         _note_flat_classes(job, scores, {n: r for n, r in web_rows.items() if r in shots})
     return Verdict(scores, Guidance(scores, by_class=True))
-
-
-def _neighbours(job: Job, web: FeatureStore, centre: np.ndarray) -> NeighbourFiles:
-    k = job.config.relevance.neighbours
-
-    def build(folder: Location, listener: Listener) -> None:
-        features, files = UnitRows(web.file, centre), NeighbourFiles(folder)
-        find_neighbours(job.workers, features, web.class_rows(), k, files, listener)
-
-    depends = (web.fingerprint, job.config.features.centre, k)
-    return NeighbourFiles(
-        job.stage("find neighbours", "neighbours", 1, depends, build, len(web)).path
-    )
 
 
 def _note_thin_classes(

@@ -19,7 +19,7 @@ from weakshot.jobs.methods.verdict import Verdict
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import evaluate_pairs
-from weakshot.jobs.stages.scores import score_stage
+from weakshot.jobs.stages.scores import Scored, score_stage
 from weakshot.jobs.stages.simnet import train_simnet
 
 
@@ -38,10 +38,10 @@ def judge(job: Job) -> Verdict:
     simnet = train_simnet(job)
     web = embed(job, "web", simnet.backbone, "SimNet")
 
-    def compute(listener: Listener) -> tuple[np.ndarray, np.ndarray]:
+    def compute(listener: Listener) -> Scored:
         scorer = partial(_class_weights, simnet.head.path, web.file, config.seed)
         weights = map_classes(job.workers, scorer, web.class_rows(), listener)
-        return weight_to_score(weights), weights if switches.weights else np.ones(len(web))
+        return Scored(weight_to_score(weights), weights if switches.weights else np.ones(len(web)))
 
     scores = score_stage(job, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute)
     guidance = Guidance(

@@ -88,8 +88,13 @@ class _Recipe:
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The classes, and the label and weight of each row of the sets laid end to end."""
         classes = sorted({name for role in self.roles for name in job.sets[role].classes})
-        labels = np.concatenate([samples.labels(classes) for samples in sets])
         scores = self.guidance.weights
+        labels = np.concatenate(
+            [
+                scores.labels_of(own, classes) if scores and role == "web" else own.labels(classes)
+                for role, own in zip(self.roles, sets, strict=True)
+            ]
+        )
         weights = np.concatenate(
             [
                 (scores.weights_of(samples) if scores else 1.0) * ~samples.among(job.withheld)

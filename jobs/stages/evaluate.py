@@ -1,6 +1,7 @@
 """The evaluation stages. They only report: nothing that trains or selects reads them."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,13 @@ def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> d
             listener(Event(len(logits)))
         metrics = {"top1": top_k(ranks[counted], 1), "top5": top_k(ranks[counted], 5)}
         metrics |= {f"{name}_top1": top_k(ranks[members], 1) for name, members in groups.items()}
-        return {"metrics": metrics | {"images": int(counted.sum())}}
+        per_class = {
+            name: {"top1": top_k(ranks[rows.start : rows.stop], 1), "test_images": len(rows)}
+            for name, rows in zip(store.classes, store.class_rows(), strict=True)
+            if counted[rows.start]
+        }
+        metrics["balanced_top1"] = fmean(own["top1"] for own in per_class.values())
+        return {"metrics": metrics | {"images": int(counted.sum()), "per_class": per_class}}
 
     if not counted.all():
         job.note(
@@ -54,7 +61,7 @@ def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> d
             "accuracy. Add --generalized to classify those too."
         )
     depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(job), list(groups))
-    return job.stage(f"evaluate {role}", "accuracy", 1, depends, build, len(store)).facts["metrics"]
+    return job.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store)).facts["metrics"]
 
 
 def evaluate_pairs(job: Job, role: str, simnet: Trained) -> dict[str, Any]:

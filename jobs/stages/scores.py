@@ -1,10 +1,12 @@
 """The score stage: one score and one training weight for every web image."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from weakshot.data_pipes.features import FeatureStore
 from weakshot.data_pipes.files import read_table, write_table
@@ -21,27 +23,42 @@ class Scores(Samples):
     """The columns of scores.parquet."""
 
     fingerprint: str
+    per_class: dict[str, dict[str, Any]]
 
     def weights_of(self, samples: Samples) -> np.ndarray:
         return self.column("weight")[self.rows_of(samples)]
 
+    def labels_of(self, samples: Samples, classes: list[str]) -> np.ndarray:
+        """What the samples train as: their suggested labels, where they have any."""
+        labels = self.table["label"]
+        if "suggested_label" in self.table.column_names:
+            labels = pc.coalesce(self.table["suggested_label"], labels)
+        return Samples(pa.table({"label": labels})).labels(classes)[self.rows_of(samples)]
+
+
+class Scored(NamedTuple):
+    """What a method computes, in the order of the web features."""
+
+    score: np.ndarray
+    weight: np.ndarray
+    more: Mapping[str, pa.Array] = {}
+    per_class: Mapping[str, Any] = {}
+
 
 def score_stage(
-    job: Job,
-    web: FeatureStore,
-    depends: object,
-    compute: Callable[[Listener], tuple[np.ndarray, np.ndarray]],
+    job: Job, web: FeatureStore, depends: object, compute: Callable[[Listener], Scored]
 ) -> Scores:
-    """`compute` gives the scores and the weights, in the order of `web`."""
-
-    def build(folder: Location, listener: Listener) -> None:
-        table = web.table.select(IDENTITY)
-        for name, values in zip(("score", "weight"), compute(listener), strict=True):
-            table = table.append_column(name, pa.array(values, pa.float32()))
+    def build(folder: Location, listener: Listener) -> dict[str, Any]:
+        table, scored = web.table.select(IDENTITY), compute(listener)
+        own = {name: pa.array(getattr(scored, name), pa.float32()) for name in ("score", "weight")}
+        for name, values in (own | dict(scored.more)).items():
+            table = table.append_column(name, values)
         write_scores(table, folder / "scores.parquet")
+        return {"per_class": scored.per_class}
 
-    stage = job.stage("score", "scores", 1, (depends, web.fingerprint), build, len(web))
-    return Scores(read_table(stage.path / "scores.parquet"), stage.fingerprint)
+    stage = job.stage("score", "scores", 2, (depends, web.fingerprint), build, len(web))
+    table = read_table(stage.path / "scores.parquet")
+    return Scores(table, stage.fingerprint, stage.facts["per_class"])
 
 
 def write_scores(table: pa.Table, path: Location) -> None:

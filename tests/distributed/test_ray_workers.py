@@ -231,6 +231,7 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
     flags = {role: task / role for role in ("web", "base", "test")}
     settings = {
         **{"backbone": "test_resnet", "image_size": 32, "finetune": True, "epochs": 2},
+        **{"method": "simtrans", "report.baselines": False},
         **{"network.pretrained": False, "engine.precision": "float32"},
         "train": {"batch_size": 21, "optimizer": "sgd"},
         "simnet": {"hidden": 32, "head_steps": 10, "batch_size": 25, "optimizer": "sgd"},
@@ -243,6 +244,26 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
     assert two["score"].to_numpy() == pytest.approx(one["score"].to_numpy(), abs=5e-3)
     assert [run.metrics["images"] for run in runs] == [20, 20]  # One shard, for two workers.
     assert runs[0].metrics["top1"] == runs[1].metrics["top1"]
+
+
+def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.run import carry_out, plan_run
+
+    monkeypatch.setattr("weakshot.distributed.auto_tasks.LEAST_TASK_ROWS", 100)
+    rng, sets = np.random.default_rng(0), {}
+    centres = rng.normal(size=(9, 16))
+    for role, count, wrong in (("web", 500, 0.3), ("clean", 15, 0)):
+        labels, sets[role] = np.arange(count) % 5, tmp_path / f"{role}.npz"
+        shown = np.where(rng.random(count) < wrong, rng.integers(9, size=count), labels)
+        np.savez(sets[role], features=centres[shown] + rng.normal(size=(count, 16)), labels=labels)
+    quiet, scores = Display(quiet=True), []
+    for on in (IN_PROCESS, workers):
+        settings = {"out": tmp_path / str(on.count), "epochs": 1, "report.estimate": False}
+        run = carry_out(plan_run(load_config(None, sets, settings), quiet), quiet, on)
+        scores.append(pq.read_table(run.out / "scores.parquet").sort_by("id")["score"].to_numpy())
+    assert scores[1] == pytest.approx(scores[0], abs=0.01)
 
 
 def fail_on_rank_one(place):

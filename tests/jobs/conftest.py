@@ -12,6 +12,8 @@ SMALL = {
     "engine.precision": "float32",
     "simnet.hidden": 64,
     "simnet.head_steps": 60,
+    "report.baselines": False,
+    "report.estimate": False,
 }
 
 
@@ -29,6 +31,7 @@ def run_task(task):
     def run(out, **settings):
         given = SMALL | {role: task / role for role in ("web", "base", "test")}
         given |= {name.replace("__", "."): value for name, value in settings.items()}
+        given.setdefault("method", given["base"] and "simtrans")
         return weakshot.run(out=out, settings=given, quiet=True)
 
     return run

@@ -49,7 +49,7 @@ def refused(command, task, finished, small, monkeypatch):
         ),
         (
             "--method simtran",
-            "Unknown method 'simtran'. Choose from simtrans, simnoipro, gcn, plain",
+            "Unknown method 'simtran'. Choose from auto, simtrans, simnoipro, gcn, plain",
         ),
         ("--backbone resnet18.typo", "neither a timm model"),
         ("--set simnet.betta=1", "Unknown setting `simnet.betta`. Did you mean simnet.beta"),

@@ -34,7 +34,8 @@ def run(tmp_path):
         for role, (features, labels) in {"web": web, "clean": clean, "test": test}.items():
             np.savez(tmp_path / f"{role}.npz", features=features, labels=labels)
             given.setdefault(role, tmp_path / f"{role}.npz")
-        defaults = {"workers": 1, "relevance.neighbours": 15, "epochs": 5}
+        defaults = {"workers": 1, "relevance.neighbours": 15, "epochs": 5, "method": "simnoipro"}
+        defaults["report.baselines"] = False
         return weakshot.run(out=tmp_path / "run", settings=defaults | given, quiet=True)
 
     return run

@@ -24,7 +24,8 @@ def weights_of(run):
 
 
 def redone(run):
-    return {title for title, stage in run.metrics["stages"].items() if not stage["reused"]}
+    stages = run.metrics["stages"].items()
+    return {title for title, stage in stages if not stage["reused"]} - {"draw thumbnails"}
 
 
 def test_simtrans_finds_the_wrong_images_and_learns_the_classes(finished):
@@ -123,7 +124,7 @@ def test_test_labels_never_reach_the_model(finished, run_task, task, tmp_path):
 
 
 def test_plain_weighs_all_images_alike(run_task, tmp_path):
-    run = run_task(tmp_path, base=None)
+    run = run_task(tmp_path, method="plain")
     scores = scores_of(run)
     assert (run.metrics["method"], set(scores["weight"].to_pylist())) == ("plain", {1})
     right = ["right" in source for source in scores["source"].to_pylist()]
@@ -244,10 +245,10 @@ def test_the_report_shows_each_classs_extremes(finished):
     page = (finished.out / "report.html").read_text()
     table = scores_of(finished).sort_by("score").to_pylist()
     for name, section in zip(
-        ["kind0", "kind1", "kind2", "kind3"], page.split("<section>")[1:], strict=True
+        ["kind0", "kind1", "kind2", "kind3"], page.split("<section ")[1:], strict=True
     ):
         sources = [row["source"] for row in table if row["label"] == name]
-        highest, lowest = section.split(">lowest<")
+        highest, lowest = section.split(">worst<")
         assert highest.split('title="')[1].startswith(sources[-1])
         assert lowest.split('title="')[1].startswith(sources[0])
 

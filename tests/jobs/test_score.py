@@ -18,7 +18,12 @@ QUICK = {"simnet": {"hidden": 64, "head_steps": 50}}
 
 def score(features=FEATURES, labels=LABELS, base=BASE):
     return weakshot.score(
-        features, labels, base_features=base, base_labels=BASE_LABELS, settings=QUICK
+        features,
+        labels,
+        base_features=base,
+        base_labels=BASE_LABELS,
+        method="simtrans",
+        settings=QUICK,
     )
 
 
@@ -42,8 +47,8 @@ def test_scale_container_and_grad_mode_do_not_matter(scale):
     assert table["score"].to_numpy() == pytest.approx(score()["score"].to_numpy(), abs=1e-2)
 
 
-def test_without_base_features_the_method_is_plain():
-    table = weakshot.score(FEATURES, LABELS)
+def test_plain_scores_by_its_own_classifier():
+    table = weakshot.score(FEATURES, LABELS, method="plain")
     assert set(table["weight"].to_pylist()) == {1}
     assert roc_auc_score(RIGHT, table["score"]) > 0.9
 

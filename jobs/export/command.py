@@ -1,0 +1,73 @@
+"""Choosing what to export, and checking where it goes."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import Location, children
+from weakshot.jobs.display import Display
+from weakshot.jobs.export import writers
+from weakshot.jobs.export.cleaned import open_cleaned
+from weakshot.jobs.feature_model import find_model
+from weakshot.jobs.targets import check_target
+
+SUFFIXES = {".csv": "table", ".parquet": "table", ".onnx": "onnx"}
+FOLDER_FORMATS = {"folders": writers.write_folders, "shards": writers.write_shards}
+
+
+def export(
+    run: Location, out: Location, form: str | None, min_score: float, display: Display
+) -> str:
+    """Returns a summary. Without a `form`, the suffix of `out` decides."""
+    implied = SUFFIXES.get(out.suffix.lower())
+    form = form or implied or "folders"
+    _check_out(out, form, implied)
+    if form == "onnx":
+        from weakshot.jobs.export.onnx_model import write_onnx
+
+        write_onnx(find_model(run), out)
+        return f"Model: {out}"
+    if not 0 <= min_score <= 1:
+        raise UsageError(f"--min-score must be from 0 to 1, not {min_score}.")
+    cleaned = open_cleaned(run, min_score)
+    if form == "table":
+        writers.write_list(cleaned, out)
+    else:
+        check_target("--out", out, [spec.location for spec in cleaned.specs])
+        with _staged(out) as folder, display.bar("export", len(cleaned)) as advance:
+            FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
+    return f"{cleaned.summary()}: {out}"
+
+
+def _check_out(out: Location, form: str, implied: str | None) -> None:
+    if form not in (known := [*FOLDER_FORMATS, "table", "onnx"]):
+        raise UsageError(f"Unknown --format {form!r}. Choose from {', '.join(known)}.")
+    if (implied or form) != form or (form not in FOLDER_FORMATS and not implied):
+        endings = " or ".join(suffix for suffix, own in SUFFIXES.items() if own == form)
+        wanted = f"a file that ends in {endings}" if endings else "a folder"
+        raise UsageError(f"With --format {form}, --out must name {wanted}.")
+    check_target("--out", out.parent, [])
+    if out.is_file() or (out.is_dir() and (implied or children(out))):
+        raise UsageError(
+            f"--out {out} exists, and an export overwrites nothing. Choose a new name."
+        )
+
+
+@contextmanager
+def _staged(out: Location) -> Iterator[Location]:
+    """A local folder appears whole or not at all. Object storage cannot rename."""
+    if not isinstance(out, Path):
+        yield out
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".weakshot-", dir=out if out.is_dir() else out.parent))
+    try:
+        yield scratch
+        out.mkdir(exist_ok=True)
+        for part in scratch.iterdir():
+            part.rename(out / part.name)
+    finally:
+        shutil.rmtree(scratch)

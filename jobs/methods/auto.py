@@ -1,0 +1,146 @@
+"""`auto`: every kind of evidence that the run has, weighed by the data itself."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from weakshot.core.auto import fit
+from weakshot.core.auto.issues import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.auto.noise import Posterior
+from weakshot.core.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
+from weakshot.core.errors import some
+from weakshot.data_pipes.features import FeatureStore
+from weakshot.data_pipes.samples import Samples
+from weakshot.distributed.auto_tasks import ClosenessTask, ShardedRows
+from weakshot.distributed.place import Event, Listener, ignore
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.stages.classifier import Guidance
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
+from weakshot.jobs.stages.scores import Scored, score_stage
+
+VERSION = 1
+MOST_CONFUSIONS = 3
+
+
+def judge(job: Job) -> Verdict:
+    config = job.config
+    roles: list[str] = [role for role in ("web", "clean", "base") if role in job.sets]
+    stores = {role: embed(job, role, job.backbone) for role in roles}
+    web, judged = stores["web"], {role: stores[role] for role in roles if role != "base"}
+    classes = sorted({name for store in judged.values() for name in store.classes})
+    data = _labelling(job, judged, classes)
+    task = _closeness_task(job, judged, data)
+
+    def compute(listener: Listener) -> Scored:
+        files = [(unit_rows(job, store, web), len(store)) for store in judged.values()]
+        rows = ShardedRows(files, job.workers, _by_the_pass(listener, len(web), len(data.labels)))
+        closeness = torch.full(data.labels.shape, torch.nan)
+        if task:
+            closeness = task.spread(job.workers, data.web, len(data.labels))
+        base = _base(job, stores["base"], web) if "base" in stores else None
+        candidates, found = fit.judge(rows, len(web.mean), data, closeness, base, config.seed)
+        return _scored(decide(candidates, found, data), found, data, classes)
+
+    depends = (
+        ("auto", VERSION, config.seed, config.features, config.other, config.relevance.neighbours),
+        [store.fingerprint for store in stores.values()],
+        (job.withheld.tolist(), sorted(job.verified.items())),
+    )
+    scores = score_stage(job, web, depends, compute)
+    if names := [name for name, own in scores.per_class.items() if own["other_meaning"]]:
+        job.note(
+            f"Another meaning of the name seems to dominate the web images of {some(names)}. "
+            "Look at them in the report; a more specific search may help."
+        )
+    return Verdict(scores, Guidance(scores, by_class=True))
+
+
+def _labelling(job: Job, stores: dict[str, FeatureStore], classes: list[str]) -> Labelling:
+    web, numbers = stores["web"], {name: number for number, name in enumerate(classes)}
+    labels = np.concatenate([store.labels(classes) for store in stores.values()])
+    groups = np.concatenate([job.groups_of(role, store) for role, store in stores.items()])
+    known, silent = labels.copy(), np.ones(len(labels), bool)
+    known[: len(web)], silent[: len(web)] = UNKNOWN, web.among(job.withheld)
+    # A picture among the clean ones speaks once, and settles its copies on the web.
+    pictures, firsts = np.unique(groups[len(web) :], return_index=True)
+    silent[len(web) + firsts] = False
+    copies = np.flatnonzero(np.isin(groups[: len(web)], pictures))
+    known[copies] = labels[len(web) + firsts[np.searchsorted(pictures, groups[copies])]]
+    silent[copies] = True
+    reviewed = web.rows_of(Samples(pa.table({"id": pa.array(job.verified, pa.int64())})))
+    known[reviewed] = [numbers.get(name or "", NO_CLASS) for name in job.verified.values()]
+    columns = {"labels": labels, "known": known, "silent": silent, "groups": groups}
+    tensors = {name: torch.from_numpy(values) for name, values in columns.items()}
+    return Labelling(len(classes), len(web), other=numbers.get(job.config.other or ""), **tensors)
+
+
+def _closeness_task(
+    job: Job, stores: dict[str, FeatureStore], data: Labelling
+) -> ClosenessTask | None:
+    web, shots = stores["web"], {}
+    verified = (data.shots | (data.reviewed & (data.known == data.labels))).nonzero()[:, 0]
+    labels = data.labels[verified]
+    for rows in web.class_rows():
+        own = verified[labels == data.labels[rows.start]]
+        if len(own) and len(rows) > 1:
+            shots[rows] = (own[own >= data.web] - data.web, own[own < data.web])
+    if not shots:
+        return None
+    clean = unit_rows(job, stores["clean"], web) if "clean" in stores else None
+    return ClosenessTask(unit_rows(job, web, web), clean, shots, neighbours_of(job, web))
+
+
+def _base(job: Job, base: FeatureStore, web: FeatureStore) -> Base:
+    rows = ShardedRows([(unit_rows(job, base, web), len(base))], job.workers, ignore)
+    labels = torch.from_numpy(base.labels(base.classes))
+    return Base(rows, labels, torch.tensor([name not in web.classes for name in base.classes]))
+
+
+def _by_the_pass(listener: Listener, images: int, rows: int) -> Listener:
+    """Report all the passes over `rows` as one over `images`."""
+    done = 0
+
+    def listen(event: Event) -> None:
+        nonlocal done
+        before, done = done, done + event.images * images
+        listener(Event(done // (rows * fit.PASSES) - before // (rows * fit.PASSES)))
+
+    return listen
+
+
+def _scored(decisions: Decisions, found: Posterior, data: Labelling, classes: list[str]) -> Scored:
+    suggested = pa.array(decisions.suggested.numpy(), mask=(decisions.suggested < 0).numpy())
+    columns = {
+        "issue": pa.array(ISSUES, pa.large_string()).take(decisions.issue.numpy()),
+        "suggested_label": pa.array(classes, pa.large_string()).take(suggested),
+    }
+    per_class = _per_class(decisions, found.unmeant[: data.web, 0], data, classes)
+    return Scored(decisions.score.numpy(), decisions.weight.numpy(), columns, per_class)
+
+
+def _per_class(
+    decisions: Decisions, unmeant: Tensor, data: Labelling, classes: list[str]
+) -> dict[str, dict[str, Any]]:
+    labels, flipped = data.labels[: data.web], decisions.issue == MISLABELED
+    confusions: list[Counter[str]] = [Counter() for _ in classes]
+    for given, true in zip(
+        labels[flipped].tolist(), decisions.suggested[flipped].tolist(), strict=True
+    ):
+        confusions[given][classes[true]] += 1
+    right, other = (
+        labels.bincount(own, len(classes)).tolist() for own in (decisions.score, unmeant)
+    )
+    return {
+        classes[at]: {
+            "confused_with": dict(confusions[at].most_common(MOST_CONFUSIONS)),
+            "other_meaning": at != data.other
+            and max(other[at], *confusions[at].values(), 0) > max(1, right[at]),
+        }
+        for at in labels.unique().tolist()
+    }

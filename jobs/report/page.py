@@ -1,0 +1,73 @@
+"""Putting the page together. The template escapes every name from the user's data."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from weakshot.data_pipes.files import fingerprint, write_text
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.checks import trained_classes
+from weakshot.jobs.copies import Copies
+from weakshot.jobs.job import Job
+from weakshot.jobs.report import charts
+from weakshot.jobs.report.sheets import class_sheets, duplicate_sheets
+from weakshot.jobs.report.thumbnails import add_thumbnails
+from weakshot.jobs.review import COLUMNS, Mark
+
+MOST_BYTES = 24_000_000
+MOST_SKIPPED = 200
+
+
+def write_report(
+    path: Location,
+    job: Job,
+    scores: Samples,
+    copies: Copies,
+    marks: list[Mark],
+    metrics: Mapping[str, Any],
+) -> None:
+    """`scores` has one copy of each image, and `marks` are the verdicts that the run was given."""
+    inputs = {name: at for at, name in enumerate(np.unique(scores.column("input")))}
+    sheets, groups = class_sheets(scores, job, metrics["per_class"]), duplicate_sheets(job, copies)
+    script = files(__package__).joinpath("page.js").read_text("utf-8")
+    state = {
+        # Marks outlive a rerun on the same sources, until a review has been handed in.
+        "key": fingerprint(job.config.web, [mark[: len(COLUMNS)] for mark in marks]),
+        "columns": COLUMNS,
+        "inputs": list(inputs),
+        "classes": trained_classes(job.config, job.sets),
+        "earlier": [mark[: len(COLUMNS)] for mark in marks],
+    }
+    templates = Environment(
+        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
+    )
+    templates.filters["thousands"] = "{:,.0f}".format
+
+    def render() -> str:
+        return templates.get_template("page.html").render(
+            config=job.config,
+            has_images=job.backbone is not None,
+            metrics=metrics,
+            accuracy=charts.accuracy_bars(metrics),
+            curves=charts.training_curves(job.curves.points),
+            histogram=charts.histogram(scores.column("score"), 40),
+            sheets=sheets,
+            groups=groups,
+            inputs=inputs,
+            skipped=job.skipped[:MOST_SKIPPED],
+            state=state,
+            script=script,
+            script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+
+    if job.backbone is not None:
+        pictures = [p for sheet in sheets.values() for row in sheet.rows.values() for p in row]
+        pictures += [group.picture for group in groups]
+        add_thumbnails(job, pictures, MOST_BYTES - len(render().encode()))
+    write_text(path, render())

@@ -1,0 +1,177 @@
+"""`auto` on made-up features, whose true classes are known."""
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import weakshot
+from weakshot.core.auto import hidden
+from weakshot.core.metrics import wilson_interval
+from weakshot.distributed import auto_tasks
+
+CENTRES = np.random.default_rng(0).normal(size=(200, 32))
+
+
+def draw(true, seed=0, spread=1.0):
+    noise = np.random.default_rng(seed).normal(size=(len(true), 32))
+    return (CENTRES[true] + spread * noise).astype(np.float32)
+
+
+def pools(classes, size, flips=0.0, outliers=0.0, seed=0):
+    """True and given labels. Flips come from the next class, and outliers from 100 up."""
+    rng, given = np.random.default_rng(seed), np.repeat(np.arange(classes), size)
+    luck = rng.random(len(given))
+    true = np.where(luck < flips, (given + 1) % classes, given)
+    return np.where(luck > 1 - outliers, rng.integers(100, 200, len(given)), true), given
+
+
+def scored(true, given, shots=(), spread=1.0, **options):
+    if len(shots):
+        options |= {"clean_features": draw(shots, 1, spread), "clean_labels": shots}
+    table = weakshot.score(draw(true, 0, spread), given, **options)
+    return {name: np.array(values) for name, values in table.to_pydict().items()}
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(settings=None, **sets):
+        for role, (features, labels) in sets.items():
+            np.savez(tmp_path / f"{role}.npz", features=features, labels=labels)
+        given = {role: tmp_path / f"{role}.npz" for role in sets} | {"workers": 1, "epochs": 5}
+        return weakshot.run(out=tmp_path / "run", settings=given | (settings or {}), quiet=True)
+
+    return run
+
+
+@pytest.mark.parametrize("classes", [2, 3, 30])
+@pytest.mark.parametrize("shots", ["none", "some", "all"])
+def test_flips_are_relabelled_and_outliers_named(classes, shots):
+    true, given = pools(classes, 3000 // classes // 2, flips=0.2, outliers=0.15)
+    verified = np.repeat(np.arange({"none": 0, "some": 1, "all": classes}[shots]), 3)
+    found = scored(true, given, verified)
+    wanted = np.select([true == given, true < 100], ["ok", "mislabeled"], "outlier")
+    assert roc_auc_score(true == given, found["score"]) > 0.97
+    assert np.mean(found["issue"] == wanted) > 0.88
+    moved = (found["issue"] == "mislabeled") & (true < 100)
+    assert np.mean(found["suggested_label"][moved] == true[moved]) > 0.95
+    assert set(found["suggested_label"][found["issue"] == "outlier"]) == {None}
+
+
+def test_the_score_is_a_probability_where_classes_overlap(monkeypatch):
+    monkeypatch.setattr(hidden, "LOOK_ALIKES", 0)  # This noise is random, so none of it is hidden.
+    true, given = pools(10, 400, flips=0.15, outliers=0.1)
+    score = scored(true, given, np.repeat(np.arange(10), 5), spread=2.2)["score"]
+    gaps = np.bincount((score * 9.99).astype(int), score - (true == given))
+    assert np.abs(gaps).sum() / len(score) < 0.03
+
+
+@pytest.mark.parametrize("spread", [1.0, 2.5])
+def test_data_without_noise_is_left_alone(spread):
+    true, given = pools(8, 150)
+    assert np.mean(scored(true, given, np.repeat(np.arange(8), 5), spread)["issue"] != "ok") < 0.03
+
+
+@pytest.mark.parametrize("size", [1, 3, 12])
+def test_a_small_class_is_not_relabelled_away(size):
+    true, given = pools(4, 300, flips=0.25)
+    features = np.concatenate([draw(true), 0.6 * CENTRES[0] + 0.6 * draw([50] * size, 2)])
+    table = weakshot.score(features, [*given, *[50] * size])[-size:].to_pydict()
+    assert table["suggested_label"].count(50) >= min(size, 8)
+    assert np.median(table["weight"]) >= 0.5
+
+
+def test_shots_reveal_another_meaning_that_outnumbers_the_right_one(run):
+    true, given = pools(6, 200, outliers=0.3)
+    true[(given == 2) & (np.arange(1200) % 4 > 0)] = 77
+    shots = np.repeat(np.arange(6), 8)
+    result = run(
+        web=(draw(true), given), clean=(draw(shots, 1), shots), settings={"report.estimate": False}
+    )
+    figures = result.metrics["per_class"]
+    assert [name for name, own in figures.items() if own["other_meaning"]] == ["2"]
+    assert (
+        "Another meaning of the name seems to dominate the web images of '2'"
+        in result.metrics["notes"][0]
+    )
+    noise = np.array([own["noise"] for own in figures.values()])
+    wanted = np.bincount(given, true != given) / 2
+    assert (noise.argmax(), noise[2]) == (2, pytest.approx(wanted[2], abs=5))
+
+
+def test_a_catch_all_need_not_look_alike():
+    true, given = pools(5, 150, outliers=0.15)
+    true[given == 4] = np.r_[np.arange(135) % 100 + 100, [0] * 15]
+    found = scored(true, given, other=4)
+    assert np.mean(found["issue"][(given == 4) & (true >= 100)] == "ok") > 0.9
+    assert np.mean(found["suggested_label"][(given == 4) & (true == 0)] == 0) > 0.8
+    assert np.mean(found["suggested_label"][(given < 4) & (true >= 100)] == 4) > 0.8
+    with pytest.raises(weakshot.UsageError, match="--other: 'rest' names none of the classes"):
+        scored(true, given, other="rest")
+
+
+def test_copies_of_clean_images_are_settled_by_them():
+    true, given = pools(3, 40)
+    features = draw(true)
+    features[5] = features[6]
+    table = weakshot.score(features, given, clean_features=features[:2], clean_labels=[0, 2])
+    assert table["score"].to_pylist()[:2] == [1, 0]
+    assert table["suggested_label"].to_pylist()[:2] == [0, 2]
+    assert sorted(table["issue"].to_pylist()[5:7]) == ["duplicate", "ok"]
+
+
+@pytest.mark.parametrize(
+    "features", [np.eye(2), np.ones((9, 3)), np.eye(4, 500), np.arange(7.0)[:, None]]
+)
+def test_degenerate_sets_get_scores(features):
+    labels = np.arange(len(features)) % 2
+    shots = {"clean_features": features[:1] + 1, "clean_labels": [0]}
+    for options in ({}, shots, {"base_features": features * 2, "base_labels": labels + 5}):
+        table = weakshot.score(features, labels, **options).to_pydict()
+        assert all(0 <= value <= 1 for value in table["score"] + table["weight"])
+        assert set(table["suggested_label"]) >= {0, 1}
+
+
+def test_chunks_do_not_change_the_scores(monkeypatch):
+    arguments = (*pools(5, 100, flips=0.2, outliers=0.2), np.arange(10) % 5)
+    whole = scored(*arguments)["score"]
+    monkeypatch.setitem(auto_tasks.CHUNK_ROWS, "cpu", 37)
+    assert scored(*arguments)["score"] == pytest.approx(whole, abs=0.01)
+
+
+def test_training_relabels_and_stands_beside_its_baselines(run):
+    true, given = pools(4, 120, flips=0.4)
+    shots, test = np.arange(4), np.repeat(np.arange(4), [50, 50, 50, 10])
+    sets = {"web": (draw(true), given), "clean": (draw(shots, 1, 2.5), shots)}
+    result = run(**sets, test=(draw(test, 2), test))
+    metrics, scores = result.metrics, pq.read_table(result.out / "scores.parquet").to_pydict()
+    moved = np.array(scores["issue"]) == "mislabeled"
+    assert (metrics["method"], metrics["issues"]["mislabeled"]) == ("auto", moved.sum())
+    assert np.median(np.array(scores["weight"])[moved]) > 0.8
+    assert metrics["top1"] > max(
+        97, metrics["baselines"]["plain"], metrics["baselines"]["clean_only"]
+    )
+    assert [next(iter(own["confused_with"])) for own in metrics["per_class"].values()] == [*"1230"]
+    plain = run({"method": "plain"}, **sets, test=(draw(test, 2), test)).metrics
+    assert plain["top1"] == pytest.approx(metrics["baselines"]["plain"])
+    assert plain["balanced_top1"] == pytest.approx(
+        np.mean([own["top1"] for own in plain["per_class"].values()])
+    )
+
+
+@pytest.mark.parametrize("method", ["auto", "gcn"])
+def test_held_out_shots_estimate_the_accuracy(run, method):
+    true, given = pools(10, 40, outliers=0.2)
+    shots, test = np.arange(100) % 10, np.arange(1000) % 10
+    sets = {"web": (draw(true, 0, 2.6), given), "clean": (draw(shots, 1, 2.6), shots)}
+    result = run({"method": method, "report.baselines": False}, **sets)
+    answers = weakshot.load(result.out).predict(draw(test, 2, 2.6))["label"].to_numpy()
+    estimate = result.metrics["estimate"]
+    assert estimate["low"] < 100 * np.mean(answers == test.astype(str)) < estimate["high"] < 90
+
+
+def test_an_estimate_learns_nothing_from_a_shots_own_copies(run):
+    features, labels = np.random.default_rng(0).normal(size=(60, 300)), np.arange(60) % 4
+    metrics = run(web=(features, labels), clean=(features[:40], labels[:40])).metrics
+    assert max(metrics["estimate"]["top1"], metrics["baselines"]["plain"]) < 45
+    assert wilson_interval(8, 10) == pytest.approx((49.0, 94.3), abs=0.05)

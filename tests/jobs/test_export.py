@@ -1,0 +1,150 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import weakshot
+from weakshot.data_pipes.sources.kinds import open_source
+from weakshot.data_pipes.sources.spec import parse_spec
+
+NAMES = {"kind0": "F/A-18", "kind1": "..", "kind2": "=1+1", "kind3": "f_a-18"}
+
+
+@pytest.fixture(scope="module")
+def run(run_task, task, tmp_path_factory):
+    """Odd class names, a quarter of outliers, and two flips."""
+    folder = tmp_path_factory.mktemp("export")
+    shutil.copytree(task / "web", folder / "web")
+    rows = [
+        [str(p.relative_to(folder)), NAMES[p.parent.name]] for p in sorted(folder.glob("web/*/*"))
+    ]
+    rows[0][1] = rows[1][1] = NAMES["kind2"]
+    with (folder / "web.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["path", "label"], *rows])
+    return run_task(
+        folder / "run", web=folder / "web.csv", base=None, test=None, store=folder / "store"
+    )
+
+
+def kept(run):
+    """By source, the label and the weight."""
+    rows = pq.read_table(run.out / "scores.parquet").to_pylist()
+    return {
+        row["source"]: (row["suggested_label"], pytest.approx(row["weight"]))
+        for row in rows
+        if row["issue"] in ("ok", "mislabeled") and row["weight"] >= 0.5
+    }
+
+
+@pytest.mark.parametrize(
+    ("out", "table"), [("set", "set/labels.csv"), ("t.csv",) * 2, ("t.parquet",) * 2]
+)
+def test_folders_and_tables_hold_the_original_files_under_their_new_labels(
+    command, run, tmp_path, out, table
+):
+    status, said, _ = command("export", run.out, "--out", tmp_path / out)
+    assert (status, f"{len(kept(run))} of 96 web images" in said) == (0, True)
+    listing = open_source([parse_spec(tmp_path / table)])
+    wanted = {(run.out.parent / s).read_bytes(): label for s, (label, _) in kept(run).items()}
+    assert {e.read(listing.root): e.label for e in listing.entries} == wanted
+    assert kept(run)["web/kind0/right10.jpg"][0] == "F/A-18"
+    if out == "set":
+        names = {path.name for path in (tmp_path / "set").iterdir()}
+        assert (names, len([*tmp_path.iterdir()])) == (
+            {"__", "=1+1", "F_A-18", "f_a-18-2", "labels.csv"},
+            1,
+        )
+        assert "'=1+1" in (tmp_path / table).read_text()
+
+
+def test_shards_carry_the_weights_and_are_a_source(command, run, tmp_path):
+    webdataset = pytest.importorskip("webdataset")
+    assert command("export", run.out, "--out", tmp_path / "s", "--format", "shards")[0] == 0
+    classes = (tmp_path / "s/classes.txt").read_text().splitlines()
+    samples = webdataset.WebDataset(str(tmp_path / "s/shard-000000.tar"), shardshuffle=False)
+    read = {
+        s["json"]["source"]: (classes[s["cls"]], s["json"]["weight"]) for s in samples.decode("pil")
+    }
+    assert read == kept(run)
+    assert sorted(open_source([parse_spec(tmp_path / "s")]).counts) == classes
+
+
+def test_a_run_on_shards_exports_its_images(command, run_task, task, tmp_path):
+    command("pack", task / "web", "--out", tmp_path / "pack")
+    for number, web in enumerate((tmp_path / "pack", tmp_path / "pack/*.tar")):
+        own = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
+        assert command("export", own.out, "--out", tmp_path / str(number), "--min-score", 0)[0] == 0
+        assert len([Image.open(path) for path in tmp_path.glob(f"{number}/kind*/*.jpg")]) == 96
+
+
+def test_an_export_overwrites_nothing_and_leaves_nothing_half_done(command, run, tmp_path):
+    (tmp_path / "t.csv").write_text("mine")
+    for arguments, message in (
+        (["--out", tmp_path / "t.csv"], "overwrites nothing"),
+        (["--out", tmp_path], "overwrites nothing"),
+        (["--out", tmp_path / "x", "--format", "table"], "ends in .csv or .parquet"),
+        (["--out", tmp_path / "x", "--min-score", "50"], "from 0 to 1"),
+    ):
+        status, _, said = command("export", run.out, *arguments)
+        assert (status, message in said) == (2, True)
+    gone = run.out.parent / next(iter(kept(run)))
+    gone.rename(gone.with_name("away"))
+    try:
+        assert "has lost 1 images" in command("export", run.out, "--out", tmp_path / "x")[2]
+    finally:
+        gone.with_name("away").rename(gone)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("t.csv", "mine")]
+
+
+def test_top_k_and_the_threshold(command, finished, task, tmp_path):
+    model, images = weakshot.load(finished.out), sorted(task.glob("web/kind0/*"))
+    chances = model.probabilities(images)
+    limit = float(np.median(chances.max(1)))
+    table = model.predict(images, top_k=9, threshold=limit).to_pydict()
+    assert list(table)[-2:] == ["label_4", "probability_4"]
+    assert table["label_2"] == [model.classes[at] for at in np.argsort(-chances)[:, 1]]
+    assert [label == "unknown" for label in table["label"]] == list(chances.max(1) < limit)
+    options = ["--out", tmp_path / "p.csv", "--top-k", 2, "--threshold", 1]
+    command("predict", finished.out, images[-1], *options)
+    header, row = csv.reader((tmp_path / "p.csv").read_text().splitlines())
+    assert (header, row[1], row[3]) == (list(table)[:5], "unknown", table["label_2"][-1])
+
+
+def test_prediction_needs_no_ray_deepspeed_or_dali_and_agrees_with_the_run(
+    finished, task, tmp_path
+):
+    code = (
+        "import sys; from weakshot.__main__ import main\ntry: main()\n"
+        "finally: assert not {'ray', 'deepspeed', 'nvidia.dali'} & sys.modules.keys()"
+    )
+    arguments = ["predict", finished.out / "model", task / "test", "--out", tmp_path / "p.csv"]
+    subprocess.run([sys.executable, "-c", code, *arguments], check=True, cwd=tmp_path)
+    rows = list(csv.DictReader((tmp_path / "p.csv").read_text().splitlines()))
+    right = [row["source"].startswith(row["label"]) for row in rows]
+    assert 100 * np.mean(right) == finished.metrics["top1"]
+
+
+def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    own = run_task(tmp_path / "run", method="auto", features__pca=8, epochs=3)
+    assert command("export", own.out, "--out", tmp_path / "m.onnx")[0] == 0
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
+    paths, crops = sorted(task.glob("test/*/*"))[::4], []
+    for image in map(Image.open, paths):
+        side = round(min(image.size) * about["crop"])
+        left, top = ((length - side) // 2 for length in image.size)
+        square = image.crop((left, top, left + side, top + side))
+        crops.append(np.asarray(square.resize((about["image_size"],) * 2, Image.BILINEAR)))
+    (got,) = session.run(None, {"images": np.stack(crops).transpose(0, 3, 1, 2)})
+    model = weakshot.load(own.out)
+    assert (got, about["classes"]) == (
+        pytest.approx(model.probabilities(paths), abs=0.01),
+        model.classes,
+    )
