@@ -117,15 +117,18 @@ def scale(
     classes: int = 611,
     largest: int = 200_000,
     workers: int = 2,
+    method: str = "simnoipro",
+    estimate: bool = False,
 ) -> None:
-    """Time `weakshot run --method simnoipro` on made-up features, from .npz files to the report."""
+    """Time `weakshot run` on made-up features, from .npz files to the report."""
     mixer, sizes = Mixer(features), skewed_sizes(total, classes, largest)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         mixer.write(folder / "web.npz", sizes, RELEVANT, 0)
         mixer.write(folder / "clean.npz", [5] * classes, 1, 1)
         options = ["--web=web.npz", "--clean=clean.npz", "--out=run", f"--workers={workers}"]
-        seconds, peak = watch(["run", "--method=simnoipro", *options], folder)
+        options += [f"--method={method}", f"--set=report.estimate={estimate}"]
+        seconds, peak = watch(["run", *options], folder)
         stages = read_json(folder / "run" / "metrics.json", 1)["stages"]
         recall = _recall(folder / "run" / "store", total)
     shown = ("read web", "find duplicates", "find neighbours", "score", "train classifier")

@@ -16,7 +16,8 @@ from sklearn.metrics import roc_auc_score
 
 import weakshot
 from weakshot.benchmarks.measure import print_machine, print_table
-from weakshot.benchmarks.simtrans import BACKBONE, IMAGE_SIZE, Out, auroc, wrong_labels
+from weakshot.benchmarks.simtrans import BACKBONE, IMAGE_SIZE, Out, auroc
+from weakshot.benchmarks.truth import wrong_labels
 from weakshot.core.draws import generator
 from weakshot.core.relevance.scorers import SCORERS
 from weakshot.data_pipes.features import FeatureStore
@@ -37,7 +38,12 @@ def main(
 ) -> None:
     """Run both methods on clean/, then every method on k shots drawn from clean20/."""
     shared = {"web": task / "web", "test": task / "test", "store": out / "store", "workers": 1}
-    shared |= {"backbone": BACKBONE, "image_size": IMAGE_SIZE, "out": out / "run"}
+    shared |= {
+        "backbone": BACKBONE,
+        "image_size": IMAGE_SIZE,
+        "out": out / "run",
+        "report.baselines": False,
+    }
     print_machine()
     variants: list[tuple[str, dict[str, Any]]] = [
         ("simnoipro", {}),
@@ -96,7 +102,7 @@ def _cell(
             method=method,
             seed=trial,
             workers=1,
-            settings=sets,
+            settings=sets | {"report.baselines": False},
             quiet=True,
         )
         scores = pq.read_table(run.out / "scores.parquet").to_pydict()

@@ -7,7 +7,6 @@ and `true`. Learning rates are chosen on clean/, which no run trains on. Test la
 are read only to report.
 """
 
-import csv
 import subprocess
 import sys
 import tempfile
@@ -22,6 +21,7 @@ import typer
 from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.measure import print_machine, print_table
+from weakshot.benchmarks.truth import wrong_labels, wrong_sources
 from weakshot.data_pipes.files import fingerprint, read_json, read_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.workers import IN_PROCESS, Workers, open_workers
@@ -49,6 +49,7 @@ class Bench:
             "store": self.out / "store",
         }
         shared = {"backbone": BACKBONE, "image_size": IMAGE_SIZE, "workers": self.workers.count}
+        shared |= {"method": "simtrans", "report.baselines": False}
         display = Display()
         plan = plan_run(load_config(None, flags, shared | dict(settings)), display)
         return carry_out(plan, display, self.workers)
@@ -68,16 +69,10 @@ class Bench:
         return [validation, f"{run.metrics['top1']:.1f}", f"{auroc(self.task, run.out):.3f}"]
 
 
-def wrong_labels(task: Path) -> dict[str, bool]:
-    with (task / "truth.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {row["path"]: row["given"] != row["true"] for row in csv.DictReader(file)}
-
-
 def auroc(task: Path, run: Location) -> float:
     """Of `score`, with wrong labels as the positives, over all web images."""
-    wrong = wrong_labels(task)
     scores = read_table(run / "scores.parquet")
-    truth = [wrong[f"web/{source}"] for source in scores["source"].to_pylist()]
+    truth = wrong_sources(wrong_labels(task), scores["source"].to_pylist())
     return roc_auc_score(truth, -scores["score"].to_numpy())
 
 

@@ -2,8 +2,11 @@
 
 import sys
 
+from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
 from weakshot.jobs.cli import app
+
+app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:

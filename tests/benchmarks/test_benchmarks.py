@@ -1,5 +1,7 @@
+import json
 import re
 
+import numpy as np
 import pytest
 
 from weakshot.benchmarks import pairs
@@ -30,3 +32,47 @@ def test_auroc_counts_wrong_labels_and_outliers_as_positive(tmp_path):
     scores = pa.table({"source": ["4", "3", "2", "1"], "score": [0.3, 0.1, 0.5, 0.9]})
     pq.write_table(scores, tmp_path / "scores.parquet")
     assert auroc(tmp_path, tmp_path) == 0.75
+
+
+def test_bench_quality_runs_auto_and_its_peers(task, tmp_path, timm_folder):
+    pytest.importorskip("cleanlab")
+    from typer.testing import CliRunner
+
+    from weakshot.__main__ import app
+
+    for role in ("web", "test"):
+        (tmp_path / role).symlink_to(task / role)
+    rows = [(path.relative_to(task), path.parent.name) for path in task.glob("web/*/*")]
+    lines = [f"{path},{label},{label * ('right' in path.name)}\n" for path, label in rows]
+    (tmp_path / "truth.csv").write_text("path,given,true\n" + "".join(lines))
+    options = [
+        "--backbone",
+        timm_folder[0],
+        "--image-size",
+        32,
+        "--seeds",
+        1,
+        "--json",
+        tmp_path / "q.json",
+    ]
+    result = CliRunner().invoke(
+        app, ["bench", "quality", *map(str, [tmp_path, *options])], catch_exceptions=False
+    )
+    trials = json.loads((tmp_path / "q.json").read_text())["trials"]
+    assert all(
+        f"| {name} |" in result.stdout for name in ("auto", "cleanlab", "oracle", "plain, no noise")
+    )
+    assert min(trials[name][0]["auroc"] for name in ("auto", "cleanlab")) > 0.8
+    assert trials["auto, no noise"][0]["flagged"] == 0
+
+
+def test_planted_noise_has_about_its_stated_amount():
+    pytest.importorskip("sklearn")
+    from weakshot.benchmarks.planted import KINDS, plant
+
+    features, true = np.random.default_rng(0).normal(size=(6000, 8)), np.arange(6000) % 60
+    for noise in KINDS.values():
+        web, given, shots = plant(features, true, noise, 0)
+        assert len({*web, *shots}) == len(web) + len(shots)
+        wanted = 1 - (1 - noise.flips) * (1 - noise.outliers)
+        assert np.mean(given != true[web]) == pytest.approx(wanted, abs=0.04)

@@ -1,0 +1,37 @@
+"""How well wrong labels are found. They are the positives, and all web images are pooled."""
+
+import numpy as np
+import pyarrow as pa
+from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
+
+BINS = 15
+FORMS = {"top1": "{:.1f}", "flagged": "{:.1%}"}
+TITLES = {"top1": "Top-1", "auroc": "AUROC", "f1": "F1", "ece": "ECE"}
+ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged")
+
+
+def of_scores(scores: pa.Table, wrong: np.ndarray) -> dict[str, float]:
+    """Of `auto`'s scores. ECE is the mean gap between `score` and the truth in equal bins."""
+    score = scores["score"].to_numpy()
+    flagged = np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
+    gaps = np.bincount(np.minimum(score * BINS, BINS - 1).astype(int), score - ~wrong)
+    return of_flags(score, flagged, wrong) | {"ece": float(np.abs(gaps).sum() / len(score))}
+
+
+def of_flags(score: np.ndarray, flagged: np.ndarray, wrong: np.ndarray) -> dict[str, float]:
+    figures = {"flagged": float(flagged.mean())}
+    if wrong.any():
+        found = precision_recall_fscore_support(wrong, flagged, average="binary", zero_division=0)
+        figures |= zip(("precision", "recall", "f1"), found, strict=False)
+        figures["auroc"] = float(roc_auc_score(wrong, -score))
+    return figures
+
+
+def header() -> list[str]:
+    return [TITLES.get(key, key.capitalize()) for key in ORDER]
+
+
+def cells(trials: list[dict[str, float]]) -> list[str]:
+    """The mean of each figure, in the order of `header`."""
+    means = {key: np.mean([trial[key] for trial in trials]) for key in trials[0]}
+    return [FORMS.get(key, "{:.3f}").format(means[key]) if key in means else "" for key in ORDER]
