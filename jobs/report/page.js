@@ -84,7 +84,7 @@ function choose(figure) {
   lastMarked = null;
   figure.classList.add("chosen");
   figure.scrollIntoView({ block: "nearest" });
-  $("status").textContent = figure.title;
+  $("status").textContent = `${figure.lastChild.textContent} · ${figure.title}`;
   for (const control of document.querySelectorAll("[data-key], #new-label")) {
     control.disabled = control.dataset.key === "s" && !suggestion();
   }
