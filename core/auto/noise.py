@@ -18,6 +18,8 @@ from weakshot.core.tiles import row_tiles
 DESTINATIONS = 24
 """The labels that a class flips to at rates of their own. It flips to others by their size."""
 MOST_FLIPPED = 0.6
+OUTLIER_COST = 0.1
+"""In nats, for two classes: among few labels, outliers would also explain an honest overlap."""
 STEPS = 15
 _FAR = 8.0  # In logits below a usual best match: where a row starts to resemble nothing.
 
@@ -90,8 +92,12 @@ class NoiseModel:
         usual, web, shots = _usual(evidence), evidence.rows(rows), evidence.rows(data.shots)
         places, equal = self._places(web), (NEVER * self._other.double()).log_softmax(0)
 
+        costs = OUTLIER_COST / (data.classes - 1) ** 2 * (data.other is None)
+
         def loss() -> Tensor:
-            total = -(self._joint(web, places, priors, usual).sum(1) + 1e-12).log().sum()
+            joint = self._joint(web, places, priors, usual)
+            chances = joint.sum(1) + 1e-12
+            total = (costs * joint[:, -1] / chances - chances.log()).sum()
             # Shots were drawn by class, so the web's shares do not apply to them.
             total -= self._class_logits(shots, equal).log_softmax(1)[:, 0].sum()
             for name, (mean, deviation) in _PRIORS.items():

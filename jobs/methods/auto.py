@@ -13,7 +13,7 @@ from weakshot.core.auto.issues import ISSUES, MISLABELED, Decisions, decide
 from weakshot.core.auto.noise import Posterior
 from weakshot.core.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
 from weakshot.core.errors import some
-from weakshot.data_pipes.features import FeatureStore
+from weakshot.data_pipes.features import FeatureStore, UnitRows
 from weakshot.data_pipes.samples import Samples
 from weakshot.distributed.auto_tasks import ClosenessTask, ShardedRows
 from weakshot.distributed.place import Event, Listener, ignore
@@ -24,7 +24,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
 from weakshot.jobs.stages.scores import Scored, score_stage
 
-VERSION = 1
+VERSION = 2
 MOST_CONFUSIONS = 3
 
 
@@ -38,12 +38,13 @@ def judge(job: Job) -> Verdict:
     task = _closeness_task(job, judged, data)
 
     def compute(listener: Listener) -> Scored:
-        files = [(unit_rows(job, store, web), len(store)) for store in judged.values()]
+        centre = _balanced_mean(web, data) * config.features.centre
+        files = [(UnitRows(store.file, centre), len(store)) for store in judged.values()]
         rows = ShardedRows(files, job.workers, _by_the_pass(listener, len(web), len(data.labels)))
         closeness = torch.full(data.labels.shape, torch.nan)
         if task:
             closeness = task.spread(job.workers, data.web, len(data.labels))
-        base = _base(job, stores["base"], web) if "base" in stores else None
+        base = _base(job, stores["base"], web, centre) if "base" in stores else None
         candidates, found = fit.judge(rows, len(web.mean), data, closeness, base, config.seed)
         return _scored(decide(candidates, found, data), found, data, classes)
 
@@ -96,8 +97,15 @@ def _closeness_task(
     return ClosenessTask(unit_rows(job, web, web), clean, shots, neighbours_of(job, web))
 
 
-def _base(job: Job, base: FeatureStore, web: FeatureStore) -> Base:
-    rows = ShardedRows([(unit_rows(job, base, web), len(base))], job.workers, ignore)
+def _balanced_mean(web: FeatureStore, data: Labelling) -> np.ndarray:
+    """Of the classes' means. About the plain mean, a dominant class would have no direction."""
+    weights = (data.noisy / data.by_class(data.noisy.float()).clamp_min(1)[data.labels]).numpy()
+    total = sum((weights[rows] @ chunk for rows, chunk in web.chunks()), np.zeros(len(web.mean)))
+    return (total / max(1, weights.sum())).astype(np.float32)
+
+
+def _base(job: Job, base: FeatureStore, web: FeatureStore, centre: np.ndarray) -> Base:
+    rows = ShardedRows([(UnitRows(base.file, centre), len(base))], job.workers, ignore)
     labels = torch.from_numpy(base.labels(base.classes))
     return Base(rows, labels, torch.tensor([name not in web.classes for name in base.classes]))
 

@@ -90,4 +90,5 @@ def test_equal_rows_of_features_are_copies():
     assert scores["duplicate_group"][:6] == [1, 2, 1, None, 1, 2]
     assert scores["score"][5] == scores["score"][1] > 0.5
     off = {"duplicates.placeholder": 0, "duplicates.collapse": False}
-    assert set(weakshot.score(features, labels, settings=off)["weight"].to_pylist()) == {1}
+    table = weakshot.score(features, labels, method="plain", settings=off)
+    assert set(table["weight"].to_pylist()) == {1}

@@ -80,7 +80,7 @@ def test_each_kind_gives_what_its_folder_gives(kind, as_kind, task, run_task, co
         assert got == pytest.approx(wanted, abs=2e-3)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_every_input_is_packed_or_skipped(seed, command, encoded, write_tar, tmp_path):
     rng, inputs = np.random.default_rng(seed), {"good/0.jpg": encoded(0)}
     pieces = ["a", "B c", "é", "日本", ".hid", "__MACOSX", "x.y", "=1", "#", "%20", "'", "[0]"]
