@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -53,7 +53,11 @@ class Samples:
 
     def rows_of(self, other: "Samples") -> np.ndarray:
         """Where each of `other`'s samples lies here, joined on id."""
-        rows = pc.index_in(other.table["id"], self.table["id"].combine_chunks())
+        return self.rows_at(other.column("id"))
+
+    def rows_at(self, ids: Collection[int]) -> np.ndarray:
+        """The row of each id."""
+        rows = pc.index_in(pa.array(ids, pa.int64()), self.table["id"].combine_chunks())
         assert rows.null_count == 0
         return rows.to_numpy().astype(np.int64)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from weakshot.core.auto.rows import deal
 from weakshot.core.draws import generator
 from weakshot.core.metrics import wilson_interval
 from weakshot.core.settings import TrainSettings
@@ -57,11 +58,12 @@ def _estimate(job: Job, classifier: TrainedClassifier) -> dict[str, Any]:
     """Redo scoring and training without each fold of the clean images, and classify that fold."""
     frozen, baselines = _frozen(job), job.config.report.baselines
     web, clean = (embed(job, role, job.backbone) for role in ("web", "clean"))
+    groups = job.groups_of("clean", clean)
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         sampled = _sample(web, job)
         keep_only(frozen, "web", sampled)
-        folds = _folds(job, clean, FOLDS if sampled.sum() <= LARGE else LARGE_FOLDS)
+        folds = deal(groups, FOLDS if sampled.sum() <= LARGE else LARGE_FOLDS)
         hits: Counter[str] = Counter()
         for held in (folds == fold for fold in np.unique(folds)):
             part = _without(frozen, clean, held)
@@ -70,7 +72,7 @@ def _estimate(job: Job, classifier: TrainedClassifier) -> dict[str, Any]:
                 hits[name] += int(_hits(own, clean)[held].sum())
         return {"hits": hits}
 
-    if len(np.unique(_folds(job, clean, LARGE_FOLDS))) < 2:  # They are copies of one picture.
+    if len(np.unique(groups)) < 2:  # They are copies of one picture.
         return {}
     depends = (_identity(frozen), classifier.head.fingerprint, baselines)
     hits = job.stage("estimate accuracy", "estimate", 1, depends, build).facts["hits"]
@@ -85,9 +87,9 @@ def _frozen(job: Job) -> Job:
     config = replace(job.config, features=replace(job.config.features, pca=None))
     if config.finetune:
         config = replace(config, finetune=False, epochs=None, train=TrainSettings())
-    roles = {*training_roles(config, job.sets), *({"base"} & job.sets.keys())}
-    if config.method not in ("auto", "simtrans") and not config.generalized:
-        roles.discard("base")
+    roles = set(training_roles(config, job.sets))
+    if "base" in job.sets and config.method in ("auto", "simtrans"):
+        roles.add("base")
     sets: dict[str, Samples] = {role: embed(job, role, job.backbone) for role in sorted(roles)}
     quiet = Job(fit_to_data(config, sets), job.store, Display(quiet=True), job.workers, sets=sets)
     return replace(quiet, withheld=job.withheld, verified=job.verified, groups=job.groups)
@@ -124,12 +126,6 @@ def _sample(web: FeatureStore, job: Job) -> np.ndarray:
     for rows in web.class_rows():
         kept[rng.permutation(rows)[:MOST_PER_CLASS]] = True
     return kept
-
-
-def _folds(job: Job, clean: FeatureStore, count: int) -> np.ndarray:
-    """Dealt in turn, so that each class is spread evenly. Copies go with the first of them."""
-    _, firsts, places = np.unique(job.groups_of("clean", clean), True, True)
-    return (firsts.argsort().argsort() % count)[places]
 
 
 def _without(job: Job, clean: FeatureStore, held: np.ndarray) -> Job:

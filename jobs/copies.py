@@ -49,7 +49,7 @@ class Copies:
     def everyone(self, scores: Scores) -> pa.Table:
         """A row for each web image. A copy has its stand-in's score, and no weight."""
         web = self.sets["web"]
-        rows = scores.rows_of(Samples(pa.table({"id": self.stand_ins})))
+        rows = scores.rows_at(self.stand_ins)
         table = web.table.select(IDENTITY).append_column("score", scores.table["score"].take(rows))
         copied = self.stand_ins != web.column("id")
         table = table.append_column("weight", pa.array(scores.column("weight")[rows] * ~copied))
@@ -109,7 +109,7 @@ def settle_copies(job: Job, marks: Mapping[int, Mark] = {}) -> Copies:
     own, ids = groups["web"], web.column("id")
     stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
     judged = stand_ins == np.arange(len(web))
-    marked = web.rows_of(Samples(pa.table({"id": pa.array(marks, pa.int64())})))
+    marked = web.rows_at(list(marks))
     job.verified = _verified(ids[stand_ins[marked]], marks.values())
     repeated[own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]] = False
     job.withheld = ids[judged & (barred | repeated)[own]]

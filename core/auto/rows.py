@@ -16,6 +16,12 @@ Work = Callable[..., Sequence[Tensor]]
 """Takes a chunk of unit features [n, D], then the same rows of each column."""
 
 
+def deal(groups: np.ndarray, count: int) -> np.ndarray:
+    """A fold for each row in turn, so that classes spread evenly. Copies go with the first."""
+    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
+    return (firsts.argsort().argsort() % count)[places]
+
+
 class Rows(Protocol):
     def gather(self, work: Work, *columns: Tensor) -> list[Tensor]:
         """The results of all chunks, end to end."""
@@ -67,9 +73,8 @@ class Labelling:
     def folds(self, rng: np.random.Generator) -> Tensor:
         """Dealt in turn within each class, clean rows first. Copies follow the first of them."""
         order = np.lexsort((rng.random(len(self.labels)), self.labels, self.is_web))
-        _, firsts, places = np.unique(self.groups.numpy()[order], True, True)
         folds = np.empty(len(order), np.int64)
-        folds[order] = (firsts.argsort().argsort() % FOLDS)[places]
+        folds[order] = deal(self.groups.numpy()[order], FOLDS)
         return torch.from_numpy(folds)
 
 

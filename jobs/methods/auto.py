@@ -14,7 +14,6 @@ from weakshot.core.auto.noise import Posterior
 from weakshot.core.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
 from weakshot.core.errors import some
 from weakshot.data_pipes.features import FeatureStore, UnitRows
-from weakshot.data_pipes.samples import Samples
 from weakshot.distributed.auto_tasks import ClosenessTask, ShardedRows
 from weakshot.distributed.place import Event, Listener, ignore
 from weakshot.jobs.job import Job
@@ -74,7 +73,7 @@ def _labelling(job: Job, stores: dict[str, FeatureStore], classes: list[str]) ->
     copies = np.flatnonzero(np.isin(groups[: len(web)], pictures))
     known[copies] = labels[len(web) + firsts[np.searchsorted(pictures, groups[copies])]]
     silent[copies] = True
-    reviewed = web.rows_of(Samples(pa.table({"id": pa.array(job.verified, pa.int64())})))
+    reviewed = web.rows_at(list(job.verified))
     known[reviewed] = [numbers.get(name or "", NO_CLASS) for name in job.verified.values()]
     columns = {"labels": labels, "known": known, "silent": silent, "groups": groups}
     tensors = {name: torch.from_numpy(values) for name, values in columns.items()}

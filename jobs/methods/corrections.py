@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from weakshot.data_pipes.files import fingerprint
-from weakshot.data_pipes.samples import Samples, with_column
+from weakshot.data_pipes.samples import with_column
 from weakshot.distributed.relevance_tasks import UNJUDGED
 from weakshot.jobs.job import Job
 from weakshot.jobs.stages.scores import Scores
@@ -21,7 +21,7 @@ def spare_catch_all(scores: Scores, other: str) -> Scores:
 
 
 def apply_review(scores: Scores, job: Job) -> Scores:
-    rows = scores.rows_of(Samples(pa.table({"id": list(job.verified)})))
+    rows = scores.rows_at(list(job.verified))
     given = scores.column("label")
     true = np.array(list(job.verified.values()), object)
     right, known = true == given[rows], np.array([name is not None for name in true])

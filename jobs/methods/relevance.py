@@ -21,7 +21,6 @@ def judge(job: Job) -> Verdict:
     assert method is not None
     web = embed(job, "web", job.backbone)
     clean = with_reviewed(job, embed(job, "clean", job.backbone), web)
-    assert clean is not None
     web_rows, clean_rows = (dict(zip(s.classes, s.class_rows(), strict=True)) for s in (web, clean))
     shots = {rows: clean_rows[name] for name, rows in web_rows.items() if name in clean_rows}
     _note_thin_classes(job, web_rows, clean_rows, SCORERS[method].needs_graph)

@@ -12,7 +12,6 @@ from weakshot.data_pipes.ahead import available_cores, map_ahead
 from weakshot.data_pipes.files import read_table, write_table
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.reader import ShardReader
-from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
@@ -35,7 +34,7 @@ def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
 
     def build(folder: Location, listener: Listener) -> None:
         reader = ShardReader(web, blocks=False)
-        rows = web.rows_of(Samples(pa.table({"id": pa.array(ids, pa.int64())})))
+        rows = web.rows_at(ids)
         batches, made = np.split(rows, range(_BATCH, len(rows), _BATCH)), []
         shrink, threads = partial(_thumbnails, reader, most), available_cores()
         for batch in map_ahead(shrink, batches, threads=threads, depth=2 * threads):

@@ -10,22 +10,20 @@ from weakshot.distributed.place import Listener
 from weakshot.jobs.job import Job
 
 
-def with_reviewed(job: Job, clean: FeatureStore | None, web: FeatureStore) -> FeatureStore | None:
+def with_reviewed(job: Job, clean: FeatureStore, web: FeatureStore) -> FeatureStore:
     """A reviewed image keeps its id, and stands under its true label."""
     known = {key: label for key, label in sorted(job.verified.items()) if label is not None}
     if not known:
         return clean
 
     def build(folder: Location, listener: Listener) -> None:
-        rows = web.rows_of(Samples(pa.table({"id": list(known)})))
+        rows = web.rows_at(list(known))
         labels = pa.array(known.values(), pa.large_string())
-        tables = [with_column(web.table.select(IDENTITY).take(rows), "label", labels)]
+        reviewed = with_column(web.table.select(IDENTITY).take(rows), "label", labels)
         chunks: list[np.ndarray] = [web.file[rows]]
-        if clean:
-            tables.append(clean.table.select(IDENTITY))
-            chunks += [chunk for _, chunk in clean.half_chunks()]
-        joined = Samples(pa.concat_tables(tables))
+        chunks += [chunk for _, chunk in clean.half_chunks()]
+        joined = Samples(pa.concat_tables([reviewed, clean.table.select(IDENTITY)]))
         write_features(folder, joined, chunks, len(web.mean), folder.name)
 
-    depends = (web.fingerprint, clean and clean.fingerprint, list(known.items()))
+    depends = (web.fingerprint, clean.fingerprint, list(known.items()))
     return open_features(job.stage("gather verified", "verified", 1, depends, build).path)
