@@ -30,7 +30,12 @@ def define(spec: DecoderSpec, batch_size: int, warps: bool) -> Pipeline:
             output_type=types.RGB,
             adjust_orientation=False,
         )
-        images = fn.resize(images, size=[spec.image_size] * 2, interp_type=types.INTERP_LINEAR)
+        images = fn.resize(
+            images,
+            size=[spec.image_size] * 2,
+            mag_filter=types.INTERP_CUBIC,
+            min_filter=types.INTERP_LINEAR,
+        )
         if warps:
             matrices = fn.external_source(name="matrices", dtype=types.FLOAT, ndim=2)
             images = fn.warp_affine(images, matrix=matrices, fill_value=FILL)

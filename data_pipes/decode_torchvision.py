@@ -35,14 +35,17 @@ class TorchvisionDecoder:
         """[3, H, W] -> [S, S, 3]."""
         top, left, height, width = box
         crop = image[None, :, top : top + height, left : left + width]
-        size = (self._spec.image_size,) * 2
+        side = self._spec.image_size
         if crop.is_cuda:  # Only the CPU resizes uint8.
-            resized = (
-                interpolate(crop.float(), size, mode="bilinear", antialias=True).round_().byte()
-            )
-        else:
-            resized = interpolate(crop, size, mode="bilinear", antialias=True)
-        return resized[0].permute(1, 2, 0)
+            crop = crop.float()
+        if (height < side) != (width < side):  # Each axis has its own filter.
+            crop = _resize(crop, (min(height, side), min(width, side)), "bilinear")
+        crop = _resize(crop, (side, side), "bicubic" if min(height, width) < side else "bilinear")
+        return (crop.round_().clamp_(0, 255).byte() if crop.is_cuda else crop)[0].permute(1, 2, 0)
+
+
+def _resize(images: Tensor, size: tuple[int, int], mode: str) -> Tensor:
+    return interpolate(images, size, mode=mode, antialias=True)
 
 
 def _warp(batch: Tensor, views: Views) -> Tensor:

@@ -11,7 +11,11 @@ _MOST_STRETCH = 4 / 3
 
 @dataclass(frozen=True)
 class Views:
-    """Crop to `boxes`, resize to a square, then rotate about the centre and mirror."""
+    """Crop to `boxes`, resize to a square, then rotate about the centre and mirror.
+
+    An axis shrinks bilinearly with antialiasing. It grows bicubically, since a blurred enlargement
+    costs small images about 2 points of top-1.
+    """
 
     boxes: np.ndarray
     """[B, 4] in whole pixels: top, left, height, width."""

@@ -16,7 +16,7 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.stages.project import fit_pca, project
 from weakshot.jobs.store import Artifact
 
-VERSION = 1
+VERSION = 2
 
 
 def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:

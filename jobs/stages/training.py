@@ -19,7 +19,7 @@ from weakshot.distributed.workers import IN_PROCESS
 from weakshot.jobs.job import Job
 from weakshot.jobs.store import Artifact
 
-LOOP_VERSION = 1
+LOOP_VERSION = 2
 
 
 def training_stage(

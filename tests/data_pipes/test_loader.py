@@ -52,6 +52,20 @@ def test_views_match_pillow(decoder, packed):
         assert np.abs(got.permute(1, 2, 0).numpy() - np.asarray(want, float)).mean() < bound + slack
 
 
+@pytest.mark.parametrize("shape", [(8, 8), (8, 36), (36, 8)])
+def test_an_axis_that_grows_is_bicubic(decoder, shape):
+    file = io.BytesIO()
+    noise = np.random.default_rng(0).integers(60, 200, (40, 40), np.uint8)
+    Image.fromarray(noise).convert("RGB").save(file, "JPEG", quality=100)
+    views = Views(np.array([[0, 0, *shape]]), np.zeros(1), np.zeros(1, bool))
+    (got,) = decoder.build(1, warps=False)([np.array(file.getbuffer())], views).cpu()
+    height, width = shape
+    crop = Image.open(file).crop((0, 0, width, height))
+    shrunk = crop.resize((min(width, 24), min(height, 24)), Image.BILINEAR)
+    want = np.asarray(shrunk.resize((24, 24), Image.BICUBIC), float)
+    assert np.abs(got.permute(1, 2, 0).numpy() - want)[4:-4, 4:-4].mean() < 1.5
+
+
 def test_a_batch_is_the_same_on_any_ranks_and_after_a_restart(decoder, packed):
     whole = list(stream(packed).batches(range(12), Peers(device=decoder.device), decoder))
     shares = [
