@@ -27,7 +27,8 @@ class Noise(NamedTuple):
     outliers: float = 0
     """The share of a class's pool that is of no web class."""
     kind: str = "random"
-    """Or `look-alike`; or `meaning`, where one foreign class gives half of a pool's outliers."""
+    """Or `look-alike`; `meaning`, where one foreign class gives half of a pool's outliers; or
+    `guess`, where the images that flip, and their new labels, follow what each one resembles."""
 
 
 KINDS = {
@@ -35,6 +36,7 @@ KINDS = {
     "10% random flips": Noise(0.1),
     "40% random flips": Noise(0.4),
     "25% look-alike flips": Noise(0.25, 0, "look-alike"),
+    "25% guesses from the picture": Noise(0.25, 0, "guess"),
     "25% random outliers": Noise(0, 0.25),
     "60% random outliers": Noise(0, 0.6),
     "25% look-alike flips and outliers": Noise(0.25, 0.25, "look-alike"),
@@ -70,11 +72,14 @@ def plant(features: np.ndarray, true: np.ndarray, noise: Noise, seed: int) -> Pl
         outliers = np.flatnonzero(free)[np.argsort(-pull[free])[:wanted]]
         free[outliers] = False
         flipped = rng.random(len(own)) < noise.flips * rng.uniform(0.6, 1.4)
+        rivals = rng.choice(others, len(own))
+        if noise.kind == "guess":
+            seen = 10 * unit[own] @ (means[others] - means[number]).T
+            seen += rng.gumbel(size=seen.shape) + 2 * rng.gumbel(size=(len(own), 1))
+            rivals = others[seen.argmax(1)]
+            flipped = (-seen.max(1)).argsort().argsort() < flipped.sum()
         web += [own, outliers]
-        given += [
-            np.where(flipped, rng.choice(others, len(own)), number),
-            np.full(len(outliers), number),
-        ]
+        given += [np.where(flipped, rivals, number), np.full(len(outliers), number)]
     return Planted(np.concatenate(web), np.concatenate(given).astype(int), np.concatenate(shots))
 
 

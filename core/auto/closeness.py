@@ -33,7 +33,6 @@ def closeness(web: Tensor, found: Neighbours, clean: Tensor, verified: Tensor) -
         own[members] = 1
         return (smooth @ smooth[members].sum(0) - own) / (own.sum() - own)
 
-    values = to_others(is_shot).nan_to_num(torch.nan, torch.nan, torch.nan) - to_others(
-        slice(count)
-    )
+    to_shots = to_others(is_shot).nan_to_num(torch.nan, torch.nan, torch.nan)
+    values = to_shots - to_others(slice(count))
     return values - values[:count].nanmean()

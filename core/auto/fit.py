@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from weakshot.core.auto import hidden
+from weakshot.core.auto.boundaries import sharpened
 from weakshot.core.auto.components import (
     Components,
     Evidence,
@@ -43,7 +44,8 @@ def judge(
     order = order[~data.silent[order]]
     sampled = torch.zeros_like(data.silent)
     sampled[order[: min(MOST_SAMPLE_ROWS, SAMPLE_VALUES // width)]] = True
-    axes, shares, count = _start(rows, data, sampled, seed)
+    (sample,) = rows.gather(_chosen, sampled)
+    axes, shares, count = _start(rows, data, sample, seed)
     (scatter,) = rows.total(partial(scatter_by_fold, axes), folds, (~data.silent).float())
     base_sums, base_scatter = _base_statistics(base, axes, data.web)
     scatter, noise = scatter.sum(0) - scatter + base_scatter, None
@@ -54,7 +56,11 @@ def judge(
         components = Components.fit(axes, whole - sums, scatter)
         masses = shares.masses(data.web, count)
         priors = Priors.of(masses, components.means.mean(0), data.classes, data.other)
-        weigh = partial(components.evidence, priors, noise.sharpness if noise else _FIRST_SHARPNESS)
+        sharpness = noise.sharpness if noise else _FIRST_SHARPNESS
+        if last := turn == ROUNDS - 1:  # Any earlier, a probe would learn the wrong labels too.
+            own = Shares(*(part[sampled] for part in shares))
+            components = sharpened(components, data.classes, sharpness, sample, folds[sampled], own)
+        weigh = partial(components.evidence, priors, sharpness)
         evidence = Evidence(*rows.gather(weigh, folds, data.labels))
         means = whole[: data.classes, :-1].float()
         noise = noise or NoiseModel(data, means, evidence, len(priors.clusters))
@@ -64,17 +70,17 @@ def judge(
         found = hidden.without_look_alikes(
             found, data, evidence, priors, noise.sharpness, closeness
         )
-        shares = _shares(found, data, evidence, priors, noise.sharpness)
+        if not last:
+            shares = _shares(found, data, evidence, priors, noise.sharpness)
     return evidence.classes, found
 
 
-def _start(rows: Rows, data: Labelling, sampled: Tensor, seed: int) -> tuple[Tensor, Shares, int]:
+def _start(rows: Rows, data: Labelling, sample: Tensor, seed: int) -> tuple[Tensor, Shares, int]:
     """The axes, shares that mostly trust the labels, and the components that they run over."""
-    (sample,) = rows.gather(_chosen, sampled)
     axes = principal_axes(sample)
     wanted = min(MOST_CLUSTERS, max(LEAST_CLUSTERS, data.web // ROWS_A_CLUSTER))
     centres = normalize(kmeans(linear(sample, axes), wanted, seed)[1], dim=1) @ axes
-    (clusters,) = rows.gather(partial(_nearest, centres), sampled)
+    (clusters,) = rows.gather(partial(_nearest, centres), data.labels)
     doubt = torch.where(data.is_other, 1, _FIRST_DOUBT)
     components = torch.stack([data.labels, 2 * data.classes + clusters], 1).int()
     shares = Shares(components, torch.stack([1 - doubt, doubt], 1))

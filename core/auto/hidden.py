@@ -60,9 +60,8 @@ def _flips_kept(typical: Tensor, weights: Tensor) -> Tensor:
     """Flipped images are as typical as right ones, so a surplus of untypical ones is outliers."""
     own, others = typical[:, 0], typical[:, 1:]
     right, flipped = weights[:, 0] + 1e-9, weights[:, 1:].flatten() + 1e-9
-    ratio = _mean((others > 0).flatten().float(), flipped) / _mean(
-        (own > 0).float(), right
-    ).clamp_min(_TINY)
+    usual = _mean((own > 0).float(), right).clamp_min(_TINY)
+    ratio = _mean((others > 0).flatten().float(), flipped) / usual
     wanted = ratio.sqrt()  # Halfway, since it is the untypical images that people confuse.
     gates = ((_SLOPE * (others + shift)).sigmoid() for shift in _SHIFTS - 1)
     return min(gates, key=lambda gate: abs(float(_mean(gate.flatten(), flipped) - wanted)))
@@ -101,10 +100,8 @@ def without_other_meanings(
         kept = 1 - split[evidence.classes] / 2
     else:
         kept = evidence.meant.sigmoid()
-        gate = (1 - _FROM_MEANS / 2) * gate.logit(0.02) + _FROM_MEANS * evidence.meant[:, 0].clamp(
-            -8, 8
-        )
-        gate = gate.sigmoid()
+        from_means = _FROM_MEANS * evidence.meant[:, 0].clamp(-8, 8)
+        gate = ((1 - _FROM_MEANS / 2) * gate.logit(0.02) + from_means).sigmoid()
     kept[:, 0] = 1 - split[data.labels] * (1 - gate)
     return found._replace(meant=found.meant * kept, unmeant=found.meant * (1 - kept))
 

@@ -13,6 +13,7 @@ ISSUES = ("ok", "mislabeled", "outlier", "ambiguous")
 OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
 LEAST_KEPT = 5
 """The images, with its clean ones, that a class keeps whatever the evidence."""
+MOST_FLAGGED_SCORE = 2 / 3
 _SETTLED = 0.9
 
 
@@ -35,18 +36,26 @@ def decide(candidates: Tensor, found: Posterior, data: Labelling) -> Decisions:
     )
     chance, best = found.meant[:, 1:].max(1)
     rival = candidates.gather(1, best[:, None] + 1)[:, 0].long()
-    wrong, flipped = score < 0.5, (flips > nothing) | data.is_other
+    wrong, flipped = score < _threshold(score[data.noisy]), (flips > nothing) | data.is_other
     issue = torch.where(wrong, torch.where(flipped, MISLABELED, OUTLIER), OK)
     suggested = torch.where(issue == MISLABELED, rival, data.labels)
     weight = torch.where(issue == MISLABELED, chance, score)
     suggested[issue == OUTLIER] = NO_CLASS if data.other is None else data.other
     if data.other is not None:
         weight = torch.where(issue == OUTLIER, nothing, weight)
+    weight = weight.masked_fill(wrong & (score >= 0.5), 0)  # Too close to call either way.
     decisions = Decisions(score, issue, suggested, weight)
     _hold(decisions, data, unsure, score)
     _take_known(decisions, data)
     _hold(decisions, data, _last_of_their_class(decisions, data), torch.full_like(score, 0.5))
     return Decisions(*(part[: data.web] for part in decisions))
+
+
+def _threshold(scores: Tensor) -> float:
+    """The score below which flags have the best expected F1, were the scores calibrated."""
+    wrong = (1 - scores.double()).sort(descending=True).values
+    f1 = 2 * wrong.cumsum(0) / (torch.arange(1, len(wrong) + 1) + wrong.sum())
+    return min(MOST_FLAGGED_SCORE, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
 
 
 def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]:
@@ -84,9 +93,8 @@ def _last_of_their_class(decisions: Decisions, data: Labelling) -> Tensor:
     """The best of the rejected rows, in classes with too few others to judge them by."""
     kept = (decisions.suggested == data.labels) & ~data.silent
     lacking = LEAST_KEPT - data.by_class(kept.long())
-    rows = (~kept & data.noisy & (data.known == UNKNOWN) & (lacking[data.labels] > 0)).nonzero()[
-        :, 0
-    ]
+    rejected = ~kept & data.noisy & (data.known == UNKNOWN)
+    rows = (rejected & (lacking[data.labels] > 0)).nonzero()[:, 0]
     rows = rows[np.lexsort((-decisions.score[rows], data.labels[rows]))]
     labels = data.labels[rows]
     ranks = torch.arange(len(rows)) - torch.searchsorted(labels, labels)

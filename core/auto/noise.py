@@ -20,6 +20,11 @@ DESTINATIONS = 24
 MOST_FLIPPED = 0.6
 OUTLIER_COST = 0.1
 """In nats, for two classes: among few labels, outliers would also explain an honest overlap."""
+GUESSES, MOST_GUESSED = 4.0, 0.25
+"""The share of labels that were guessed from the picture, as a multiple of the mutual flips.
+
+Such labels are distributed as right ones are, so no fit can find their share.
+"""
 STEPS = 15
 _FAR = 8.0  # In logits below a usual best match: where a row starts to resemble nothing.
 
@@ -90,12 +95,12 @@ class NoiseModel:
     def fit(self, data: Labelling, evidence: Evidence, priors: Priors, rows: Tensor) -> None:
         """On these web rows and on the shots, going on from the last fit."""
         usual, web, shots = _usual(evidence), evidence.rows(rows), evidence.rows(data.shots)
-        places, equal = self._places(web), (NEVER * self._other.double()).log_softmax(0)
+        places, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
 
         costs = OUTLIER_COST / (data.classes - 1) ** 2 * (data.other is None)
 
         def loss() -> Tensor:
-            joint = self._joint(web, places, priors, usual)
+            joint = torch.mul(*self._factors(web, places, priors, usual))
             chances = joint.sum(1) + 1e-12
             total = (costs * joint[:, -1] / chances - chances.log()).sum()
             # Shots were drawn by class, so the web's shares do not apply to them.
@@ -110,9 +115,14 @@ class NoiseModel:
     def posterior(self, evidence: Evidence, priors: Priors) -> Posterior:
         """With nothing under `unmeant`, since labels cannot tell the meanings apart."""
         usual, parts = _usual(evidence), []
+        guessed = min(MOST_GUESSED, GUESSES * self._mutual_flips())
         for rows in row_tiles(len(evidence.rest), 64):
             own = evidence.rows(rows)
-            joint = self._joint(own, self._places(own), priors, usual)
+            truth, given = self._factors(own, self._to_labels(own), priors, usual)
+            joint = truth * given
+            # Someone who guesses from the picture gives the label as often as it is right.
+            guesses = guessed * truth[:, :1] * truth[:, :-1]
+            joint[:, :-1] = (1 - guessed) * joint[:, :-1] + guesses
             parts.append(normalize(joint, p=1, dim=1, eps=1e-300).float())
         joint = torch.cat(parts)
         return Posterior(joint[:, :-2], torch.zeros_like(joint[:, :-2]), joint[:, -2])
@@ -126,8 +136,26 @@ class NoiseModel:
         own = sharpness * evidence.cosines.double() + _at(offsets, evidence.classes)
         return torch.cat([own, rest[:, None]], 1)
 
-    def _joint(self, evidence: Evidence, places: Tensor, priors: Priors, usual: float) -> Tensor:
-        """P(z | x) P(label | z) for z among [candidates; other classes; background]."""
+    def _flips(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each class's rate [C], its destinations' pulls [C, K], and what scales those [C]."""
+        v, near = self._values, self._sizes[self._near]
+        rates = MOST_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
+        pulls = (v["pair"] + v["look_alike"] * self._likeness).exp()
+        unlisted = (1 - self._sizes - near.sum(1)).clamp_min(0)
+        return rates, pulls, rates / ((near * pulls).sum(1) + unlisted)
+
+    def _mutual_flips(self) -> float:
+        """The share of rows that pairs of classes trade both ways, beyond chance."""
+        rates, pulls, scales = self._flips()
+        excess = (pulls * scales[:, None] - (rates / (1 - self._sizes))[:, None]).relu()
+        flows = excess * self._sizes[:, None] * self._sizes[self._near]
+        back = self._places(self._near, torch.arange(len(flows))[:, None])
+        return float((flows * _at(pad(flows, (0, 1)).flatten(), back)).sqrt().sum())
+
+    def _factors(
+        self, evidence: Evidence, places: Tensor, priors: Priors, usual: float
+    ) -> tuple[Tensor, Tensor]:
+        """P(z | x) and P(label | z), for z among [candidates; other classes; background]."""
         v, labels = self._values, evidence.classes[:, :1]
         sharpness = v["log_sharpness"].exp()
         clusters = sharpness * evidence.cluster_cosines.double() + v["background"]
@@ -136,11 +164,7 @@ class NoiseModel:
         background = torch.logaddexp(clusters.logsumexp(1, keepdim=True), far)
         truth = torch.cat([self._class_logits(evidence, priors.classes), background], 1)
 
-        rates = MOST_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
-        pulls = (v["pair"] + v["look_alike"] * self._likeness).exp()
-        near = self._sizes[self._near]
-        unlisted = (1 - self._sizes - near.sum(1)).clamp_min(0)
-        scales = rates / ((near * pulls).sum(1) + unlisted)
+        rates, pulls, scales = self._flips()
         flips = pad(pulls, (0, 1), value=1) * scales[:, None]
         flips = torch.cat([_at(flips.flatten(), places), scales.mean().expand_as(labels)], 1)
         outliers = self._sizes.log() + v["outlier_label"] + v["catch_all"] * self._other
@@ -149,14 +173,17 @@ class NoiseModel:
             flips * self._sizes[labels],
             _at(outliers.softmax(0), labels),
         ]
-        return truth.softmax(1) * torch.cat(given, 1)
+        return truth.softmax(1), torch.cat(given, 1)
 
-    def _places(self, evidence: Evidence) -> Tensor:
-        """[n, T - 1]: where each candidate's flip to the label lies in [C, destinations + 1]."""
+    def _to_labels(self, evidence: Evidence) -> Tensor:
+        """[n, T - 1]: the place of each candidate's flip to the label."""
+        return self._places(evidence.classes[:, 1:].long(), evidence.classes[:, :1])
+
+    def _places(self, sources: Tensor, labels: Tensor) -> Tensor:
+        """Where these flips lie in [C, destinations + 1]."""
         count, width = self._near.shape
-        sources = evidence.classes[:, 1:].long()
         keys = (torch.arange(count)[:, None] * count + self._near).flatten()
-        wanted = sources * count + evidence.classes[:, :1]
+        wanted = sources * count + labels
         found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
         return sources * (width + 1) + torch.where(keys[found] == wanted, found % width, width)
 

@@ -26,11 +26,7 @@ def apply_review(scores: Scores, job: Job) -> Scores:
     true = np.array(list(job.verified.values()), object)
     right, known = true == given[rows], np.array([name is not None for name in true])
     changes = {"score": right, "weight": known, "suggested_label": true}
-    table = scores.table
-    if "issue" in table.column_names:
-        changes["issue"] = np.select([right, known], ["ok", "mislabeled"], "outlier")
-    else:
-        table = table.append_column("suggested_label", pa.nulls(len(scores), pa.large_string()))
+    table = scores.table.append_column("suggested_label", pa.nulls(len(scores), pa.large_string()))
     for name, values in changes.items():
         column = table[name].to_numpy().copy()
         column[rows] = values

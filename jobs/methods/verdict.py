@@ -38,7 +38,7 @@ def judge(job: Job) -> Verdict:
     scores = verdict.scores
     if job.config.other is not None and method.by_likeness:
         scores = spare_catch_all(scores, job.config.other)
-    if job.verified:
+    if job.verified and "issue" not in scores.table.column_names:  # Or it took the review itself.
         scores = apply_review(scores, job)
     if scores is verdict.scores:
         return verdict

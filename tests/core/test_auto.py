@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import normalize, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from weakshot.core.auto import components, noise
+from weakshot.core.auto.boundaries import sharpened
 from weakshot.core.auto.closeness import closeness
-from weakshot.core.auto.components import Components, Priors
+from weakshot.core.auto.components import Components, Priors, Shares
 from weakshot.core.auto.issues import AMBIGUOUS, OK, decide
 from weakshot.core.auto.noise import NoiseModel, Posterior
 from weakshot.core.auto.rows import FOLDS, UNKNOWN, Labelling
@@ -72,8 +73,23 @@ def test_the_labels_of_any_row_have_a_total_probability_of_one(world, monkeypatc
     total = 0
     for label in range(CLASSES):
         own = model.evidence(priors, 15.0, x, folds, torch.full_like(labels, label))
-        total += errors._joint(own, errors._places(own), priors, 0.5).sum(1).detach()
+        truth, given = errors._factors(own, errors._to_labels(own), priors, 0.5)
+        total += (truth * given).sum(1).detach()
     assert total.numpy() == pytest.approx(1, abs=1e-6)
+
+
+def test_the_probe_sharpens_a_folds_classes_from_the_other_folds_alone(world):
+    x, labels, folds, parts, weights = world
+    model, shares = fitted(x, folds, parts, weights), Shares(parts, weights)
+    moved = sharpened(model, CLASSES, 3.0, x, folds, shares)
+    before, after = (
+        cross_entropy(3 * own.cosines(x, folds)[:, :CLASSES], labels) for own in (model, moved)
+    )
+    assert after < 0.8 * before
+    spoilt = torch.where(folds[:, None] == 0, -x, x)
+    assert torch.equal(
+        sharpened(model, CLASSES, 3.0, spoilt, folds, shares).means[0], moved.means[0]
+    )
 
 
 def test_folds_spread_each_class_and_keep_copies_together():
@@ -98,6 +114,18 @@ def test_a_held_out_shot_is_as_close_as_a_right_web_image(device):
     assert abs(shots.mean() - right.mean()) < 0.05 * (right.mean() - wrong.mean())
     lone = closeness(web, search(web, 10), clean[:1], unmarked)
     assert lone.isnan().nonzero().tolist() == [[400]]
+
+
+@pytest.mark.parametrize(("others", "flagged"), [(0.01, False), (0.45, True)])
+def test_a_close_call_is_flagged_only_among_other_close_calls_and_is_not_trained_on(
+    others, flagged
+):
+    labels, right = torch.arange(200) % 2, torch.full((200,), 0.99)
+    right[:50], right[0] = others, 0.6
+    meant = torch.stack([right, 1 - right], 1)
+    found = Posterior(meant, 0 * meant, 0 * right)
+    decided = decide(torch.stack([labels, 1 - labels], 1), found, labelling(labels, 2))
+    assert (decided.issue[0] != OK, decided.weight[0]) == (flagged, 0 if flagged else 0.6)
 
 
 def test_one_picture_under_two_labels_has_one_class():
