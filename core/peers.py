@@ -15,6 +15,8 @@ class Peers:
     rank: int = 0
     count: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    hosts: Any = field(default=None, compare=False)
+    """The process group for tensors on the CPU, where that is not the default one."""
 
     def share(self, total: int) -> slice:
         """This rank's run of `total` items. Lengths differ by at most one."""
@@ -23,6 +25,13 @@ class Peers:
     def sum(self, value: Tensor) -> Tensor:
         """The sum over ranks, on every rank. Differentiable."""
         return value if self.count == 1 else _Sum.apply(value)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """Whether any rank has raised each flag. No host waits for its device."""
+        if self.count == 1:
+            return list(flags)
+        dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=self.hosts)
+        return counts.bool().tolist()
 
     def gather(self, rows: Tensor, total: int) -> Tensor:
         """Every rank's share of `total` rows, in order: [m, D] -> [total, D]. Differentiable."""

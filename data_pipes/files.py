@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old one or the new one, and reading them by version."""
 
+import errno
 import hashlib
 import json
 import os
@@ -37,6 +38,10 @@ def replacing(path: Location) -> Iterator[Path]:
         with scratch.open("r+b") as written:
             os.fsync(written.fileno())
         scratch.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # A failed write names no file.
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from error
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

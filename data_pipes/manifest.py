@@ -51,7 +51,7 @@ class Manifest(Samples):
     files: tuple[Location, ...] = ()
     """The Parquet files that hold all these rows with their sketches, if any do."""
     renames: tuple[tuple[str, str], ...] = ()
-    """The labels that differ from the stored ones."""
+    """The labels that differ from the stored ones, or a digest of them."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,8 +74,12 @@ class Manifest(Samples):
             return self
         return replace(self, table=with_labels(self.table, renames), renames=(*renames.items(),))
 
-    def only(self, kept: np.ndarray) -> "Manifest":
-        """The rows of a mask. A shard that loses none keeps its digest, and so its features."""
+    def only(self, kept: np.ndarray, labels: np.ndarray | None = None) -> "Manifest":
+        """The rows of a mask, under any new `labels`. A shard left whole keeps its features."""
+        if labels is not None:
+            rest, changed = self.only(kept), ("", fingerprint([*labels]))
+            table = with_column(rest.table, "label", pa.array(labels, pa.large_string()))
+            return replace(rest, table=table, renames=(*rest.renames, changed))
         if kept.all():
             return self
         shards = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from weakshot.core.backbones import Backbone, BackboneSpec
@@ -20,19 +20,20 @@ DESCRIPTION = "model.json"
 WEIGHTS = "model.safetensors"
 
 
-def save_tensors(
-    path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
-) -> None:
-    # Copied, because ZeRO keeps parameters as views of one buffer, which safetensors refuses.
-    dense = {
+def dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies, because ZeRO keeps parameters as views of one buffer, which safetensors refuses."""
+    return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
+
+
+def save_tensors(
+    path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
     with replacing(path) as scratch:
-        scratch.touch()
-        mode = scratch.stat().st_mode  # safetensors ignores the umask, and hides files from others.
-        save_file(dense, scratch, metadata)
-        scratch.chmod(mode)
+        # Not save_file, which ignores the umask, and reports a full disk as no OSError.
+        scratch.write_bytes(save(dense(tensors), metadata))
 
 
 def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:

@@ -20,11 +20,13 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import available_cores
+from weakshot.distributed.capacity import growing_to, live_nodes, slots
+from weakshot.distributed.stopping import shielded
 
 MOST_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
 _OBJECT_STORE_BYTES = 2 << 30  # Images and features go through files, not through Ray.
-_QUIET = {
+QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by a public DNS server.
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
@@ -51,34 +53,46 @@ class Cluster:
 @contextmanager
 def connect(workers: int, address: str | None, local_gpus: int) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one."""
-    if ray.is_initialized():
-        yield _divide(workers, None)
-    elif address is None:
+    if address is None and not ray.is_initialized():
         with _embedded(workers, local_gpus) as scratch:
             yield _divide(workers, scratch)
-    else:
+        return
+    with joined(address or "auto"):
+        with growing_to(workers) as demand:
+            while demand and not demand.wait(1):
+                pass
+        yield _divide(workers, None)
+
+
+@contextmanager
+def joined(address: str) -> Iterator[None]:
+    if ray.is_initialized():
+        yield
+        return
+    try:
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            with shielded():
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
             raise UsageError(f"Could not join Ray at --address {address}: {error}") from error
-        try:
-            yield _divide(workers, None)
-        finally:
-            ray.shutdown()
+        yield
+    finally:
+        ray.shutdown()
+
+
+def beside_us() -> dict[str, str]:
+    """The label of this process's node. What runs there is lost only when we are."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
 
 
 def _divide(workers: int, scratch: Path | None) -> Cluster:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in live_nodes()]
     with_gpus = [node for node in nodes if node.get("GPU")]
-    kind = "GPU" if with_gpus else "CPU"
-    slots = int(sum(node.get(kind, 0) for node in nodes))
-    if workers > slots:
-        raise UsageError(f"--workers {workers} needs as many {kind}s, and there are {slots}.")
     if with_gpus:
         fair = int(min(node.get("CPU", 0) // node["GPU"] for node in with_gpus))
         return Cluster(max(1, min(MOST_THREADS, fair)), True, scratch)
-    threads = max(1, slots // workers)
-    while sum(node.get("CPU", 0) // threads for node in nodes) < workers:
+    threads = max(1, slots("CPU") // workers)
+    while threads > 1 and sum(node.get("CPU", 0) // threads for node in nodes) < workers:
         threads -= 1
     return Cluster(threads, False, scratch)
 
@@ -92,9 +106,9 @@ def _embedded(workers: int, gpus: int) -> Iterator[Path]:
         # Only this file, in the daemons' home, stops Ray from probing cloud metadata addresses.
         (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
         private_home = {"HOME": name, "PYTHONUSERBASE": site.getuserbase()}
-        with _ray_environment(_QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+        with _ray_environment(QUIET | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
             try:
-                with _environment(private_home):
+                with environment(private_home), shielded():
                     ray.init(
                         "local",
                         num_cpus=max(workers, available_cores()),
@@ -122,7 +136,7 @@ def _ray_environment(values: Mapping[str, str]) -> Iterator[None]:
 
     before = ray_constants.ENABLE_RAY_CLUSTER
     try:
-        with _environment(values):
+        with environment(values):
             reread(False)
             yield
     finally:
@@ -130,7 +144,7 @@ def _ray_environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def environment(values: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

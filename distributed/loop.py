@@ -2,23 +2,21 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from weakshot.core.errors import UsageError
-from weakshot.core.objectives.base import Objective
+from weakshot.core.objectives.base import Batch, Objective
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.loader import Stream
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import save_network
-from weakshot.distributed import checkpoints
-from weakshot.distributed.checkpoints import CHECKPOINT, Curves, Position
+from weakshot.distributed import checkpoints, stopping
+from weakshot.distributed.checkpoints import Position
 from weakshot.distributed.engine import Engine
+from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Event, Place, prepare
 from weakshot.distributed.settings import EngineSettings
 
@@ -54,12 +52,14 @@ def rate_at(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step + 1 - warmup) / (steps + 1 - warmup))) / 2
 
 
-def train(training: Training, place: Place) -> Curves:
+def train(training: Training, place: Place) -> Position:
     """Run, or resume, to the last step. Every rank calls this."""
-    peers, path = place.peers, training.folder / CHECKPOINT
+    peers, folder = place.peers, training.folder
     torch.default_generator.manual_seed(training.seed)
     objective = training.build().eval()
-    start, curves = checkpoints.restore_weights(path, objective)
+    saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
+    if saved:
+        saved.restore_weights(objective)
     prepare(objective, peers, training.engine)
     with ExitStack() as stack:
         stack.enter_context(torch.enable_grad())
@@ -67,50 +67,67 @@ def train(training: Training, place: Place) -> Curves:
             name: stack.enter_context(closing(_engine(objective, name, training.engine, place)))
             for name in objective.optimizers()
         }
-        if start:
-            checkpoints.restore_optimizers(path, engines, start)
-        place.report(Event(start * training.images_per_step, earlier=True))
-        for step, scalars in curves:
+        if saved:
+            saved.restore_optimizers(engines)
+        at = saved.at if saved else Position(0, [], 0)
+        place.report(Event(at.step * training.images_per_step, earlier=True))
+        for step, scalars in at.curves:
             place.report(Event(0, scalars, step, earlier=True))
 
-        steps, size = range(start, training.steps), training.image_size
+        steps, size = range(at.step, training.steps), training.image_size
         decoder = place.decoder(training.engine, size) if size else None
         loaders = {
             name: stack.enter_context(closing(stream.batches(steps, peers, decoder)))
             for name, stream in training.streams.items()
         }
-        sampler = next(iter(training.streams.values())).sampler
         interval = min(MOST_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
-        meter, saved_at = _Meter(), time.monotonic()
+        meter, saved_at = Meter(at.step), time.monotonic()
+        stack.enter_context(stopping.patiently())
         for step in steps:
-            asked_at = time.monotonic()
-            batches = {name: next(loader) for name, loader in loaders.items()}
-            meter.waited += time.monotonic() - asked_at
-            rate = rate_at(step, training.steps)
-            for phase in objective.phases(step, batches, peers):
-                engines[phase.module].update(phase.loss, rate)
-                meter.add(phase.terms)
-            meter.steps += 1
-            done = step + 1
-            for epoch in range(*(s * sampler.size // sampler.count for s in (step, done))):
-                objective.end_epoch(epoch, peers)
-            if done % interval and done < training.steps:
+            _take_step(training, step, objective, engines, loaders, meter, peers)
+            overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
+            done, (stop, due) = step + 1, peers.any(stopping.asked.is_set(), overdue)
+            if done % interval and done < training.steps and not (stop or due):
                 continue
             # Only here does the host wait for the device.
-            scalars = meter.read(peers, training.images_per_step) | {"learning_rate_share": rate}
-            _refuse_divergence(scalars, done)
-            curves.append((done, scalars))
-            place.report(Event(meter.steps * training.images_per_step, scalars, done))
-            due = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
-            if done < training.steps and peers.sum(torch.tensor(+due, device=peers.device)):
-                checkpoints.save(path, objective, engines, Position(done, curves), peers)
+            images = (done - meter.first) * training.images_per_step
+            rate = {"learning_rate_share": rate_at(step, training.steps)}
+            scalars = meter.read(peers, images) | rate
+            at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
+            place.report(Event(images, scalars, done))
+            if stop or (due and done < training.steps):
+                checkpoints.save(folder, objective, engines, at, peers)
                 saved_at = time.monotonic()
-            meter = _Meter()
+            if stop:
+                peers.any(True)  # No rank may report the stop before the checkpoint is whole.
+                raise stopping.Stopped
+            meter = Meter(done)
         if peers.rank == 0:
             network = getattr(objective, training.keep)
             spec = network.backbone.spec if network.backbone else None
-            save_network(training.folder, network.state_dict(), spec)
-    return curves
+            save_network(folder, network.state_dict(), spec)
+    return at
+
+
+def _take_step(
+    training: Training,
+    step: int,
+    objective: Objective,
+    engines: Mapping[str, Engine],
+    loaders: Mapping[str, Iterator[Batch]],
+    meter: Meter,
+    peers: Peers,
+) -> None:
+    asked_at = time.monotonic()
+    batches = {name: next(loader) for name, loader in loaders.items()}
+    meter.waited += time.monotonic() - asked_at
+    meter.add_batches(batches.values())
+    for phase in objective.phases(step, batches, peers):
+        engines[phase.module].update(phase.loss, rate_at(step, training.steps))
+        meter.add_terms(phase.terms)
+    sampler = next(iter(training.streams.values())).sampler
+    for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
+        objective.end_epoch(epoch, peers)
 
 
 def _engine(objective: Objective, name: str, settings: EngineSettings, place: Place) -> Engine:
@@ -120,33 +137,3 @@ def _engine(objective: Objective, name: str, settings: EngineSettings, place: Pl
     from weakshot.distributed.deepspeed_engine import DeepSpeedEngine
 
     return DeepSpeedEngine(module, optimizer, place.peers, settings.zero)
-
-
-class _Meter:
-    """Sums of the logged terms since the last point of the curves, kept on the device."""
-
-    def __init__(self) -> None:
-        self.sums: dict[str, Tensor | float] = defaultdict(float)
-        self.steps, self.waited, self.began = 0, 0.0, time.monotonic()
-
-    def add(self, terms: Mapping[str, Tensor]) -> None:
-        for name, value in terms.items():
-            self.sums[name] = self.sums[name] + value.detach()
-
-    def read(self, peers: Peers, images_per_step: int) -> dict[str, float]:
-        sums = torch.stack([torch.as_tensor(value) for value in self.sums.values()])
-        means = (peers.sum(sums) / self.steps).tolist()
-        seconds = time.monotonic() - self.began
-        return {f"loss/{name}": mean for name, mean in zip(self.sums, means, strict=True)} | {
-            "images_per_second": self.steps * images_per_step / seconds,
-            "data_wait_percent": 100 * self.waited / seconds,
-        }
-
-
-def _refuse_divergence(scalars: Mapping[str, float], step: int) -> None:
-    for name, value in scalars.items():
-        if not math.isfinite(value):
-            raise UsageError(
-                f"Training diverged: {name} was {value} by step {step}. Lower the learning rates "
-                "(lr and backbone_lr, under train or simnet)."
-            )

@@ -13,6 +13,7 @@ class Mailbox:
         self._number, self._work = 0, b""
         self._claimed = 0
         self._letters: list[bytes] = []
+        self._halted = asyncio.Event()
 
     async def post(self, work: bytes) -> None:
         """Give the training group its next piece of work. Empty bytes end the group."""
@@ -24,6 +25,13 @@ class Mailbox:
         async with self._changed:
             await self._changed.wait_for(lambda: self._number > number)
             return self._number, self._work
+
+    async def halt(self) -> None:
+        """Ask the group to save its work and stop."""
+        self._halted.set()
+
+    async def halted(self) -> None:
+        await self._halted.wait()
 
     async def claim(self) -> int:
         """The next item of the current work that no worker has taken."""

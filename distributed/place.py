@@ -23,6 +23,8 @@ class Event(NamedTuple):
     step: int = 0
     earlier: bool = False
     """Whether an interrupted attempt did this work."""
+    note: str = ""
+    """For the user."""
 
 
 Listener = Callable[[Event], None]

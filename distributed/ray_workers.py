@@ -1,48 +1,74 @@
-"""Workers on Ray: a Ray Train group for work done together, and tasks for maps."""
+"""Workers on Ray: a Ray Train group for work done together, and tasks for maps.
 
-import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+Work that loses a worker or a node starts again, and goes on from what it has stored.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import ray
-import torch
 from ray import cloudpickle
+from ray.exceptions import RayError
 
-from weakshot.core.errors import UsageError
-from weakshot.core.peers import Peers
-from weakshot.distributed.cluster import Cluster, connect
+from weakshot.distributed import errands, stopping
+from weakshot.distributed.capacity import draining_nodes
+from weakshot.distributed.cluster import Cluster, beside_us, connect
+from weakshot.distributed.errands import WorkerLost
 from weakshot.distributed.mailbox import Mailbox
-from weakshot.distributed.place import Listener, Place, ignore, local_device, local_gpus
+from weakshot.distributed.place import Event, Listener, Place, ignore, local_gpus
 from weakshot.distributed.train_group import run_group
 from weakshot.distributed.workers import Item, Result, Workers
 
 _POLL_SECONDS = 0.25
 _PARTING_SECONDS = 30
+_QUIET_SECONDS = 90
 
 
 class RayWorkers(Workers):
-    def __init__(self, count: int, address: str | None) -> None:
-        self.count, self._address = count, address
+    def __init__(
+        self, count: int, address: str | None, retries: int, cluster: Cluster | None = None
+    ) -> None:
+        """A given `cluster` is one that this process has joined, and has a share of."""
+        self.count, self._address, self._retries, self._share = count, address, retries, cluster
         self._stack = ExitStack()
         self._group: ray.ObjectRef | None = None
+        self._tasks: list[ray.ObjectRef] = []
 
     @cached_property
     def cluster(self) -> Cluster:
-        return self._stack.enter_context(connect(self.count, self._address, local_gpus()))
+        joining = connect(self.count, self._address, local_gpus())
+        return self._share or self._stack.enter_context(joining)
 
     @cached_property
     def _mailbox(self) -> Any:
         self._join()
-        return ray.remote(Mailbox).options(num_cpus=0, max_concurrency=10_000).remote()
+        options = {"num_cpus": 0, "max_concurrency": 10_000, "label_selector": beside_us()}
+        return ray.remote(Mailbox).options(**options).remote()
 
     def check(self) -> None:
         if self._address is not None or ray.is_initialized():
             self._join()
 
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
-        return self._on_group(partial(_as_rank, work), self.count, listener)[0]
+        results: dict[int, Any] = {}
+        reported = 0
+
+        def listen(event: Event) -> None:
+            nonlocal reported
+            reported += event.images
+            listener(event)
+
+        def attempt() -> None:
+            listen(Event(-reported, earlier=True))  # The work will report its checkpoint's share.
+            results.clear()
+            self._post(partial(errands.as_rank, work))
+            self._collect(results, self.count, listen, saves=True)
+
+        self._persist(attempt, listener)
+        return results[0]
 
     def map(
         self,
@@ -50,111 +76,123 @@ class RayWorkers(Workers):
         items: Sequence[Item],
         listener: Listener = ignore,
     ) -> list[Result]:
-        if not items:
-            return []
-        if self._group is not None:  # It holds the resources that tasks would wait for.
-            # Each rank also signs off, so that none claims an item of the next map by mistake.
-            letters = len(items) + self.count
-            return self._on_group(partial(_claim_items, work, items), letters, listener)[
-                : len(items)
-            ]
-        cluster = self.cluster
-        # max_calls=0 keeps a GPU worker's process, and its loaded backbone, between tasks.
-        task = ray.remote(num_cpus=cluster.threads, num_gpus=+cluster.gpu, max_calls=0)(_as_task)
-        shared: Any = ray.put(work)
-        queue = iter(enumerate(items))
-        running: list[Any] = []
+        results: dict[int, Any] = {}
 
-        def start_next() -> None:
-            if following := next(queue, None):
-                running.append(task.remote(shared, *following, cluster.threads, self._mailbox))
+        def attempt() -> None:
+            for signed_off in [at for at in results if at < 0]:
+                del results[signed_off]
+            left = {at: item for at, item in enumerate(items) if at not in results}
+            if self._group is None:
+                self._collect(results, len(items), listener, self._start_tasks(work, left))
+            else:  # It holds the resources that tasks would wait for.
+                self._post(partial(errands.claim_items, work, [*left.items()]))
+                self._collect(results, len(items) + self.count, listener)
 
-        for _ in range(self.count):  # No more at once, however many slots the cluster has free.
-            start_next()
-        return self._collect(len(items), running, listener, start_next)
+        if items:
+            self._persist(attempt, listener)
+        return [results[at] for at in range(len(items))]
 
     def close(self) -> None:
-        if self._group is not None and self.cluster.scratch is None:
-            # On a cluster that outlives us, the group must give its resources back.
-            self._mailbox.post.remote(b"")
-            ray.wait([self._group], timeout=_PARTING_SECONDS)
-        self._abandon()
+        self._disband(gently=self._group is not None and self.cluster.scratch is None)
+        vars(self).pop("cluster", None)
+        self._stack.close()
 
     def _join(self) -> Cluster:
         return self.cluster
 
-    def _abandon(self) -> None:
-        if self._group is not None:
-            ray.cancel(self._group, force=True)
-        self._group = None
-        for started in ("_mailbox", "cluster"):
-            vars(self).pop(started, None)
-        self._stack.close()
+    def _persist(self, attempt: Callable[[], None], listener: Listener) -> None:
+        """Any failure but a loss stops all the work."""
+        try:
+            for retry in range(1, self._retries + 2):
+                try:
+                    with stopping.patiently():
+                        return attempt()
+                except (WorkerLost, RayError) as error:
+                    stopping.check()
+                    if retry > self._retries:
+                        raise WorkerLost(
+                            f"A worker was lost {retry} times, which is more than engine.retries. "
+                            f"Is a node out of memory? The last time: {error}"
+                        ) from error
+                    again = f"Trying again ({retry} of {self._retries})."
+                    listener(Event(note=f"A worker was lost. {again}"))
+                    self._disband(gently=True)
+        except BaseException:
+            self._disband(gently=False)
+            self.close()
+            raise
 
-    def _on_group(self, work: Callable[..., None], results: int, listener: Listener) -> list[Any]:
+    def _disband(self, *, gently: bool) -> None:
+        """End the group and the tasks, so that their resources return and their letters cease."""
+        mailbox, group = vars(self).pop("_mailbox", None), self._group
+        running, self._group, self._tasks = [*self._tasks, *filter(None, [group])], None, []
+        if mailbox is None:
+            return
+        with suppress(RayError):
+            if group is not None and gently:
+                mailbox.post.remote(b"")
+                ray.wait([group], timeout=_PARTING_SECONDS)
+            for task in running:
+                ray.cancel(task, force=True)
+            ray.kill(mailbox)
+
+    def _post(self, errand: Callable[..., None]) -> None:
         mailbox = self._mailbox
         if self._group is None:
-            launch = ray.remote(num_cpus=0, max_retries=0)(run_group)
+            launch = ray.remote(num_cpus=0, max_retries=0, label_selector=beside_us())(run_group)
             self._group = launch.remote(self.count, self.cluster, mailbox)
-        mailbox.post.remote(cloudpickle.dumps(partial(_relaying_errors, work, mailbox)))
-        return self._collect(results, [self._group], listener, lambda: None)
+        mailbox.post.remote(cloudpickle.dumps(partial(errands.relaying_errors, errand, mailbox)))
+
+    def _start_tasks(self, work: object, items: Mapping[int, object]) -> Callable[[], None]:
+        """Start one for each worker, however many slots are free. Returns what starts the next."""
+        cluster, mailbox, queue = self.cluster, self._mailbox, iter(items.items())
+        # max_calls=0 keeps a GPU worker's process, and its loaded backbone, between tasks.
+        task = ray.remote(
+            num_cpus=cluster.threads, num_gpus=+cluster.gpu, max_calls=0, max_retries=0
+        )(errands.as_task)
+        shared: Any = ray.put(work)
+
+        def start_next() -> None:
+            if following := next(queue, None):
+                self._tasks.append(task.remote(shared, *following, cluster.threads, mailbox))
+
+        for _ in range(self.count):
+            start_next()
+        return start_next
 
     def _collect(
-        self, count: int, running: list[Any], listener: Listener, on_result: Callable[[], None]
-    ) -> list[Any]:
-        """Pass events on until `count` results are in. A failure stops all the work."""
-        results: dict[int, Any] = {}
-        try:
-            while len(results) < count:
-                for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
-                    kind, content = cloudpickle.loads(letter)
-                    if kind == "event":
-                        listener(content)
-                    elif kind == "error":
-                        raise content
-                    else:
-                        results[kind] = content
-                        on_result()
-                ended, running[:] = ray.wait(running, num_returns=len(running), timeout=0)
-                ray.get(ended)  # Raises if a process died.
-        except BaseException:
-            self._abandon()
-            raise
-        return [results[index] for index in range(count)]
-
-
-def _send(mailbox: Any, kind: str | int, content: Any) -> None:
-    """Letters from one process arrive in order. A result's kind is its index."""
-    ray.get(mailbox.send.remote(cloudpickle.dumps((kind, content))))
-
-
-def _relaying_errors(work: Callable[..., None], mailbox: Any, peers: Peers) -> None:
-    try:
-        work(mailbox, peers)
-    except (UsageError, OSError) as error:
-        _send(mailbox, "error", error)
-    except Exception:
-        _send(mailbox, "error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
-
-
-def _as_rank(work: Callable[[Place], Any], mailbox: Any, peers: Peers) -> None:
-    report = partial(_send, mailbox, "event") if peers.rank == 0 else ignore
-    _send(mailbox, peers.rank, work(Place(peers, report, deepspeed=True)))
-
-
-def _one_item(work: Callable[..., Any], index: int, item: Any, mailbox: Any, peers: Peers) -> None:
-    alone = Place(Peers(device=peers.device), partial(_send, mailbox, "event"))
-    _send(mailbox, index, work(item, alone))
-
-
-def _claim_items(
-    work: Callable[..., Any], items: Sequence[Any], mailbox: Any, peers: Peers
-) -> None:
-    while (index := ray.get(mailbox.claim.remote())) < len(items):
-        _one_item(work, index, items[index], mailbox, peers)
-    _send(mailbox, len(items) + peers.rank, None)
-
-
-def _as_task(work: Callable[..., Any], index: int, item: Any, threads: int, mailbox: Any) -> None:
-    torch.set_num_threads(threads)
-    _relaying_errors(partial(_one_item, work, index, item), mailbox, Peers(device=local_device()))
+        self,
+        results: dict[int, Any],
+        count: int,
+        listener: Listener,
+        on_result: Callable[[], None] = lambda: None,
+        *,
+        saves: bool = False,
+    ) -> None:
+        """Pass events on until there are `count` results. Work that `saves` is let stop itself."""
+        nodes: list[str] = []
+        complain_at: float | None = time.monotonic() + _QUIET_SECONDS
+        while len(results) < count:
+            for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
+                kind, content = cloudpickle.loads(letter)
+                if kind == "event":
+                    listener(content)
+                elif kind == "began":
+                    nodes.append(content)
+                    complain_at = None
+                elif kind == "error":
+                    raise content
+                else:
+                    results[kind] = content
+                    on_result()
+            if not saves or len(nodes) < self.count:
+                stopping.check()
+            elif stopping.asked.is_set() or not draining_nodes().isdisjoint(nodes):
+                self._mailbox.halt.remote()
+            if complain_at and time.monotonic() > complain_at:
+                listener(Event(note=f"Waiting for the cluster to free {self.count} workers."))
+                complain_at = None
+            running = [*self._tasks, *filter(None, [self._group])]
+            ended = ray.wait(running, num_returns=len(running), timeout=0)[0]
+            self._tasks = [task for task in self._tasks if task not in ended]
+            ray.get(ended)  # Raises if a process died.

@@ -14,7 +14,8 @@ class EngineSettings:
     zero: int = 1
     compile: bool = False
     checkpoint_seconds: float = 60
+    retries: int = 10
 
     def __post_init__(self) -> None:
         check_range(self, 0, 2, "zero")
-        check_range(self, 0, inf, "checkpoint_seconds")
+        check_range(self, 0, inf, "checkpoint_seconds", "retries")

@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from weakshot.distributed import stopping
 from weakshot.distributed.cluster import Cluster
 
 
@@ -70,6 +72,10 @@ def _serve(cluster: Cluster, mailbox: Any) -> None:
     rendezvous = broadcast_from_rank_zero(_rendezvous(cluster.scratch) if peers.rank == 0 else None)
     backend = "nccl" if cluster.gpu else "gloo"
     dist.init_process_group(backend, rendezvous, rank=peers.rank, world_size=peers.count)
+    if cluster.gpu:
+        peers = replace(peers, hosts=dist.new_group(backend="gloo"))
+    halted = mailbox.halted.remote().future()
+    halted.add_done_callback(lambda _: stopping.asked.set())
     number = 0
     while True:
         number, work = ray.get(mailbox.work_after.remote(number))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from weakshot.core.peers import Peers
-from weakshot.distributed.place import Listener, Place, ignore, local_device
+from weakshot.distributed.place import Listener, Place, ignore, local_device, local_gpus
+from weakshot.distributed.settings import EngineSettings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -42,10 +43,20 @@ class Workers:
 IN_PROCESS = Workers()
 
 
-def open_workers(count: int, address: str | None) -> Workers:
+def open_workers(count: int, address: str | None, retries: int = EngineSettings.retries) -> Workers:
     """Nothing starts until there is work to do."""
     if count == 1 and address is None:
         return IN_PROCESS
     from weakshot.distributed.ray_workers import RayWorkers
 
-    return RayWorkers(count, address)
+    return RayWorkers(count, address, retries)
+
+
+def default_workers(address: str | None) -> int:
+    """One for each GPU of the cluster or, without one, of this host."""
+    if address is None:
+        return max(1, local_gpus())
+    from weakshot.distributed import capacity, cluster
+
+    with cluster.joined(address):
+        return capacity.default_workers()

@@ -12,6 +12,7 @@ from weakshot.core.errors import UsageError
 if TYPE_CHECKING:
     from weakshot.data_pipes.sources.spec import Spec
     from weakshot.data_pipes.storage.locations import Location
+    from weakshot.jobs.config import Config
 
 app = typer.Typer(
     help="Train image classifiers from noisy web images, and find the wrong ones.",
@@ -23,13 +24,13 @@ app = typer.Typer(
 )
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
+def option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
 _IMAGES = "A folder per class, a zip, a table or WebDataset shards; local or a URL."
-_Workers = Annotated[int | None, _option("N", "Ray workers. Default: this process alone.")]
-_Address = Annotated[str | None, _option("RAY", "A Ray cluster that sees the same files or URLs.")]
+_Workers = Annotated[int | None, option("N", "Ray workers. Default: this process alone.")]
+_Address = Annotated[str | None, option("RAY", "A Ray cluster that sees the same files or URLs.")]
 _DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the inputs, list them and stop.")]
 
 
@@ -48,7 +49,7 @@ def _root(
     pass
 
 
-class _ManyWebSources(TyperCommand):
+class ManyWebSources(TyperCommand):
     """Reads `--web a b` as `--web a --web b`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -59,48 +60,41 @@ class _ManyWebSources(TyperCommand):
         return super().parse_args(ctx, spelt)
 
 
-@app.command(cls=_ManyWebSources)
+@app.command(cls=ManyWebSources)
 def run(
     context: typer.Context,
-    web: Annotated[
-        list[str] | None, _option("SRC...", f"Web images, or an .npz. {_IMAGES}")
-    ] = None,
-    out: Annotated[str | None, _option("RUN", "The folder for the results.")] = None,
-    base: Annotated[str | None, _option("SRC", "Clean images of other classes.")] = None,
-    clean: Annotated[str | None, _option("SRC", "Verified images of the web classes.")] = None,
-    val: Annotated[str | None, _option("SRC", "Clean images to compare settings on.")] = None,
-    test: Annotated[str | None, _option("SRC", "Clean images to report accuracy on.")] = None,
+    web: Annotated[list[str] | None, option("SRC...", f"Web images, or an .npz. {_IMAGES}")] = None,
+    out: Annotated[str | None, option("RUN", "The folder for the results.")] = None,
+    base: Annotated[str | None, option("SRC", "Clean images of other classes.")] = None,
+    clean: Annotated[str | None, option("SRC", "Verified images of the web classes.")] = None,
+    val: Annotated[str | None, option("SRC", "Clean images to compare settings on.")] = None,
+    test: Annotated[str | None, option("SRC", "Clean images to report accuracy on.")] = None,
     method: Annotated[
         str | None,
-        _option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, or a baseline."),
+        option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, or a baseline."),
     ] = None,
     backbone: Annotated[
-        str | None, _option("NAME_OR_PATH", "From timm or Hugging Face. Default: resnet50.a1_in1k.")
+        str | None, option("NAME_OR_PATH", "From timm or Hugging Face. Default: resnet50.a1_in1k.")
     ] = None,
-    image_size: Annotated[int | None, _option("PX", "Default: the backbone's own.")] = None,
+    image_size: Annotated[int | None, option("PX", "Default: the backbone's own.")] = None,
     finetune: Annotated[bool | None, typer.Option(help="Train the backbones too.")] = None,
-    epochs: Annotated[int | None, _option("N", "The classifier's passes over the data.")] = None,
+    epochs: Annotated[int | None, option("N", "The classifier's passes over the data.")] = None,
     generalized: Annotated[bool | None, typer.Option(help="Classify the base classes too.")] = None,
-    reviewed: Annotated[str | None, _option("FILE", "Verdicts, as report.html saves them.")] = None,
-    other: Annotated[
-        str | None, _option("CLASS", "A catch-all, which need not look alike.")
-    ] = None,
-    store: Annotated[str | None, _option("DIR", "Stages to share. Default: RUN/store.")] = None,
-    workers: Annotated[int | None, _option("N", "Processes. Default: one per GPU, or one.")] = None,
+    reviewed: Annotated[str | None, option("FILE", "Verdicts, as report.html saves them.")] = None,
+    other: Annotated[str | None, option("CLASS", "A catch-all, which need not look alike.")] = None,
+    store: Annotated[str | None, option("DIR", "Stages to share. Default: RUN/store.")] = None,
+    workers: Annotated[int | None, option("N", "Processes. Default: one per GPU, or one.")] = None,
     address: _Address = None,
-    seed: Annotated[int | None, _option("N", "Default: 0.")] = None,
-    config: Annotated[Path | None, _option("FILE.yaml", "Settings, which flags override.")] = None,
+    seed: Annotated[int | None, option("N", "Default: 0.")] = None,
+    config: Annotated[Path | None, option("FILE.yaml", "Settings, which flags override.")] = None,
     settings: Annotated[
-        list[str] | None, _option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
+        list[str] | None, option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
     ] = None,
     dry_run: _DryRun = False,
 ) -> None:
     """Score web images and train a classifier on them. Run it again to resume."""
-    from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
+    resolved = config_of(context)
     from weakshot.jobs.display import Display
-
-    flags = {name: value for name, value in context.params.items() if name in DEFAULTS}
-    resolved = load_config(config, flags | {"web": web}, parse_overrides(settings or []))
     from weakshot.jobs.run import carry_out, plan_run
     from weakshot.jobs.summary import summarise
 
@@ -116,7 +110,7 @@ def run(
 @app.command()
 def pack(
     source: Annotated[list[str], typer.Argument(metavar="SRC", help=_IMAGES)],
-    out: Annotated[str, _option("DIR", "A new folder for the shards.")],
+    out: Annotated[str, option("DIR", "A new folder for the shards.")],
     short_side: Annotated[int, typer.Option(metavar="PX", help="The cap; 0 for none.")] = 256,
     quality: Annotated[int, typer.Option(metavar="N", help="JPEG quality, 1 to 100.")] = 90,
     workers: _Workers = None,
@@ -130,7 +124,7 @@ def pack(
     from weakshot.jobs.pack import pack_source
 
     form, pool = Form(short_side, quality), task_workers(workers, address)
-    typer.echo(pack_source(_source(source), _path(out), form, pool, Display(), dry_run=dry_run))
+    typer.echo(pack_source(source_of(source), path_of(out), form, pool, Display(), dry_run=dry_run))
 
 
 @app.command()
@@ -139,7 +133,7 @@ def predict(
     source: Annotated[
         list[str], typer.Argument(metavar="SRC", help="Any source of a run, or one image.")
     ],
-    out: Annotated[str, _option("FILE.csv", "Gets source, label and probability.")],
+    out: Annotated[str, option("FILE.csv", "Gets source, label and probability.")],
     top_k: Annotated[int, typer.Option(metavar="K", help="Labels to give for an image.")] = 1,
     threshold: Annotated[
         float, typer.Option(metavar="P", help="Below this probability, the label is `unknown`.")
@@ -149,19 +143,17 @@ def predict(
     from weakshot.jobs.display import Display
     from weakshot.jobs.predict import predict
 
-    where = (_path(model), _source(source), _path(out))
+    where = (path_of(model), source_of(source), path_of(out))
     typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold))
 
 
 @app.command()
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN")],
-    out: Annotated[
-        str, _option("PATH", "A new folder, a .csv or .parquet table, or a .onnx file.")
-    ],
+    out: Annotated[str, option("PATH", "A new folder, a .csv or .parquet table, or a .onnx file.")],
     form: Annotated[
         str | None,
-        _option("NAME", "folders, shards, table or onnx. Default: as --out suggests.", "--format"),
+        option("NAME", "folders, shards, table or onnx. Default: as --out suggests.", "--format"),
     ] = None,
     min_score: Annotated[
         float, typer.Option(metavar="P", help="The least score to keep; 0 keeps all that trained.")
@@ -171,7 +163,7 @@ def export(
     from weakshot.jobs.display import Display
     from weakshot.jobs.export import export
 
-    typer.echo(export(_path(run), _path(out), form, min_score, Display()))
+    typer.echo(export(path_of(run), path_of(out), form, min_score, Display()))
 
 
 @app.command()
@@ -180,14 +172,14 @@ def yfcc(
         list[str],
         typer.Argument(metavar="METADATA...", help="Its files in order: .bz2, .gz or plain."),
     ],
-    classes: Annotated[str, _option("FILE", "A class a line, with any synonyms after commas.")],
-    out: Annotated[str, _option("TABLE", "A .parquet or .csv of url, label and more.")],
+    classes: Annotated[str, option("FILE", "A class a line, with any synonyms after commas.")],
+    out: Annotated[str, option("TABLE", "A .parquet or .csv of url, label and more.")],
     lists: Annotated[
         list[str] | None,
-        _option("FILE", "Iscen et al.'s selection, in place of a search.", "--list"),
+        option("FILE", "Iscen et al.'s selection, in place of a search.", "--list"),
     ] = None,
     images: Annotated[
-        str | None, _option("DIR", "A copy of the photos. The table then is a SRC.")
+        str | None, option("DIR", "A copy of the photos. The table then is a SRC.")
     ] = None,
     workers: _Workers = None,
     address: _Address = None,
@@ -197,9 +189,11 @@ def yfcc(
     from weakshot.jobs.host import task_workers
     from weakshot.jobs.yfcc import Request, select_photos
 
-    copy = None if images is None else _path(images)
-    request = Request([*map(_path, metadata)], _path(classes), [*map(_path, lists or [])], copy)
-    typer.echo(select_photos(request, _path(out), task_workers(workers, address), Display()))
+    copy = None if images is None else path_of(images)
+    request = Request(
+        [*map(path_of, metadata)], path_of(classes), [*map(path_of, lists or [])], copy
+    )
+    typer.echo(select_photos(request, path_of(out), task_workers(workers, address), Display()))
 
 
 @app.command()
@@ -222,7 +216,16 @@ def list_settings() -> None:
         typer.echo(f"{name}: {json.dumps(value)}")
 
 
-def _path(value: str) -> "Location":
+def config_of(context: typer.Context) -> "Config":
+    """From the options of `run`."""
+    from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
+
+    given = context.params
+    flags = {name: value for name, value in given.items() if name in DEFAULTS and value != ()}
+    return load_config(given["config"], flags, parse_overrides(given["settings"] or []))
+
+
+def path_of(value: str) -> "Location":
     from weakshot.data_pipes.storage.locations import locate
 
     if not value:
@@ -230,11 +233,11 @@ def _path(value: str) -> "Location":
     return locate(value)
 
 
-def _source(values: list[str]) -> "list[Spec]":
+def source_of(values: list[str]) -> "list[Spec]":
     from weakshot.data_pipes.sources.kinds import gather
     from weakshot.data_pipes.sources.spec import parse_spec
 
-    _path(min(values))
+    path_of(min(values))
     first, *others = gather([parse_spec(value) for value in values])
     if others:
         raise UsageError(f"Give one source, or tars of one folder. {others[0][0]} is a second.")

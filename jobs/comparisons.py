@@ -23,9 +23,9 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
-from weakshot.jobs.stages.duplicates import keep_only
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits
+from weakshot.jobs.stages.subsets import keep_only
 
 MOST_PER_CLASS = 500
 """The web images that an estimate trains on."""
@@ -66,7 +66,7 @@ def _estimate(job: Job, classifier: TrainedClassifier) -> dict[str, Any]:
         folds = deal(groups, FOLDS if sampled.sum() <= LARGE else LARGE_FOLDS)
         hits: Counter[str] = Counter()
         for held in (folds == fold for fold in np.unique(folds)):
-            part = _without(frozen, clean, held)
+            part = without_shots(frozen, clean, held)
             trained = {"top1": train_classifier(part, judge(part).guidance)}
             for name, own in (trained | (_baselines(part) if baselines else {})).items():
                 hits[name] += int(_hits(own, clean)[held].sum())
@@ -128,7 +128,7 @@ def _sample(web: FeatureStore, job: Job) -> np.ndarray:
     return kept
 
 
-def _without(job: Job, clean: FeatureStore, held: np.ndarray) -> Job:
+def without_shots(job: Job, clean: Samples, held: np.ndarray) -> Job:
     """The job without these clean images, and with their copies on the web kept from training."""
     web = job.sets["web"]
     copied = np.isin(job.groups_of("web", web), job.groups_of("clean", clean)[held])

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +122,7 @@ def load_config(
     """Merge and validate. A flag that is None was not given; a None elsewhere means the default."""
     values = {} if file is None else _read_file(Path(file))
     given = {name: value for name, value in (flags or {}).items() if value is not None}
-    values |= _checked(given, Path.cwd(), "") | _checked(overrides or {}, Path.cwd(), "")
+    values |= checked(given, Path.cwd(), "") | checked(overrides or {}, Path.cwd(), "")
     tree: dict[str, Any] = {}
     for name, value in values.items():
         section, _, key = name.rpartition(".")
@@ -133,13 +134,24 @@ def load_config(
         raise UsageError(_explain(error)) from None
 
 
-def parse_overrides(items: Sequence[str]) -> dict[str, str | None]:
+def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
+    """`settings` has dotted names."""
+    return load_config(None, None, dict(flatten(dataclasses.asdict(config))) | dict(settings))
+
+
+def value_of(config: Config, name: str) -> Any:
+    """Of the web sources, the first."""
+    value = attrgetter(name)(config)
+    return value[0] if isinstance(value, tuple) else value
+
+
+def parse_overrides(items: Sequence[str], flag: str = "--set") -> dict[str, str | None]:
     """`--set a.b=VALUE` arguments."""
     overrides = {}
     for item in items:
         name, equals, value = (part.strip() for part in item.partition("="))
         if not equals:
-            raise UsageError(f"--set {item} has no value. Write --set {name}=VALUE.")
+            raise UsageError(f"{flag} {item} has no value. Write {flag} {name}=VALUE.")
         overrides[name] = None if value in _NULLS else value
     return overrides
 
@@ -163,8 +175,10 @@ def command_line(config: Config) -> str:
     return shlex.join(words)
 
 
-def _checked(tree: Mapping[str, Any], origin: Path, where: str) -> dict[str, Any]:
-    """Dotted names, all known, with paths made absolute from `origin`."""
+def checked(
+    tree: Mapping[str, Any], origin: Path, where: str, *, paths: bool = True
+) -> dict[str, Any]:
+    """Dotted names, all known, with any `paths` made absolute from `origin`."""
     values: dict[str, Any] = {}
     for name, value in flatten(tree):
         if name in _SECTIONS and value is None:
@@ -173,14 +187,17 @@ def _checked(tree: Mapping[str, Any], origin: Path, where: str) -> dict[str, Any
             raise UsageError(f"Unknown setting `{name}`{where}. {_suggest(name)}")
         if name in values:
             raise UsageError(f"The setting `{name}` is given twice{where}. Keep one.")
-        if name == "web" and isinstance(value, str | Location):
-            value = [value]
-        if name == "web" and isinstance(value, Sequence):
-            value = [_absolute(path, origin) for path in value]
-        elif name in _PATHS or (name == "backbone" and _is_location(str(value or ""), origin)):
-            value = _absolute(value, origin)
-        values[name] = value
+        values[name] = _located(name, value, origin) if paths else value
     return values
+
+
+def _located(name: str, value: Any, origin: Path) -> Any:
+    if name == "web" and isinstance(value, Sequence | Location):
+        listed = [value] if isinstance(value, str | Location) else value
+        return [_absolute(path, origin) for path in listed]
+    if name in _PATHS or (name == "backbone" and _is_location(str(value or ""), origin)):
+        return _absolute(value, origin)
+    return value
 
 
 def _is_location(backbone: str, origin: Path) -> bool:
@@ -231,21 +248,26 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path, flag: str) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             tree = yaml.load(file, _TextLoader) or {}
     except OSError as error:
-        raise UsageError(f"--config {path} cannot be read: {error.strerror}.") from error
+        raise UsageError(f"{flag} {path} cannot be read: {error.strerror}.") from error
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold `name: value` lines, with a space after each colon.")
+    return tree
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    tree = read_yaml(path, "--config")
     tree.pop("versions", None)
     version = str(tree.pop("format_version", CONFIG_VERSION))
     if not version.isdecimal():
         raise UsageError(f"format_version in {path} must be a whole number, not {version!r}.")
     check_version(path, int(version), CONFIG_VERSION)
-    return _checked(tree, path.expanduser().resolve().parent, f" in {path}")
+    return checked(tree, path.expanduser().resolve().parent, f" in {path}")

@@ -16,8 +16,9 @@ from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
 from weakshot.jobs.checks import EVALUATION_ROLES, training_roles
 from weakshot.jobs.job import Job, SkippedFile
 from weakshot.jobs.review import Mark, check_agreement
-from weakshot.jobs.stages.duplicates import find_groups, keep_only
+from weakshot.jobs.stages.duplicates import find_groups
 from weakshot.jobs.stages.scores import Scores
+from weakshot.jobs.stages.subsets import keep_only
 
 DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
 

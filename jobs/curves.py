@@ -17,15 +17,19 @@ class CurveWriter:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
         self._writers: dict[str, Writer] = {}
+        self._last: dict[str, int] = {}
         self.points: dict[tuple[str, str], list[tuple[int, float]]] = {}
         # They are replayed from the store, and would otherwise be drawn twice.
         for old in folder.glob("*/events.out.tfevents.*") if folder else ():
             old.unlink()
 
     def add(self, stage: str, step: int, scalars: Mapping[str, float]) -> None:
+        if not scalars or step <= self._last.get(stage, -1):  # Steps repeat after a lost worker.
+            return
+        self._last[stage] = step
         for name, value in scalars.items():
             self.points.setdefault((stage, name), []).append((step, value))
-        if self._folder is None or not scalars:
+        if self._folder is None:
             return
         if stage not in self._writers:
             self._writers[stage] = Writer(str(self._folder / stage.replace(" ", "-")))

@@ -7,7 +7,7 @@ import torch
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
-from weakshot.distributed.workers import Workers, open_workers
+from weakshot.distributed.workers import Workers, default_workers, open_workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.schedules import BATCH_SIZE
 
@@ -15,12 +15,13 @@ from weakshot.jobs.schedules import BATCH_SIZE
 def fit_to_host(config: Config) -> tuple[Config, list[str]]:
     """Resolve the workers, decoder and precision, with a note for each part that is missing."""
     engine, notes = config.engine, []
-    workers, address = config.workers or max(1, local_gpus()), config.address
+    address = config.address
     missing = [name for name in ("Ray", "DeepSpeed") if not installed(name.lower())]
     if missing and address:
         raise UsageError(
             f"--address needs {' and '.join(missing)}, which this host lacks. Use Linux."
         )
+    workers = config.workers or default_workers(address)
     if missing:
         asked = f", not on {workers} workers" if workers > 1 else ""
         verb = "is" if len(missing) == 1 else "are"
@@ -77,6 +78,4 @@ def task_workers(count: int | None, address: str | None) -> Workers:
     """For a command that only spreads tasks, and so needs no DeepSpeed."""
     if count is not None and count < 1:
         raise UsageError(f"--workers must be at least 1, not {count}.")
-    if address and count is None:
-        raise UsageError("--address needs --workers, the number of tasks to run there at once.")
-    return open_workers(count or 1, address)
+    return open_workers(count or (default_workers(address) if address else 1), address)

@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.files import SCRATCH, fingerprint
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
@@ -76,12 +77,13 @@ class Job:
         key = fingerprint(kind, version, depends)
         if key in self._seen:
             return self._seen[key]
-        artifact = self.store.find(kind, key)
-        reused = artifact is not None
+        artifact, reused = self.store.find(kind, key), True
         if artifact is None:
-            facts = self._build(title, self.store.folder(kind, key), build, images)
-            artifact = self.store.publish(kind, key, facts)
-        else:
+            with self.store.lock(key, lambda who: self.display.say(f"{title}: waiting for {who}")):
+                if (artifact := self.store.find(kind, key)) is None:
+                    facts = self._build(title, self.store.folder(kind, key), build, images)
+                    artifact, reused = self.store.publish(kind, key, facts), False
+        if reused:
             for step, scalars in artifact.facts.get("curves", []):
                 self.curves.add(title, step, scalars)
         timing = self.timings[title] = artifact.facts["timing"] | {"reused": reused}
@@ -94,6 +96,7 @@ class Job:
 
     def _build(self, title: str, folder: Location, build: Build, images: int) -> dict[str, Any]:
         folder.mkdir(parents=True, exist_ok=True)
+        _sweep(folder)
         began, earlier = time.monotonic(), 0
         with self.display.bar(title, images) as advance:
 
@@ -102,10 +105,19 @@ class Job:
                 earlier += event.images if event.earlier else 0
                 advance(event.images, event.earlier)
                 self.curves.add(title, event.step, event.scalars)
+                if event.note:
+                    self.note(f"{title}: {event.note}")
 
             # Building a network draws random numbers, which must not disturb a caller's stream.
             with torch.random.fork_rng(devices=[]):
                 facts = build(folder, listener) or {}
+        _sweep(folder)
         seconds, fresh = time.monotonic() - began, images - earlier
         timing = {"seconds": seconds, "images": fresh, "images_per_second": fresh / seconds}
         return {**facts, "timing": timing}
+
+
+def _sweep(folder: Location) -> None:
+    """Remove what killed writers left half done. At a URL they leave nothing."""
+    for scratch in folder.glob(SCRATCH) if isinstance(folder, Path) else ():
+        scratch.unlink(missing_ok=True)

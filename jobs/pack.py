@@ -21,7 +21,7 @@ from weakshot.distributed.workers import Workers
 from weakshot.jobs import inputs
 from weakshot.jobs.display import Display
 from weakshot.jobs.tables import write_csv
-from weakshot.jobs.targets import check_target
+from weakshot.jobs.targets import LOCK, check_target, exclusively
 
 _INDEX = ".index"
 
@@ -49,7 +49,7 @@ def pack_source(
     _check_out(out, identity)
     if dry_run:
         return "Nothing was written."
-    with closing(workers):
+    with exclusively(out), closing(workers):
         workers.check()
         if isinstance(content, Shards):
             if not is_pack(out):
@@ -92,7 +92,9 @@ def _check_out(out: Location, identity: str) -> None:
                 f"--out {out} holds a pack of other files or settings. Delete it, or choose "
                 "another folder."
             )
-    elif out.is_dir() and (present := children(out)) and present.keys().isdisjoint((PARTS, _INDEX)):
+        return
+    present = children(out).keys() - {LOCK} if out.is_dir() else set()
+    if present and present.isdisjoint((PARTS, _INDEX)):
         raise UsageError(f"--out {out} is not empty. Choose a new or empty folder.")
 
 

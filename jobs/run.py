@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,11 +14,12 @@ from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location, locate
+from weakshot.distributed import stopping
 from weakshot.distributed.workers import Workers, open_workers
 from weakshot.jobs import checks, inputs, run_folder
 from weakshot.jobs.comparisons import compare
 from weakshot.jobs.config import Config
-from weakshot.jobs.copies import DUPLICATE_COLUMNS, settle_copies, with_inputs
+from weakshot.jobs.copies import DUPLICATE_COLUMNS, Copies, settle_copies, with_inputs
 from weakshot.jobs.curves import open_curves
 from weakshot.jobs.display import Display
 from weakshot.jobs.host import describe_placement, fit_to_host
@@ -35,7 +36,7 @@ from weakshot.jobs.stages.pack import pack_sources
 from weakshot.jobs.stages.read_features import read_sources
 from weakshot.jobs.store import Store
 from weakshot.jobs.tables import write_csv
-from weakshot.jobs.targets import check_target
+from weakshot.jobs.targets import check_target, exclusively
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,13 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
     assert config.workers is not None
     display.say(describe_placement(config, plan.has_images))
     with ExitStack() as stack:
+        stack.enter_context(stopping.on_sigterm())
+        lock = stack.enter_context(ExitStack())  # It outlasts the workers, which write too.
         if workers is None:
-            workers = stack.enter_context(closing(open_workers(config.workers, config.address)))
+            workers = open_workers(config.workers, config.address, config.engine.retries)
+            stack.callback(workers.close)
         workers.check()
+        lock.enter_context(exclusively(plan.out))
         run_folder.claim(plan.out)
         job = Job(config, Store(locate(config.store or plan.out / "store")), display, workers)
         for note in plan.notes:
@@ -126,11 +131,7 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
     """Run the stages that the store lacks, and write the run directory."""
     began, out = time.monotonic(), plan.out
     with open_job(plan, display, workers) as job:
-        job.config = checks.with_catch_all(job.config, job.sets["web"].classes)
-        marks = _match_review(job, plan.marks)
-        copies = settle_copies(job, marks)
-        checks.check_base(job.config, job.sets.get("base"))
-        job.config = fit_to_data(job.config, job.sets)
+        marks, copies = settle(job, plan.marks)
         verdict = judge(job)
         classifier = train_classifier(job, verdict.guidance)
         accuracy = {
@@ -139,31 +140,46 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
             if role in job.sets
         }
         compared = compare(job, classifier)
-    judged, origins = copies.overruled(verdict.scores), job.origins["web"]
-    scores, test = Samples(with_inputs(copies.everyone(judged), origins)), accuracy.pop("test", {})
-    per_class = class_figures(scores, judged.per_class, test.pop("per_class", {}))
-    metrics = {
-        "method": job.config.method,
-        **test,
-        **accuracy,
-        **compared,
-        **verdict.metrics,
-        "classes": len(classifier.classes),
-        "web_images": len(scores),
-        **issue_counts(scores),
-        "duplicates": copies.metrics,
-        "skipped_files": len(job.skipped),
-        "notes": job.notes,
-        "stages": job.timings,
-        "per_class": per_class,
-    }
-    run_folder.write_skipped(out, job.skipped)
-    write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
-    shown = Samples(with_inputs(judged.table, origins))
-    write_report(out / "report.html", job, shown, copies, [*marks.values()], metrics)
-    metrics["seconds"] = time.monotonic() - began
-    run_folder.write_results(out, job.config, scores.table, classifier, metrics)
+        if workers is None:
+            job.workers.close()
+        judged, origins = copies.overruled(verdict.scores), job.origins["web"]
+        scores, test = (
+            Samples(with_inputs(copies.everyone(judged), origins)),
+            accuracy.pop("test", {}),
+        )
+        per_class = class_figures(scores, judged.per_class, test.pop("per_class", {}))
+        metrics = {
+            "method": job.config.method,
+            **test,
+            **accuracy,
+            **compared,
+            **verdict.metrics,
+            "classes": len(classifier.classes),
+            "web_images": len(scores),
+            **issue_counts(scores),
+            "duplicates": copies.metrics,
+            "skipped_files": len(job.skipped),
+            "notes": job.notes,
+            "stages": job.timings,
+            "per_class": per_class,
+        }
+        run_folder.write_skipped(out, job.skipped)
+        write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
+        shown = Samples(with_inputs(judged.table, origins))
+        write_report(out / "report.html", job, shown, copies, [*marks.values()], metrics)
+        metrics["seconds"] = time.monotonic() - began
+        run_folder.write_results(out, job.config, scores.table, classifier, metrics)
     return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
+
+
+def settle(job: Job, marks: list[Mark]) -> tuple[dict[int, Mark], Copies]:
+    """Ready an opened job for its method: apply the review, and fit it to what copies leave."""
+    job.config = checks.with_catch_all(job.config, job.sets["web"].classes)
+    matched = _match_review(job, marks)
+    copies = settle_copies(job, matched)
+    checks.check_base(job.config, job.sets.get("base"))
+    job.config = fit_to_data(job.config, job.sets)
+    return matched, copies
 
 
 def _match_review(job: Job, marks: list[Mark]) -> dict[int, Mark]:

@@ -1,9 +1,11 @@
 """The store: finished stages by fingerprint, shared between runs."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from weakshot.data_pipes.files import read_json, write_json
+from weakshot.data_pipes.locks import Busy, locked
 from weakshot.data_pipes.storage.locations import Location
 
 STORE_VERSION = 1
@@ -31,6 +33,10 @@ class Store:
         if not (folder / MARKER).exists():
             return None
         return Artifact(folder, fingerprint, read_json(folder / MARKER, STORE_VERSION))
+
+    def lock(self, fingerprint: str, busy: Busy) -> AbstractContextManager[None]:
+        """Hold this to build an artifact."""
+        return locked(self.root / "locks" / fingerprint, busy)
 
     def publish(self, kind: str, fingerprint: str, facts: dict[str, Any]) -> Artifact:
         folder = self.folder(kind, fingerprint)

@@ -1,10 +1,23 @@
-"""Checking a folder before anything is written to it."""
+"""Checking a folder before anything is written to it, and keeping other commands out of it."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.locks import locked
 from weakshot.data_pipes.storage.locations import Location, lineage
+
+LOCK = ".weakshot-lock"
+
+
+def exclusively(out: Location) -> AbstractContextManager[None]:
+    def refuse(holder: str) -> None:
+        raise UsageError(
+            f"--out {out} is in use by {holder}. Wait for that to end, or choose another folder."
+        )
+
+    return locked(out / LOCK, refuse)
 
 
 def check_target(flag: str, target: Location, sources: Iterable[Location]) -> None:

@@ -97,6 +97,10 @@ class Remote:
     def upload(self, file: Path) -> None:
         self._call(lambda fs, path: fs.put_file(str(file), path))
 
+    def write_bytes(self, data: bytes, mode: str = "overwrite") -> None:
+        """With the mode `create`, an object that exists raises FileExistsError."""
+        self._call(lambda fs, path: fs.pipe_file(path, data, mode=mode))
+
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         if self._protocol not in ("s3", "gs", "gcs"):  # There it would try to make the bucket.
             self._call(lambda fs, path: fs.makedirs(path, exist_ok=True))
@@ -133,6 +137,8 @@ class Remote:
                 raise FileNotFoundError(
                     errno.ENOENT, "No such object or bucket", self.url
                 ) from None
+            except FileExistsError:
+                raise
             except Exception as error:  # Each protocol's client has its own types.
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                     reason = f"Access refused ({error}). Check the environment's credentials"

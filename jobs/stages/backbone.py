@@ -40,9 +40,14 @@ def locate_backbone(config: Config) -> BackboneSource:
 
 
 def store_backbone(job: Job, source: BackboneSource) -> Artifact:
+    given = locate(job.config.backbone)
+    stored = job.store.find("backbone", given.name) if source.spec.width else None
+    if stored and stored.path == given and load_spec(given) == source.spec:
+        return stored  # Its fingerprint stands, and so do the stages made with it.
+
     def build(folder: Location, listener: Listener) -> None:
         if source.weights is not None and source.spec.width:  # Only our own models know theirs.
-            backbone = Backbone(source.spec, load_backbone(locate(job.config.backbone)).net)
+            backbone = Backbone(source.spec, load_backbone(given).net)
         else:
             torch.default_generator.manual_seed(job.config.seed)
             backbone = build_backbone(source)

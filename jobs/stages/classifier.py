@@ -141,6 +141,7 @@ def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         build=build,
         keep="classifier",
         streams={"train": Stream(features, labels, sampler, {"weights": weights})},
+        samples={"train": stores},
         steps=0 if settings.classifier == "prototype" else steps_for(recipe.epochs, sampler),
         backbone=None,
     )
@@ -187,6 +188,7 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         build=build,
         keep="classifier",
         streams={"train": Stream(augmented(job, images, "train"), labels, sampler, extras)},
+        samples={"train": [images]},
         steps=steps_for(recipe.epochs, sampler),
         backbone=start,
     )

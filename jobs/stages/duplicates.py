@@ -1,15 +1,12 @@
 """The duplicates stage: which images of all of a run's sets are copies of one another."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 
 from weakshot.core.duplicates import SKETCH_BYTES, exact_copies, near_copies, row_digests
-from weakshot.data_pipes.features import FeatureStore, open_features, write_features
-from weakshot.data_pipes.files import fingerprint, read_table, write_table
+from weakshot.data_pipes.features import FeatureStore
+from weakshot.data_pipes.files import read_table, write_table
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
@@ -39,29 +36,3 @@ def find_groups(job: Job) -> dict[str, np.ndarray]:
     stage = job.stage("find duplicates", "duplicates", 1, depends, build, total)
     groups = read_table(stage.path / "groups.parquet")["group"].to_numpy()
     return dict(zip(job.sets, np.split(groups, cuts), strict=True))
-
-
-def keep_only(job: Job, role: str, kept: np.ndarray) -> None:
-    """Narrow one of the job's sets to the rows of a mask."""
-    samples = job.sets[role]
-    if isinstance(samples, Manifest):
-        job.sets[role] = samples.only(kept)
-    elif isinstance(samples, FeatureStore) and not kept.all():
-        job.sets[role] = _filtered(job, role, samples, kept)
-
-
-def _filtered(job: Job, role: str, store: FeatureStore, kept: np.ndarray) -> FeatureStore:
-    def build(folder: Location, listener: Listener) -> None:
-        def chunks() -> Iterator[np.ndarray]:
-            for rows, chunk in store.half_chunks():
-                if kept[rows].any():
-                    yield chunk[kept[rows]]
-                listener(Event(len(chunk)))
-
-        chosen = Samples(store.table.filter(kept))
-        write_features(folder, chosen, chunks(), len(store.mean), folder.name)
-
-    depends = (store.fingerprint, fingerprint(np.flatnonzero(~kept).tolist()))
-    return open_features(
-        job.stage(f"drop copies {role}", "distinct", 1, depends, build, len(store)).path
-    )

@@ -21,7 +21,7 @@ VERSION = 2
 
 def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
     """The features of a set under a backbone, which `by` names unless it is the given one."""
-    store = _embed(job, role, backbone, by)
+    store = embed_unprojected(job, role, backbone, by)
     pca = pca_of(job, backbone)
     return store if pca is None else project(job, role, store, pca)
 
@@ -30,10 +30,10 @@ def pca_of(job: Job, backbone: Artifact | None) -> Artifact | None:
     """The projection of this backbone's features. Only the given backbone can have one."""
     if job.config.features.pca is None or backbone != job.backbone:
         return None
-    return fit_pca(job, _embed(job, "web", backbone, ""))
+    return fit_pca(job, embed_unprojected(job, "web", backbone))
 
 
-def _embed(job: Job, role: str, backbone: Artifact | None, by: str) -> FeatureStore:
+def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
     images = job.sets[role]
     if isinstance(images, FeatureStore):
         return images

@@ -63,6 +63,7 @@ def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
         streams=_streams(
             job, {role: (store, store.file) for role, store in stores.items()}, "head"
         ),
+        samples={"base": [stores["base"]], "novel": [stores["web"]]},
         steps=job.config.simnet.head_steps,
         backbone=None,
     )
@@ -88,6 +89,7 @@ def _finetune(job: Job, backbone: Artifact, head: Artifact) -> Artifact:
         build=build,
         keep="simnet",
         streams=streams,
+        samples={"base": [sets["base"]], "novel": [sets["web"]]},
         steps=steps_for(config.simnet.epochs, streams["base"].sampler),
         backbone=backbone,
     )

@@ -1,8 +1,10 @@
 """What the training stages share: running the loop as a stage, and reading sets as streams."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+
+import pyarrow as pa
 
 from weakshot.core.backbones import Backbone
 from weakshot.core.errors import UsageError
@@ -10,14 +12,17 @@ from weakshot.core.objectives.base import Objective
 from weakshot.core.settings import NetworkSettings
 from weakshot.data_pipes.loader import Images, Stream
 from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_backbone, load_spec
-from weakshot.distributed.checkpoints import CHECKPOINT
+from weakshot.distributed import checkpoints
 from weakshot.distributed.loop import Training, train
+from weakshot.distributed.meter import Diverged
 from weakshot.distributed.place import Listener
 from weakshot.distributed.workers import IN_PROCESS
 from weakshot.jobs.job import Job
 from weakshot.jobs.store import Artifact
+from weakshot.jobs.tables import write_csv
 
 LOOP_VERSION = 2
 
@@ -30,10 +35,14 @@ def training_stage(
     build: Callable[[], Objective],
     keep: str,
     streams: Mapping[str, Stream],
+    samples: Mapping[str, Sequence[Samples]],
     steps: int,
     backbone: Artifact | None,
 ) -> Artifact:
-    """Train `backbone` on all workers or, without one, a head on stored features in process."""
+    """Train `backbone` on all workers or, without one, a head on stored features in process.
+
+    `samples` has each stream's rows, as sets laid end to end.
+    """
     config = job.config
     workers, image_size = IN_PROCESS, None
     if backbone is not None:
@@ -52,13 +61,35 @@ def training_stage(
         training = Training(
             build, streams, steps, keep, folder, config.engine, config.seed, image_size
         )
-        curves = workers.together(partial(train, training), listener)
-        return {"curves": curves, "workers": workers.count, "deepspeed": workers is not IN_PROCESS}
+        try:
+            end = workers.together(partial(train, training), listener)
+        except Diverged as error:
+            raise _with_samples(error, streams, samples, folder / "diverged.csv") from None
+        where = {"workers": workers.count, "deepspeed": workers is not IN_PROCESS}
+        return where | {"curves": end.curves, "samples_digest": f"{end.seen:016x}"}
 
     depends = (depends, steps, config.seed)
     artifact = job.stage(title, keep, LOOP_VERSION, depends, run, steps * sum(sizes))
-    (artifact.path / CHECKPOINT).unlink(missing_ok=True)
+    checkpoints.remove_all(artifact.path)
     return artifact
+
+
+def _with_samples(
+    error: Diverged,
+    streams: Mapping[str, Stream],
+    samples: Mapping[str, Sequence[Samples]],
+    file: Location,
+) -> UsageError:
+    rows = []
+    for name, stream in streams.items():
+        table = pa.concat_tables(own.table.select(IDENTITY) for own in samples[name])
+        rows += table.take(stream.sampler.rows(error.step)).to_pylist()
+    write_csv(file, IDENTITY, ([*row.values()] for row in rows))
+    return UsageError(
+        f"{error} Its samples have the ids {', '.join(str(row['id']) for row in rows[:8])}"
+        f"{' and more' * (len(rows) > 8)}; {file} lists them. Lower the learning rates (lr and "
+        "backbone_lr, under train or simnet)."
+    )
 
 
 def manifest_of(job: Job, role: str) -> Manifest:

@@ -4,14 +4,19 @@ import sys
 
 from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
-from weakshot.jobs.cli import app
+from weakshot.distributed.stopping import Stopped, on_sigterm
+from weakshot.jobs.cluster_cli import app
 
 app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
     try:
-        app(prog_name="weakshot")
+        with on_sigterm():
+            app(prog_name="weakshot")
+    except Stopped:
+        print("Stopped by SIGTERM. Work is kept, and the same command resumes.", file=sys.stderr)
+        raise
     except (UsageError, OSError) as error:
         from weakshot.jobs.display import inert
 

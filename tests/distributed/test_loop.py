@@ -1,3 +1,8 @@
+import signal
+import sys
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +18,7 @@ from weakshot.data_pipes.weights import load_head
 from weakshot.distributed.loop import Training, rate_at, train
 from weakshot.distributed.place import Place
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.stopping import on_sigterm
 
 FEATURES = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float32)
 LABELS = FEATURES[:, :3].argmax(1)
@@ -59,7 +65,7 @@ def test_it_takes_the_steps_of_a_textbook_loop(tmp_path, device):
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_it_resumes_exactly_in_mid_epoch(tmp_path, optimizer, device):
     settings, peers = TrainSettings(optimizer=optimizer, lr=0.1), Peers(device=device)
-    curves = train(training(tmp_path / "whole", settings), Place(peers))
+    whole = train(training(tmp_path / "whole", settings), Place(peers))
 
     def interrupt(event):
         if event.step == 6:
@@ -71,16 +77,86 @@ def test_it_resumes_exactly_in_mid_epoch(tmp_path, optimizer, device):
     resumed = train(training(tmp_path / "cut", settings), Place(peers, events.append))
     assert [event.step for event in events if not event.earlier] == [6, 7, 8, 9, 10]
     assert sum(event.images for event in events) == 160
-    losses = [[point["loss/classification"] for _, point in run] for run in (curves, resumed)]
-    assert losses[0] == losses[1]
+    losses = [[point["loss/classification"] for _, point in r.curves] for r in (whole, resumed)]
+    assert (losses[0], whole.seen) == (losses[1], resumed.seen)
     torch.testing.assert_close(
         load_head(tmp_path / "cut"), load_head(tmp_path / "whole"), rtol=0, atol=0
     )
 
 
-def test_divergence_stops_with_a_remedy_and_saves_no_model(tmp_path):
-    with pytest.raises(UsageError, match=r"diverged.*by step 1\. Lower the learning rates"):
-        train(training(tmp_path, TrainSettings(), FEATURES * np.nan), Place())
+def interrupted(folder, step, how, **engine):
+    def listen(event):
+        if event.step == step:
+            how()
+
+    work = training(folder, TrainSettings(lr=0.1))
+    work = replace(work, engine=replace(work.engine, **engine))
+    with pytest.raises(SystemExit) as ended, on_sigterm():
+        train(work, Place(report=listen))
+    return work, ended.value.code
+
+
+def fresh_steps(work):
+    events = []
+    train(work, Place(report=events.append))
+    steps = [event.step for event in events if event.step and not event.earlier]
+    return steps, [event.note for event in events if event.note]
+
+
+def flip_a_bit(data, at):
+    return data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-9],
+        lambda data: flip_a_bit(data, len(data) - 5),
+        lambda data: flip_a_bit(data, data.index(b"position") + 12),
+        lambda data: flip_a_bit(data, data.index(b"exp_avg")),
+    ],
+)
+def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way(tmp_path, damage):
+    train(training(tmp_path / "whole", TrainSettings(lr=0.1)), Place())
+    work, _ = interrupted(tmp_path / "cut", 6, sys.exit)
+    before, last = sorted(work.folder.iterdir())
+    assert before.name == "checkpoint-0000000004.safetensors"
+    last.write_bytes(damage(last.read_bytes()))
+    steps, (note,) = fresh_steps(work)
+    assert (steps[0], f"{last} is damaged" in note) == (5, True)
+    torch.testing.assert_close(
+        load_head(work.folder), load_head(tmp_path / "whole"), rtol=0, atol=0
+    )
+
+
+def test_sigterm_takes_a_checkpoint_after_the_next_step(tmp_path):
+    term = partial(signal.raise_signal, signal.SIGTERM)
+    work, status = interrupted(tmp_path, 6, term, checkpoint_seconds=3600)
+    assert (status, fresh_steps(work)) == (143, ([8, 9, 10], []))
+
+
+def test_the_digest_of_the_samples_shows_a_repeated_step(tmp_path):
+    work = training(tmp_path, TrainSettings())
+    stream = work.streams["train"]
+
+    class Stuttering(Epochs):
+        def rows(self, step):
+            return super().rows(max(1, step))
+
+    other = {"train": replace(stream, sampler=Stuttering(50, 16, 0))}
+    other = replace(work, streams=other, folder=tmp_path / "other")
+    assert train(work, Place()).seen != train(other, Place()).seen
+
+
+def test_divergence_names_its_very_step_and_saves_nothing(tmp_path):
+    work, features = training(tmp_path, TrainSettings()), FEATURES.copy()
+    features[work.streams["train"].sampler.rows(2)[0]] = np.nan
+    work = replace(
+        training(tmp_path, TrainSettings(), features), steps=5000, engine=EngineSettings()
+    )
+    with pytest.raises(UsageError, match=r"classification loss was nan at step 3\."):
+        train(work, Place())
     assert not list(tmp_path.iterdir())
 
 

@@ -217,7 +217,7 @@ def test_a_checkpoint_resumes_on_another_number_of_workers(
     wanted = change(make(tmp_path / "whole"), IN_PROCESS)
     for name, first, second in (("up", IN_PROCESS, workers), ("down", workers, IN_PROCESS)):
         first.together(partial(stop_after_three_steps, make(tmp_path / name)))
-        assert (tmp_path / name / "checkpoint.safetensors").exists()
+        assert (tmp_path / name / "checkpoint-0000000003.safetensors").exists()
         assert_same_change(change(make(tmp_path / name), second), wanted, 5e-3)
 
 

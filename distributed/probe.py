@@ -1,0 +1,121 @@
+"""A small job that tells `submit` about a cluster. It needs Ray alone, as images may.
+
+It reads a `Question` from a JSON file, and prints the `Answer` as one line after MARK.
+"""
+
+import json
+import logging
+import os
+import platform
+import secrets
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypedDict
+
+import ray
+
+from weakshot.core.errors import UsageError
+from weakshot.distributed import capacity
+from weakshot.distributed.signatures import signature
+
+MARK = "weakshot-probe "
+
+
+class Question(TypedDict):
+    inputs: list[str]
+    outputs: list[str]
+    workers: int
+
+
+class Node(TypedDict):
+    id: str
+    address: str
+    works: bool
+    """Whether it offers cores."""
+    python: str
+    packages: dict[str, str]
+    inputs: dict[str, str | None]
+    """Each one's signature."""
+
+
+class Answer(TypedDict):
+    head: Node
+    others: list[Node]
+    unshared: list[str]
+    """The outputs that some working node cannot write, or would not share with the rest."""
+    refusal: str | None
+
+
+def answer(question: Question) -> Answer:
+    nodes = sorted(capacity.live_nodes(), key=capacity.is_head, reverse=True)
+    head, *others = ray.get([on_node(n, _look, n, question["inputs"]) for n in nodes])
+    working = working_nodes(nodes)
+    unshared = [path for path in question["outputs"] if not _is_shared(Path(path), working)]
+    try:
+        with capacity.growing_to(question["workers"]):
+            refusal = None
+    except UsageError as error:
+        refusal = str(error)
+    return {"head": head, "others": others, "unshared": unshared, "refusal": refusal}
+
+
+def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that offer cores or, until there are any, the head."""
+    return [node for node in nodes if node["Resources"].get("CPU")] or nodes[:1]
+
+
+def on_node(node: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
+    """It takes no resources, so it runs on a busy node too."""
+    there = {"ray.io/node-id": node["NodeID"]}
+    task = ray.remote(num_cpus=0, max_retries=0, label_selector=there)(_call)
+    return task.remote(function, *arguments)
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _look(node: dict[str, Any], inputs: list[str]) -> Node:
+    # Of two copies on the path, the first is the one that is imported.
+    packages = {own.name: own.version for own in reversed([*metadata.distributions()]) if own.name}
+    return {
+        "id": node["NodeID"],
+        "address": node["NodeManagerAddress"],
+        "works": bool(node["Resources"].get("CPU")),
+        "python": platform.python_version(),
+        "packages": packages,
+        "inputs": {path: signature(Path(path)) for path in inputs},
+    }
+
+
+def _is_shared(path: Path, nodes: list[dict[str, Any]]) -> bool:
+    if (witness := ray.get(on_node(nodes[0], _leave_witness, path))) is None:
+        return False
+    try:
+        return all(ray.get([on_node(node, _sees, witness) for node in nodes]))
+    finally:
+        ray.get(on_node(nodes[0], _remove, witness))
+
+
+def _leave_witness(path: Path) -> Path | None:
+    try:
+        folder = next(own for own in (path, *path.parents) if own.is_dir())
+        (witness := folder / f".weakshot-{secrets.token_hex(8)}").touch()
+    except OSError:
+        return None
+    return witness
+
+
+def _sees(witness: Path) -> bool:
+    return witness.exists() and os.access(witness.parent, os.W_OK)
+
+
+def _remove(witness: Path) -> None:
+    witness.unlink()
+
+
+if __name__ == "__main__":
+    ray.init("auto", logging_level=logging.ERROR, log_to_driver=False)
+    print(MARK + json.dumps(answer(json.loads(Path(sys.argv[1]).read_bytes()))), flush=True)

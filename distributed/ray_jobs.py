@@ -1,0 +1,134 @@
+"""The Ray Jobs API, as `submit` uses it."""
+
+import logging
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import requests
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+
+from weakshot.core.errors import UsageError
+from weakshot.distributed.cluster import environment
+
+STOP_SECONDS = 120
+"""What a stopped job gets to checkpoint. Ray's own 3 seconds are too few."""
+_POLL_SECONDS = 1
+_SILENT_SECONDS = 300
+_LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
+
+
+class State(NamedTuple):
+    name: str
+    """PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED."""
+    status: int | None
+    """As a shell would give it. None until the job has ended."""
+    problem: str
+    """Why it failed, where its log cannot say."""
+    lost: bool
+    """Whether its process or its node was killed."""
+
+
+class RayJobs:
+    def __init__(self, address: str) -> None:
+        if not address.startswith(("http://", "https://")):
+            raise UsageError(
+                f"--address must be the URL of Ray's dashboard, such as http://head:8265, not "
+                f"{address}."
+            )
+        self._address = address.rstrip("/")
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)
+        # Ray would let these variables overrule the address, and send the token there.
+        with environment({"RAY_API_SERVER_ADDRESS": self._address}), self._explained():
+            self._client = JobSubmissionClient(self._address, headers=_authorisation())
+
+    def start(
+        self, module: str, runtime: Mapping[str, Any], labels: Mapping[str, str] | None = None
+    ) -> str:
+        """Run a module of the working folder on `job.json`, on the head or where `labels` say."""
+        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **runtime.get("env_vars", {})}
+        with self._explained():
+            return self._client.submit_job(
+                entrypoint=f"exec python -m {module} job.json",
+                submission_id=f"weakshot-{secrets.token_hex(5)}",
+                runtime_env={**runtime, "env_vars": variables},
+                entrypoint_label_selector=dict(labels) if labels else None,
+            )
+
+    def state(self, job: str) -> State:
+        with self._explained(job):
+            info = self._client.get_job_info(job)
+        name, code = info.status.value, info.driver_exit_code
+        if not info.status.is_terminal():
+            return State(name, None, "", False)
+        if name != "FAILED":
+            return State(name, 0 if name == "SUCCEEDED" else 143, "", False)
+        if code:
+            status = code if code > 0 else 128 - code
+            return State(name, status, "", status in (137, 143))
+        return State(name, 1, info.message or "", info.error_type in _LOST)
+
+    def log(self, job: str) -> str:
+        """Without Ray's own lines at its start."""
+        with self._explained(job):
+            text = self._client.get_job_logs(job)
+        return text.partition("Running entrypoint for job ")[2].partition("\n")[2]
+
+    def follow(self, job: str, write: Callable[[str], object]) -> State:
+        """Pass the log on as it grows, until the job ends. A brief outage is waited out."""
+        shown, heard_at = 0, time.monotonic()
+        while True:
+            state = None
+            try:
+                state = self.state(job)
+                heard_at, log = time.monotonic(), self.log(job)
+                write(log[shown:])
+                shown = max(shown, len(log))
+            except ConnectionError:  # A log is lost with its node.
+                if time.monotonic() - heard_at > _SILENT_SECONDS:
+                    raise
+            if state and state.status is not None:
+                return state
+            time.sleep(_POLL_SECONDS)
+
+    def stop(self, job: str) -> None:
+        with self._explained(job):
+            self._client.stop_job(job)
+
+    def forget(self, job: str) -> None:
+        with self._explained(job):
+            self._client.delete_job(job)
+
+    @contextmanager
+    def _explained(self, job: str | None = None) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise UsageError(
+                f"{self._address} wants its token, and got no right one. Put it in RAY_AUTH_TOKEN, "
+                "or name its file in RAY_AUTH_TOKEN_PATH."
+            ) from None
+        except (RuntimeError, ConnectionError, requests.RequestException) as error:
+            if job is None:
+                raise UsageError(
+                    f"No Ray dashboard took the request at {self._address}. Is the head up, and "
+                    f"its port forwarded? {error}"
+                ) from None
+            if "status code 404" in str(error):
+                raise UsageError(f"{self._address} has no job {job}.") from None
+            raise ConnectionError(f"{self._address} does not answer about {job}") from None
+
+
+def _authorisation() -> dict[str, str]:
+    """A header, since a job's command and environment are shown on the dashboard."""
+    token, path = os.environ.get("RAY_AUTH_TOKEN"), os.environ.get("RAY_AUTH_TOKEN_PATH")
+    token = (token or (Path(path).read_text("utf-8-sig") if path else "")).strip()
+    if not (token.isascii() and token.isprintable()):  # The HTTP client's error would quote it.
+        raise UsageError("The Ray token has a line break or a stray character in it.")
+    return {"authorization": f"Bearer {token}"} if token else {}

@@ -1,0 +1,189 @@
+"""Trials on Ray Tune.
+
+Tune keeps nothing: its own state is pickled, and a trial that is run again finds its stages in
+the store. A trial holds no workers while it reports, so stopping it early can leak none.
+"""
+
+import json
+import math
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+
+from weakshot.core.errors import UsageError
+from weakshot.distributed import stopping
+from weakshot.distributed.cluster import Cluster, connect, environment
+from weakshot.distributed.errands import WorkerLost
+from weakshot.distributed.place import local_gpus
+from weakshot.distributed.ray_workers import RayWorkers
+from weakshot.distributed.workers import IN_PROCESS, Workers
+
+REDUCTION = 3
+BUDGETS = (1, 3, 9)
+"""ASHA's rungs. The last is a whole trial."""
+_QUIET = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "1e9",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+
+Point = dict[str, Any]
+Trial = Callable[[Point, int, Workers], float]
+"""The score of a point on a budget. Higher is better."""
+
+
+class Report(NamedTuple):
+    point: Point
+    budget: int
+    score: float
+    seconds: float
+    error: str
+
+
+class Suggestions(NamedTuple):
+    """For Optuna: how to draw a point from one of its trials, and the points to take first."""
+
+    draw: Callable[[Any], Point]
+    first: Sequence[Point]
+    trials: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    each: int
+    """The workers of one trial."""
+    address: str | None
+    retries: int
+
+
+def run_trials(
+    trial: Trial,
+    points: Sequence[Point] | Suggestions,
+    asha: bool,
+    where: Placement,
+    listen: Callable[[Report], None],
+) -> None:
+    with (
+        environment(_QUIET),
+        connect(where.workers, where.address, local_gpus()) as cluster,
+        tempfile.TemporaryDirectory(dir=cluster.scratch, ignore_cleanup_errors=True) as storage,
+    ):
+        budgets = BUDGETS if asha else BUDGETS[-1:]
+        body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster))
+        # A trial that has workers of its own takes nothing, or it would starve them.
+        own: dict[str, float] = {"CPU": cluster.threads, "GPU": +cluster.gpu}
+        own = own if where.each == 1 else {"memory": 1}
+        space, search = _search(points)
+        scheduler = ASHAScheduler("budget", max_t=BUDGETS[-1], reduction_factor=REDUCTION)
+        settings = tune.TuneConfig(
+            metric="score",
+            mode="max",
+            scheduler=scheduler if asha else None,
+            max_concurrent_trials=where.workers // where.each,
+            reuse_actors=True,
+            trial_dirname_creator=lambda own: own.trial_id,
+            **search,
+        )
+        run = tune.RunConfig(
+            name="search",
+            storage_path=storage,
+            failure_config=tune.FailureConfig(max_failures=where.retries),
+            verbose=0,
+            callbacks=[_Relay(listen)],
+        )
+        trainable = tune.with_resources(body, tune.PlacementGroupFactory([own]))
+        with stopping.patiently():
+            results = tune.Tuner(
+                trainable, param_space=space, tune_config=settings, run_config=run
+            ).fit()
+    for error in results.errors:
+        raise WorkerLost(f"A trial lost its worker more often than engine.retries: {error}")
+
+
+def _search(points: Sequence[Point] | Suggestions) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Points travel as JSON, which Tune does not take apart."""
+    if not isinstance(points, Suggestions):
+        return {"point": tune.grid_search([*map(json.dumps, points)])}, {}
+    import optuna
+    from ray.tune.search.optuna import OptunaSearch
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    searcher = OptunaSearch(
+        partial(_drawn, points.draw), "score", "max", [*points.first], seed=points.seed
+    )
+    return {}, {"search_alg": searcher, "num_samples": points.trials}
+
+
+def _drawn(draw: Callable[[Any], Point], trial: Any) -> dict[str, str]:
+    return {"point": json.dumps(draw(trial))}
+
+
+def _as_trial(
+    config: dict[str, str], work: tuple[Trial, Sequence[int], Placement, Cluster]
+) -> None:
+    trial, budgets, where, cluster = work
+    torch.set_num_threads(cluster.threads)
+    for result in _rungs(partial(trial, json.loads(config["point"])), budgets, where, cluster):
+        tune.report(result)
+
+
+def _rungs(
+    score: Callable[[int, Workers], float],
+    budgets: Sequence[int],
+    where: Placement,
+    cluster: Cluster,
+) -> Iterator[dict[str, Any]]:
+    """A fault of the work is a result, so that Tune tries again only what lost its process."""
+    began = time.monotonic()
+    for budget in budgets:
+        result: dict[str, Any] = {
+            "budget": budget,
+            "score": math.nan,
+            "problem": "",
+            "fatal": False,
+        }
+        workers = RayWorkers(where.each, None, where.retries, cluster)
+        try:
+            with closing(workers):
+                result["score"] = score(budget, IN_PROCESS if where.each == 1 else workers)
+        except (UsageError, OSError) as error:
+            result |= {"problem": str(error), "fatal": isinstance(error, OSError)}
+        except Exception:
+            result["problem"] = traceback.format_exc()
+        yield result | {"seconds": time.monotonic() - began}
+        if result["problem"]:
+            return
+
+
+class _Relay(tune.Callback):
+    def __init__(self, listen: Callable[[Report], None]) -> None:
+        self._listen = listen
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}  # Tune pickles its callbacks.
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        stopping.check()
+
+    def on_trial_result(self, *_: Any, trial: Any, result: Any, **__: Any) -> None:  # type: ignore[override]
+        if result["fatal"]:  # The storage has failed, and would fail every other trial too.
+            raise OSError(result["problem"])
+        facts = (result[name] for name in ("budget", "score", "seconds", "problem"))
+        self._listen(Report(json.loads(trial.config["point"]), *facts))
+
+    def on_trial_complete(self, *_: Any, trial: Any, **__: Any) -> None:  # type: ignore[override]
+        """Tune passes a result that stops its trial here alone."""
+        self.on_trial_result(trial=trial, result=trial.last_result)

@@ -1,0 +1,62 @@
+"""Sets made from the rows of other sets. Images stay in their shards, and features are copied."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from weakshot.data_pipes.features import FeatureStore, open_features, write_features
+from weakshot.data_pipes.manifest import Manifest, join
+from weakshot.data_pipes.samples import Samples, with_column
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.place import Event, Listener
+from weakshot.jobs.job import Job
+
+
+class Part(NamedTuple):
+    samples: Samples
+    kept: np.ndarray
+    """A mask."""
+    labels: np.ndarray | None = None
+    """New ones, for the kept rows."""
+
+    @property
+    def table(self) -> pa.Table:
+        table = self.samples.table.filter(self.kept)
+        if self.labels is None:
+            return table
+        return with_column(table, "label", pa.array(self.labels, pa.large_string()))
+
+
+def keep_only(job: Job, role: str, kept: np.ndarray) -> None:
+    """Narrow one of the job's sets to the rows of a mask."""
+    samples = job.sets[role]
+    if isinstance(samples, Manifest):
+        job.sets[role] = samples.only(kept)
+    elif not kept.all():
+        job.sets[role] = assemble(job, role, [Part(samples, kept)])
+
+
+def assemble(job: Job, role: str, parts: Sequence[Part]) -> Samples:
+    if manifests := [m.only(kept, new) for m, kept, new in parts if isinstance(m, Manifest)]:
+        return join(manifests)
+    stores = [part.samples for part in parts if isinstance(part.samples, FeatureStore)]
+
+    def build(folder: Location, listener: Listener) -> None:
+        def chunks() -> Iterator[np.ndarray]:
+            for store, (_, kept, _) in zip(stores, parts, strict=True):
+                for rows, chunk in store.half_chunks():
+                    if kept[rows].any():
+                        yield chunk[kept[rows]]
+                    listener(Event(len(chunk)))
+
+        chosen = Samples(pa.concat_tables(part.table for part in parts))
+        write_features(folder, chosen, chunks(), len(stores[0].mean), folder.name)
+
+    depends = [
+        (store.fingerprint, np.flatnonzero(~kept).tolist(), labels is not None and [*labels])
+        for store, (_, kept, labels) in zip(stores, parts, strict=True)
+    ]
+    total = sum(map(len, stores))
+    return open_features(job.stage(f"select {role}", "distinct", 2, depends, build, total).path)

@@ -1,0 +1,140 @@
+"""The submitting side: check the cluster, bundle the job, start it and follow it."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import weakshot
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.sources.spec import parse_spec
+from weakshot.data_pipes.storage.locations import locate
+from weakshot.distributed import probe
+from weakshot.distributed.probe import Answer, Question
+from weakshot.distributed.ray_jobs import RayJobs, State
+from weakshot.distributed.signatures import signature
+from weakshot.jobs.display import Display, inert
+from weakshot.jobs.submit.request import INPUTS, OUTPUTS, Request
+from weakshot.jobs.submit.requirements import lacking
+from weakshot.jobs.submit.shipping import Cargo, anchors
+
+RESUBMISSIONS = 3
+
+
+class Options(NamedTuple):
+    pip: Sequence[str] = ()
+    env: Sequence[str] = ()
+    driver_labels: Sequence[str] = ()
+    wait: bool = True
+
+
+def connect(address: str) -> RayJobs:
+    locate(address)  # Refuses a URL that holds credentials.
+    return RayJobs(address)
+
+
+def submit(address: str, request: Request, options: Options, display: Display) -> int:
+    """Returns the job's exit status or, without waiting, 0."""
+    variables = _pairs("--env", [_from_here(text) for text in options.env])
+    labels = _pairs("--driver-label", options.driver_labels)
+    jobs = connect(address)
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+        folder = Path(scratch)
+        caches = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(weakshot.__file__).parent, folder / "weakshot", ignore=caches)
+        runtime: dict[str, Any] = {"working_dir": scratch, "env_vars": variables}
+        display.say(f"Checking the cluster at {address}")
+        answer = _ask(jobs, folder, runtime, request)
+        if missing := lacking([answer["head"], *answer["others"]], options.pip):
+            display.say(f"The image lacks {', '.join(missing)}. Ray installs that first.")
+            runtime["pip"] = missing
+        request = _with_cargo(request, answer, folder / "inputs.tar", display)
+        (folder / "job.json").write_text(json.dumps(asdict(request), default=str))
+        if not labels and not answer["head"]["works"]:
+            labels = {"ray.io/node-id": f"!{answer['head']['id']}"}
+        for attempt in range(RESUBMISSIONS + 1):
+            job = jobs.start("weakshot submitted", runtime, labels)
+            display.say(f"Submitted {job}")
+            if not options.wait:
+                print(job)
+                return 0
+            state = _follow_or_stop(jobs, job, display)
+            if not state.lost or attempt == RESUBMISSIONS:
+                break
+            display.say(f"{job} was killed, or lost its node. It resumes as a new job.")
+    return conclude(job, state, display)
+
+
+def follow(jobs: RayJobs, job: str) -> State:
+    return jobs.follow(job, lambda text: print(inert(text), end="", file=sys.stdout, flush=True))
+
+
+def conclude(job: str, state: State, display: Display) -> int:
+    display.say(f"{job} {state.name.lower()}" + f": {state.problem}" * bool(state.problem))
+    return state.status or 0
+
+
+def _follow_or_stop(jobs: RayJobs, job: str, display: Display) -> State:
+    try:
+        return follow(jobs, job)
+    except KeyboardInterrupt:
+        jobs.stop(job)
+        display.say(f"Asked {job} to stop. The same command resumes it.")
+        raise
+
+
+def _ask(jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request) -> Answer:
+    question: Question = {
+        "inputs": [str(path) for _, spec in request.specs(INPUTS) for path in anchors(spec)],
+        "outputs": [str(path) for _, spec in request.specs(OUTPUTS) for path in anchors(spec)],
+        "workers": request.given.get("workers", 1),
+    }
+    (folder / "job.json").write_text(json.dumps(question))
+    job, parts = jobs.start(probe.__name__, runtime), list[str]()
+    state = jobs.follow(job, parts.append)
+    log, mark, line = "".join(parts).partition(probe.MARK)
+    if state.status or not mark:
+        raise UsageError(f"The cluster could not run a Python job. {state.problem or log[-2000:]}")
+    jobs.forget(job)
+    answer: Answer = json.loads(line.partition("\n")[0])
+    if answer["refusal"]:
+        raise UsageError(answer["refusal"])
+    for path in answer["unshared"]:
+        raise UsageError(
+            f"The cluster's nodes do not all share and write {path}. Give a URL such as s3://..., "
+            "or a folder that every node mounts."
+        )
+    return answer
+
+
+def _with_cargo(request: Request, answer: Answer, archive: Path, display: Display) -> Request:
+    nodes = [answer["head"], *answer["others"]]
+    nodes = [node for node in nodes if node["works"]] or nodes[:1]
+
+    def is_seen(path: Path) -> bool:
+        there = {node["inputs"][str(path)] for node in nodes}
+        return None not in there and (not path.exists() or there == {signature(path)})
+
+    cargo, moved = Cargo(), {}
+    for name, spec in request.specs(INPUTS):
+        if not all(map(is_seen, anchors(spec))):
+            moved[str(spec)] = cargo.add(name, spec)
+            display.say(f"Shipping {spec}")
+    cargo.write(archive)
+    return request.changed(INPUTS, lambda value: moved.get(str(parse_spec(value)), value))
+
+
+def _from_here(text: str) -> str:
+    return f"{text}={os.environ[text]}" if text in os.environ else text
+
+
+def _pairs(flag: str, items: Sequence[str]) -> dict[str, str]:
+    for item in items:
+        if "=" not in item:
+            raise UsageError(f"{flag} {item} has no value. Write {flag} {item}=VALUE.")
+    return dict(item.split("=", 1) for item in items)

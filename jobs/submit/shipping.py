@@ -1,0 +1,112 @@
+"""Small local inputs travel with the job, in one tar, each in a folder named by its content."""
+
+import os
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.files import file_digest, fingerprint, replacing, write_text
+from weakshot.data_pipes.sources import tables
+from weakshot.data_pipes.sources.shards import is_pattern
+from weakshot.data_pipes.sources.spec import Spec
+from weakshot.data_pipes.storage.locations import Location, locate
+
+MOST_BYTES = 64 << 20
+SHIPPED = "/weakshot-shipped"
+"""Stands in a path for the folder where the inputs are unpacked."""
+_HEADER_BYTES = 2048
+
+
+def anchors(spec: Spec) -> list[Path]:
+    """The local files and folders that a source consists of."""
+    places = [spec.location, *(locate(spec.options[name]) for name in _path_options(spec))]
+    return [_anchor(place) for place in places if isinstance(place, Path)]
+
+
+class Cargo:
+    def __init__(self) -> None:
+        self._files: dict[str, Path] = {}
+        self._room = MOST_BYTES
+
+    def add(self, name: str, spec: Spec) -> str:
+        """Take a source along, and return how the job will name it."""
+        files = set()
+        for file in _files(name, spec):
+            files.add(file)
+            self._room -= file.stat().st_size + _HEADER_BYTES
+            if self._room < 0:
+                raise UsageError(
+                    f"The cluster's nodes do not see {spec}, and at most {MOST_BYTES >> 20} MiB of "
+                    "inputs can go with a job. Put it on storage that they share: for images, "
+                    "`weakshot pack SRC --out s3://...`."
+                )
+        root = Path(os.path.commonpath([path.parent for path in (*anchors(spec), *files)]))
+        names = {str(file.relative_to(root)): file for file in sorted(files)}
+        folder = fingerprint([(own, file_digest(file)) for own, file in names.items()])
+        self._files |= {f"{folder}/{own}": file for own, file in names.items()}
+
+        def moved(place: Location) -> Location:
+            is_local = isinstance(place, Path)
+            return Path(SHIPPED, folder, os.path.relpath(str(place), root)) if is_local else place
+
+        options = {key: str(moved(locate(spec.options[key]))) for key in _path_options(spec)}
+        return str(Spec(moved(spec.location), spec.options | options))
+
+    def write(self, path: Path) -> None:
+        with tarfile.open(path, "w", dereference=True) as tar:
+            for name, file in self._files.items():
+                tar.add(file, name)
+
+
+def unpack(archive: Path, folder: Location) -> None:
+    """An input that is already there stays untouched, so the stages made from it are reused."""
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch, tarfile.open(archive) as tar:
+        tar.extractall(scratch, filter="data")
+
+        def copy(file: Path) -> None:
+            with replacing(folder / str(file.relative_to(scratch))) as target:
+                target.write_bytes(file.read_bytes())
+
+        for own in Path(scratch).iterdir():
+            if not (marker := folder / f"{own.name}.done").exists():
+                list(map_ahead(copy, filter(Path.is_file, own.rglob("*")), threads=8, depth=32))
+                write_text(marker, "")
+
+
+def _path_options(spec: Spec) -> list[str]:
+    return [name for name in ("root", "classes") if name in spec.options]
+
+
+def _anchor(path: Path) -> Path:
+    """The zip that holds it, or the folder that its pattern looks in."""
+    for own in (*reversed(path.parents), path):
+        if own.suffix.lower() == ".zip":
+            return own
+        if is_pattern(own):
+            return own.parent
+    return path
+
+
+def _files(name: str, spec: Spec) -> Iterator[Path]:
+    table = name not in ("reviewed", "classes", "lists", "metadata", "val_classes")
+    table &= spec.location.suffix.lower() in tables.SUFFIXES
+    for anchor in anchors(spec):
+        if not anchor.exists():
+            raise UsageError(f"{anchor} exists neither here nor on every node of the cluster.")
+        if anchor.is_file():
+            yield anchor
+        elif not table:
+            for folder, _, names in os.walk(anchor, followlinks=True):
+                yield from filter(Path.is_file, (Path(folder, own) for own in names))
+    if table and isinstance((listing := tables.list_table(spec, labelled=False)).root, Path):
+        for entry in listing.entries:
+            if entry.source.startswith(("/", "file://")):
+                raise UsageError(
+                    f"{spec} lists absolute paths, such as {entry.source}, so it cannot move to "
+                    "the cluster. Make them relative, or put it on storage that the nodes share."
+                )
+            if isinstance(file := entry.file or listing.root / entry.source, Path):
+                yield Path(os.path.normpath(file))

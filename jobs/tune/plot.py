@@ -1,0 +1,68 @@
+"""A search as one SVG: the score against the trial's number, and against each setting."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from weakshot.distributed.search import BUDGETS, Report
+from weakshot.jobs.display import inert
+from weakshot.jobs.tune.space import Range, Space
+
+_COLUMNS, _WIDTH, _HEIGHT, _MARGIN = 3, 330, 240, 45
+_MOST_TICKS = 7
+_BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#888"
+
+
+def plot(space: Space, reports: Sequence[Report], metric: str) -> str:
+    numbered = [(number, own) for number, own in enumerate(reports, 1) if not own.error]
+    scored = [own for _, own in numbered]
+    order = Range(0, len(reports) + 1, False, True)
+    axes: dict[str, tuple[Any, list[Any]]] = {"trial": (order, [n for n, _ in numbered])}
+    axes |= {name: (d, [own.point[name] for own in scored]) for name, d in space.domains.items()}
+    size = _WIDTH * min(_COLUMNS, len(axes)), _HEIGHT * math.ceil(len(axes) / _COLUMNS) + 20
+    style = {"font-family": "sans-serif", "font-size": "11", "text-anchor": "middle"}
+    svg = Element("svg", style, xmlns="http://www.w3.org/2000/svg")
+    svg.attrib |= {"width": str(size[0]), "height": str(size[1])}
+    SubElement(svg, "rect", width="100%", height="100%", fill="white")
+    _text(svg, size[0] / 2, 18, f"Validation {metric}. Orange: the best. Hollow: stopped early.")
+    for at, (name, (domain, values)) in enumerate(axes.items()):
+        row, column = divmod(at, _COLUMNS)
+        corner = f"translate({column * _WIDTH + _MARGIN} {row * _HEIGHT + _MARGIN})"
+        _panel(SubElement(svg, "g", transform=corner), name, domain, values, scored)
+    return tostring(svg, "unicode")
+
+
+def _panel(
+    group: Element, name: str, domain: Range | list[Any], values: list[Any], scored: list[Report]
+) -> None:
+    width, height = _WIDTH - _MARGIN - 25, _HEIGHT - _MARGIN - 25
+    scores = [own.score for own in scored] or [0]
+    low, high = math.floor(min(scores) - 0.2), math.ceil(max(scores) + 0.2)
+    SubElement(group, "path", d=f"M0 0V{height}H{width}", fill="none", stroke=_GREY)
+    _text(group, width / 2, height + 32, name)
+    for share in (0, 0.5, 1):
+        _text(group, -18, height * (1 - share) + 4, f"{low + share * (high - low):g}")
+    if isinstance(domain, Range):
+        ticks = [domain.at(share) for share in (0, 0.5, 1)]
+    else:
+        ticks = domain[:: math.ceil(len(domain) / _MOST_TICKS)]
+    for tick in ticks:
+        _text(group, width * _share(domain, tick), height + 15, str(tick)[-20:])
+    best = max(scored, key=lambda own: (own.budget, own.score), default=None)
+    for value, own in sorted(zip(values, scored, strict=True), key=lambda pair: pair[1] is best):
+        x, y = width * _share(domain, value), height * (high - own.score) / (high - low)
+        colour = _ORANGE if own is best else _BLUE
+        fill = colour if own.budget == BUDGETS[-1] else "none"
+        SubElement(group, "circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r="4", fill=fill, stroke=colour)
+
+
+def _share(domain: Range | list[Any], value: Any) -> float:
+    if not isinstance(domain, Range):
+        return (domain.index(value) + 0.5) / len(domain)
+    low, high, value = (math.log(own) if domain.log else own for own in (*domain[:2], value))
+    return (value - low) / (high - low)
+
+
+def _text(parent: Element, x: float, y: float, text: str) -> None:
+    SubElement(parent, "text", x=f"{x:.1f}", y=f"{y:.1f}").text = inert(text)

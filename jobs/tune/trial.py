@@ -1,0 +1,93 @@
+"""One trial: a point's settings, scored on the folds."""
+
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.locations import locate
+from weakshot.distributed.search import BUDGETS
+from weakshot.distributed.workers import Workers
+from weakshot.jobs import checks
+from weakshot.jobs.config import Config, with_settings
+from weakshot.jobs.display import Display
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import judge
+from weakshot.jobs.run import open_job, plan_run, settle
+from weakshot.jobs.schedules import fit_to_data
+from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.stages.evaluate import evaluate_classifier
+from weakshot.jobs.store import Artifact, Store
+from weakshot.jobs.tune.space import Point
+from weakshot.jobs.tune.validation import folds_of
+
+_SHAPE_THE_DATA = (
+    *("web", "base", "clean", "reviewed", "other", "backbone", "image_size", "finetune", "seed"),
+    *("generalized", "pack.", "duplicates.", "network.pretrained", "engine.precision"),
+    "engine.decoder",
+)
+
+
+class Fold(NamedTuple):
+    """What a trial needs of a settled job."""
+
+    sets: dict[str, Samples]
+    groups: dict[str, Samples]
+    withheld: np.ndarray
+    verified: dict[int, str | None]
+    backbone: Artifact | None
+    other: str | None
+
+    @classmethod
+    def of(cls, job: Job) -> "Fold":
+        other = job.config.other if job.config.other in job.sets["web"].classes else None
+        return cls(job.sets, job.groups, job.withheld, job.verified, job.backbone, other)
+
+
+def shapes_the_data(names: Sequence[str]) -> bool:
+    return any(name.startswith(_SHAPE_THE_DATA) for name in names)
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    metric: str
+    way: str
+    classes: Sequence[str] | None
+    folds: Sequence[Fold] | None
+    """None if they depend on the point."""
+
+    def __call__(self, point: Point, budget: int, workers: Workers) -> float:
+        """A small budget takes the first folds or, with only one, a share of the epochs."""
+        config = with_settings(self.config, point)
+        folds, share = self.folds or self._own_folds(config, workers), budget / BUDGETS[-1]
+        if len(folds) > 1:
+            folds, share = folds[: BUDGETS.index(budget) + 1], 1
+        results = [_accuracy(config, fold, share, workers) for fold in folds]
+        scores, images = ([own[name] for own in results] for name in (self.metric, "images"))
+        return float(np.average(scores, weights=images))
+
+    def _own_folds(self, config: Config, workers: Workers) -> list[Fold]:
+        quiet = Display(quiet=True)
+        with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+            plan = plan_run(replace(config, out=scratch, workers=1, address=None), quiet)
+            with open_job(plan, quiet, workers) as job:
+                settle(job, plan.marks)
+                return [*map(Fold.of, folds_of(job, self.way, self.classes))]
+
+
+def _accuracy(config: Config, fold: Fold, share: float, workers: Workers) -> dict[str, float]:
+    assert config.store is not None
+    sets = {role: samples for role, samples in fold.sets.items() if role != "val"}
+    checks.check_classes(config, {role: samples.classes for role, samples in sets.items()})
+    config = fit_to_data(replace(config, other=fold.other), sets)
+    config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
+    job = Job(config, Store(locate(config.store or "")), Display(quiet=True), workers, sets=sets)
+    job.groups, job.withheld, job.verified, job.backbone = fold[1:5]
+    classifier = train_classifier(job, judge(job).guidance)
+    sets["val"] = fold.sets["val"]
+    return evaluate_classifier(job, "val", classifier)

@@ -1,0 +1,141 @@
+"""A head and a worker node without weakshot, which see S3 but not the client's folder."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import time
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from weakshot.data_pipes.files import read_table
+from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+
+pytestmark = pytest.mark.ray
+
+
+def bare_python(folder):
+    """Our libraries, without the hook of the editable install."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
+    return folder / "bin" / "python"
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory, _s3_server):
+    from weakshot.benchmarks.local_cluster import local_cluster
+
+    unshare = ["unshare", *(["--map-root-user"] * (os.geteuid() != 0)), "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs unshare and the right to make namespaces")
+    laptop, image = tmp_path_factory.mktemp("laptop"), tmp_path_factory.mktemp("image")
+    python = bare_python(image)
+    assert subprocess.run(
+        [python, "-c", "import weakshot"], cwd=image, stderr=subprocess.DEVNULL
+    ).returncode
+    hide = 'mount -t tmpfs none "$1" && PATH="$2:$PATH" && shift 2 && exec "$@"'
+    prefix = [*unshare, "sh", "-c", hide, "sh", *map(str, (laptop, python.parent, python))]
+    with local_cluster([2], dashboard=True, python=prefix) as cluster:
+        yield SimpleNamespace(cluster=cluster, laptop=laptop, image=image)
+
+
+@pytest.fixture
+def submit(world, command, monkeypatch):
+    token = world.cluster.environment["RAY_AUTH_TOKEN"]
+    monkeypatch.setenv("RAY_AUTH_TOKEN", token)
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:9")  # It must not overrule --address.
+    monkeypatch.chdir(world.laptop)
+
+    def submit(*arguments):
+        result = command("submit", "--address", world.cluster.url, *arguments)
+        assert token not in result[1] + result[2]
+        return result
+
+    return submit
+
+
+def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write_classes, tmp_path):
+    import weakshot
+
+    write_classes(world.laptop / "my shots", range(4), 2, seed=5)
+    for role in ("web", "test"):
+        for file in (task / role).glob("*/*"):
+            (s3.bucket / str(file.relative_to(task))).upload(file)
+    settings = small | {"clean": "my shots", "finetune": True, "epochs": 2, "method": "gcn"}
+    settings |= {role: str(s3.bucket / role) for role in ("web", "test")}
+    (world.laptop / "run.yaml").write_text(yaml.safe_dump(settings | {"train.optimizer": "sgd"}))
+    out = s3.bucket / "run"
+    status, log, said = submit("--", "run", "--config", "run.yaml", "--out", out, "--workers", 2)
+    assert (status, "Test top-1" in log, "Shipping" in said) == (0, True, True), log + said
+    assert "on 2 Ray workers with DeepSpeed" in log
+    local = weakshot.run(config="run.yaml", out=tmp_path, quiet=True)
+    there, here = (read_table(own / "scores.parquet").sort_by("id") for own in (out, tmp_path))
+    assert there["score"].to_numpy() == pytest.approx(here["score"].to_numpy(), abs=1e-3)
+    there, here = (load_tensors(own / "model" / WEIGHTS) for own in (out, tmp_path))
+    torch.testing.assert_close(there, here, atol=1e-5, rtol=1e-3)
+    assert json.loads((out / "metrics.json").read_bytes())["top1"] == local.metrics["top1"]
+    logs = b"".join(f.read_bytes() for f in world.cluster.home.glob("*/session_l*/logs/*.*"))
+    assert logs
+    assert world.cluster.environment["RAY_AUTH_TOKEN"].encode() not in logs
+
+
+def test_what_cannot_work_is_refused_before_a_job_starts(world, submit, s3, monkeypatch):
+    with (world.laptop / "big.npz").open("wb") as file:
+        file.truncate(65 << 20)
+    for options, message in (
+        ([], "do not see .*big.npz, and at most 64 MiB"),
+        (["--workers", 3], "needs as many CPUs. The cluster has 2, and cannot grow"),
+        (["--set", "train.lr=fast"], "train.lr"),
+    ):
+        status, _, said = submit("--", "run", "--web=big.npz", "--out", s3.bucket / "r", *options)
+        assert (status, "Submitted" in said) == (2, False)
+        assert re.search(message, said), said
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    assert "wants its token" in submit("--status", "any")[2]
+
+
+def test_a_job_is_left_running_then_asked_about_and_gives_its_status(world, submit, s3):
+    wheels = world.image / "wheels"
+    wheels.mkdir()
+    with zipfile.ZipFile(wheels / "pebble-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(
+            "pebble-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: pebble\nVersion: 1"
+        )
+        wheel.writestr("pebble-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr("pebble-1.dist-info/RECORD", "")
+    pip = ["--pip=pebble", "--pip=numpy", "--env=PIP_NO_INDEX=1", f"--env=PIP_FIND_LINKS={wheels}"]
+    storage = ["--storage", s3.bucket, "--storage", "s3://absent/runs"]
+    status, job, said = submit("--no-wait", *pip, "--", "doctor", *storage)
+    assert (status, "The image lacks pebble. " in said) == (0, True), said
+    assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
+    status, log, said = submit("--logs", job.strip())
+    assert (status, log.count("read and write"), log.count("FAIL storage")) == (1, 2, 2), log + said
+    assert submit("--status", job.strip())[1] == "FAILED (exit status 1)\n"
+    assert [*world.cluster.home.glob("*/session_l*/runtime_resources/pip/*/*/lib/*/*/pebble*")]
+    assert "has no job" in submit("--status", "absent")[2]
+
+
+def test_a_stopped_job_leaves_a_checkpoint_and_ran_off_the_head(
+    world, submit, task, small, tmp_path
+):
+    settings = small | {"method": "plain", "epochs": 10**6, "engine.checkpoint_seconds": 3600}
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    status, job, said = submit(
+        "--no-wait", "--", "run", "--web", task / "web", "--out", tmp_path, *options
+    )
+    assert (status, "Shipping" in said) == (0, False), said
+    while not [*tmp_path.glob("tensorboard/train*/*")]:
+        assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
+        time.sleep(0.5)
+    driver = int((tmp_path / ".weakshot-lock").read_text().split()[1])
+    assert driver in [own.pid for own in world.cluster.nodes[1].children(recursive=True)]
+    assert submit("--stop", job.strip())[1] == "STOPPED\n"
+    assert len([*tmp_path.glob("store/classifier/*/checkpoint-*")]) == 1

@@ -1,0 +1,180 @@
+import csv
+import json
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import weakshot
+from weakshot.core.errors import UsageError
+from weakshot.jobs.config import load_config
+from weakshot.jobs.display import Display
+from weakshot.jobs.run import open_job, plan_run, settle
+from weakshot.jobs.tune.space import read_space
+from weakshot.jobs.tune.validation import folds_of, read_classes
+
+QUIET = Display(quiet=True)
+
+
+@pytest.fixture
+def sets(tmp_path):
+    """Features of 5 web classes, with a third of the labels wrong, and of 9 base classes."""
+    rng, paths = np.random.default_rng(0), {}
+    centres = rng.normal(size=(14, 16))
+    for role, count, wrong in (("web", 400, 0.3), ("clean", 15, 0), ("val", 100, 0), ("base", 180, 0)):
+        labels = 5 + np.arange(count) % 9 if role == "base" else np.arange(count) % 5
+        shown = np.where(rng.random(count) < wrong, rng.integers(14, size=count), labels)
+        paths[role] = tmp_path / f"{role}.npz"
+        np.savez(paths[role], features=centres[shown] + rng.normal(size=(count, 16)), labels=labels)
+    return paths
+
+
+def space_of(*varied, file=None):
+    return read_space(file, varied).fitted(load_config())
+
+
+def test_a_space_reads_the_same_from_a_file_and_from_arguments(tmp_path):
+    text = "\ufefftrain:\r\n  lr: 1e-4 .. 1e-2 LOG\r\nepochs: 1..3\r\nmethod: [gcn, mlp]\r\nseed: 7\r\n"
+    (tmp_path / "space.yaml").write_text(text, newline="")
+    config, space = space_of(file=str(tmp_path / "space.yaml"))
+    typed = ("train.lr=1e-4..1e-2 log", "epochs=1..3", "method=gcn, mlp", "seed=7")
+    assert (config, space) == space_of(*typed)
+    points = space.random(300, 0)
+    assert (config.seed, points[:20]) == (7, space.random(20, 0))
+    assert {repr(point["epochs"]) for point in points} == {"1", "2", "3"}
+    assert np.median([point["train.lr"] for point in points]) == pytest.approx(1e-3, rel=0.3)
+
+
+def test_both_papers_spaces_hold_valid_points():
+    from weakshot.jobs.config import with_settings
+
+    for name in ("simtrans", "simnoipro"):
+        config, space = space_of(file=name)
+        assert {with_settings(config, point).method for point in space.random(30, 0)} == {name}
+    assert len(space.grid()) == 19 * 19
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "Say what to search"),
+        (["--vary=train.lr=0.1,0.2", "--test={val}"], "never uses --test. Give --val"),
+        (["--vary=train.lr=0.1,0.2", "--validate=shots"], "needs --clean"),
+        (["--vary=train.lr=0.1,-1", "--val={val}"], "train.lr must be at least 0"),
+        (["--vary=train.lr=1..0.1", "--val={val}"], "must rise"),
+        (["--vary=train.lr=0..1 log", "--val={val}"], "from above 0"),
+        (["--vary=train.lr=0..1", "--val={val}", "--search=grid"], "needs a list"),
+        (["--vary=train.rl=1,2"], "Did you mean"),
+        (["--vary=test=a,b"], "cannot be searched"),
+        (["--vary=simnoipro.beta=1,2", "--val={val}"], "Add --method simnoipro"),
+        (["--vary=epochs=1,2", "--val={val}", "--trial-workers=2"], "as many --workers"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_is_written(command, sets, tmp_path, options, message):
+    typed = [option.format(**sets) for option in options]
+    status, _, said = command("tune", "--web", sets["web"], "--out", tmp_path / "out", *typed)
+    assert (status, message in said, (tmp_path / "out").exists()) == (2, True, False), said
+
+
+def folds(way, classes=None, **settings):
+    with open_job(plan_run(load_config(None, None, settings), QUIET), QUIET) as job:
+        settle(job, [])
+        return job, folds_of(job, way, classes)
+
+
+def ids(*sets):
+    return [key for own in sets for key in own.column("id").tolist()]
+
+
+def test_each_shot_is_held_out_once(sets, tmp_path):
+    job, parts = folds("shots", web=sets["web"], clean=sets["clean"], out=tmp_path / "out")
+    everyone = sorted(ids(job.sets["clean"]))
+    assert sorted(ids(*(part.sets["val"] for part in parts))) == everyone
+    for part in parts:
+        assert sorted(ids(part.sets["val"], part.sets["clean"])) == everyone
+        assert len(part.sets["val"].classes) == 5
+
+
+@pytest.mark.parametrize("kind", ["features", "images"])
+def test_the_first_base_classes_play_the_novel_ones_with_planted_noise(
+    kind, sets, task, small, tmp_path
+):
+    given = sets if kind == "features" else small | {r: task / r for r in ("web", "base")}
+    job, (fold,) = folds("base", **given | {"val": None, "out": tmp_path / "out"})
+    base, web = job.sets["base"], fold.sets["web"]
+    chosen = base.classes[: 5 * 9 // 14 if kind == "features" else 4 * 8 // 12]
+    assert fold.sets["val"].classes == web.classes == chosen
+    assert fold.sets["base"].classes == base.classes[len(chosen) :]
+    assert len(set(used := ids(*fold.sets.values()))) == len(used)
+    true = dict(zip(ids(base), base.column("label"), strict=True))
+    shown = np.array([true.get(key) for key in ids(web)])
+    assert np.mean(shown == None) == pytest.approx(0.2, abs=0.03)  # noqa: E711
+    assert 0.25 < np.mean(shown != web.column("label")) < 0.7
+
+
+def test_validation_classes_narrow_every_set_and_come_in_the_papers_files(sets, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps({"novel_classes_1": [1, 3], "novel_classes_2": [0]}))
+    np.save(tmp_path / "a.npy", [1, 3])
+    (tmp_path / "a.txt").write_text("\ufeff1 \r\n\r\n3")
+    assert [read_classes(file) for file in tmp_path.glob("a.*")] == [["1", "3"]] * 3
+    _, (fold,) = folds("val", ["1", "3"], **sets, out=tmp_path / "out")
+    assert [fold.sets[role].classes for role in ("web", "clean", "val")] == [["1", "3"]] * 3
+    with pytest.raises(UsageError, match="'9' names none"):
+        folds("val", ["1", "9"], **sets, out=tmp_path / "out")
+
+
+def test_a_point_that_changes_the_data_makes_its_own_folds(task, small, tmp_path):
+    from weakshot.distributed.workers import IN_PROCESS
+    from weakshot.jobs.tune.trial import Trial, shapes_the_data
+
+    given = {"web": task / "web", "base": task / "base", "store": tmp_path, "method": "simtrans"}
+    config = replace(load_config(None, given, small), epochs=20)
+    trial = Trial(config, "top1", "base", None, None)
+    assert shapes_the_data(["image_size"])
+    assert min(trial({"image_size": size}, 9, IN_PROCESS) for size in (24, 32)) > 60
+    assert len([*tmp_path.glob("backbone/*")]) == 2
+
+
+def rows_of(out):
+    with (out / "trials.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def tune(command, sets, tmp_path):
+    def tune(*options):
+        given = [f"--{role}={sets[role]}" for role in ("web", "clean")]
+        status, out, said = command("tune", *given, "--out", tmp_path / "out", *options)
+        assert status == 0, said
+        return tmp_path / "out"
+
+    return tune
+
+
+@pytest.mark.ray
+def test_a_grid_shares_its_stages_survives_a_failed_trial_and_gives_a_config(tune, sets):
+    varied = ["--vary=simnoipro.alpha=0.1,1", "--vary=train.lr=0,0.01,1e39", "--search=grid"]
+    given = [f"--val={sets['val']}", f"--test={sets['base']}", "--method=simnoipro", "--epochs=5"]
+    out = tune(*varied, *given, "--workers=2")
+    rows = rows_of(out)
+    assert [row["state"] for row in rows] == ["finished"] * 4 + ["failed"] * 2
+    assert "diverged" in rows[-1]["error"]
+    assert [len([*out.glob(f"store/{kind}/*")]) for kind in ("neighbours", "scores")] == [1, 2]
+    assert len(ElementTree.parse(out / "trials.svg").findall(".//{*}circle")) == 3 * 4
+    best = weakshot.run(config=out / "best.yaml", settings={"test": None}, quiet=True).metrics
+    assert best["val"]["top1"] == pytest.approx(float(rows[0]["top1"]))
+    assert best["stages"]["train classifier"]["reused"]
+
+
+@pytest.mark.ray
+def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune):
+    options = ["--vary=relevance.noisy_weight=0.001..1000 log", "--vary=train.lr=0.001..30 log"]
+    options += ["--method=gcn", "--search=optuna", "--asha", "--epochs=3", "--set=relevance.steps=10"]
+    out = tune(*options, "--trials=8")
+    first, made = rows_of(out), {f: f.stat().st_mtime_ns for f in out.glob("store/*/*/done.json")}
+    assert {row["state"] for row in first} == {"finished", "stopped"}
+    second = rows_of(tune(*options, "--trials=10"))
+    before, after = ({(r["trial"], r["train.lr"], r["top1"]) for r in own} for own in (first, second))
+    assert (before < after, len(after)) == (True, 10)
+    assert made == {file: file.stat().st_mtime_ns for file in made}
