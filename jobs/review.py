@@ -80,14 +80,17 @@ def match_marks(
     `web` has the column `input`. That and `label` are only needed where a source is not unique.
     """
     named = pa.array([mark.source for mark in marks], pa.large_string())
+    trimmed = pc.utf8_trim_whitespace(web.table["source"])  # As a table's cells are.
     images = defaultdict(list)
-    for row in web.table.filter(pc.is_in(web.table["source"], named)).to_pylist():
-        images[row["source"]].append(row)
+    for row in web.table.filter(pc.is_in(trimmed, named)).to_pylist():
+        images[row["source"].strip()].append(row)
     matched: dict[int, Mark] = {}
     for mark in filter(lambda mark: mark.source in images, marks):
         row = _image_of(mark, images[mark.source])
         new = class_named(mark.new_label, classes, mark.where) if mark.verdict == "relabel" else ""
-        mark = mark._replace(label=row["label"], input=row["input"], new_label=new)
+        mark = mark._replace(
+            source=row["source"], label=row["label"], input=row["input"], new_label=new
+        )
         check_agreement(matched.setdefault(row["id"], mark), mark)
     lost = [mark for mark in marks if mark.source not in images]
     if lost and not matched:
@@ -108,6 +111,7 @@ def _image_of(mark: Mark, rows: list[dict[str, Any]]) -> dict[str, Any]:
             )
         rows = [row for row in rows if row["label"] in labels]
     rows = [row for row in rows if row["input"] == mark.input] or rows
+    rows = [row for row in rows if row["source"] == mark.source] or rows
     if len({(row["input"], row["label"]) for row in rows}) > 1:
         raise UsageError(
             f"{mark.where}: {len(rows)} web images are called {mark.source!r}. Fill in `label` "

@@ -101,3 +101,12 @@ def test_an_unclear_review_is_refused_by_its_line(reviewed, text, message):
 def test_verdicts_on_images_that_are_gone_are_counted(reviewed):
     notes = reviewed(REVIEW + "kind0/gone.jpg,kind0,wrong\n", epochs=1).metrics["notes"]
     assert notes[0].startswith("1 reviewed images, such as kind0/gone.jpg")
+
+
+def test_a_review_of_every_image_counts_names_with_outer_spaces(reviewed, task, tmp_path):
+    web = shutil.copytree(task / "web", tmp_path / "web")
+    (web / "kind0").rename(web / " kind0")
+    rows = [f'"{path.relative_to(web)}",right\n' for path in web.glob("*/*")]
+    run = reviewed("source,verdict\n" + "".join(rows), web=web, method="auto", epochs=1)
+    assert set(pq.read_table(run.out / "scores.parquet")["score"].to_pylist()) == {1}
+    assert '[" kind0/right6.jpg", "kind0", "right"' in (run.out / "report.html").read_text()
