@@ -1,5 +1,7 @@
 """The cleaned set: the web images that a run trusts, under the labels that it trained on."""
 
+import io
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,11 +10,12 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from PIL import Image, UnidentifiedImageError
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.images import BadImage, Jpeg
+from weakshot.data_pipes.images import FORMATS, BadImage, Jpeg
 from weakshot.data_pipes.loading import load_source
 from weakshot.data_pipes.pack import Form
 from weakshot.data_pipes.samples import sample_id
@@ -28,6 +31,7 @@ from weakshot.jobs.inputs import Source, find_sources
 
 COLUMNS = ("label", "weight", "given_label", "source", "input")
 _FULL_SIZE = Form(0, 95)
+_EXTENSIONS = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 
 Row = dict[str, Any]
 
@@ -65,7 +69,7 @@ class Cleaned:
         return sorted(found, key=lambda pair: sample_id(pair[0]["source"]))
 
     def images(self, *, originals: bool) -> Iterator[tuple[Row, bytes, str]]:
-        """Each with its file's extension, or with "" where the source's own name has that.
+        """Each with its file's extension.
 
         They are JPEGs as the run packed them, unless the `originals` are wanted.
         """
@@ -128,12 +132,24 @@ class _Wanted:
 
 def _files(root: Location, entries: list[tuple[Row, Entry]]) -> Iterator[tuple[Row, bytes, str]]:
     def read(pair: tuple[Row, Entry]) -> tuple[Row, bytes, str]:
+        row, entry = pair
         try:
-            return pair[0], pair[1].read(root), ""
+            return row, (data := entry.read(root)), _extension(row["source"], data)
         except BadImage as error:
-            raise _changed(f"{pair[0]['source']} {error}") from error
+            raise _changed(f"{row['source']} {error}") from error
+        except UnidentifiedImageError as error:
+            raise _changed(f"{row['source']} is no longer an image") from error
 
     return map_ahead(read, entries, threads=CONNECTIONS, depth=2 * CONNECTIONS)
+
+
+def _extension(name: str, data: bytes) -> str:
+    """Other tools go by it, and a downloaded file may be called `a.jpg?w=640` or `image.php`."""
+    own = posixpath.splitext(name)[1]
+    if Image.registered_extensions().get(own.lower()) in FORMATS:
+        return own
+    with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return _EXTENSIONS.get(str(image.format), f".{image.format}".lower())
 
 
 def _changed(problem: str) -> UsageError:

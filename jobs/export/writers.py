@@ -30,9 +30,9 @@ def write_folders(cleaned: Cleaned, out: Location, advance: Callable[[], None]) 
     folders = {name: _fresh("", name, "", taken) for name in _classes(cleaned)}
 
     def rows() -> Iterator[list[object]]:
-        for row, data, added in cleaned.images(originals=True):
-            stem, extension = posixpath.splitext(posixpath.basename(row["source"]))
-            path = _fresh(f"{folders[row['label']]}/", stem, added or extension[:16], taken)
+        for row, data, extension in cleaned.images(originals=True):
+            stem = posixpath.splitext(posixpath.basename(row["source"]))[0]
+            path = _fresh(f"{folders[row['label']]}/", stem, extension, taken)
             _write_file(out / path, data)
             advance()
             yield [path, *row.values()]

@@ -63,6 +63,18 @@ def test_folders_and_tables_hold_the_original_files_under_their_new_labels(
         assert "'=1+1" in (tmp_path / table).read_text()
 
 
+def test_every_exported_file_has_an_images_extension(command, run_task, task, tmp_path):
+    web = shutil.copytree(task / "web", tmp_path / "web")
+    (web / "kind0/right6.jpg").rename(web / "kind0/a.jpg?w=640")
+    (web / "kind0/right7.jpg").rename(web / "kind0/b.JPEG")
+    Image.open(web / "kind0/right8.jpg").save(web / "kind0/c", "PNG")
+    (web / "kind0/right8.jpg").unlink()
+    own = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
+    assert command("export", own.out, "--out", tmp_path / "set", "--min-score", 0)[0] == 0
+    names = sorted(path.name for path in tmp_path.glob("set/kind0/[abc]*"))
+    assert names == ["a.jpg", "b.JPEG", "c.png"]
+
+
 def test_shards_carry_the_weights_and_are_a_source(command, run, tmp_path):
     webdataset = pytest.importorskip("webdataset")
     assert command("export", run.out, "--out", tmp_path / "s", "--format", "shards")[0] == 0
