@@ -36,7 +36,12 @@ function restored() {
   }
 }
 
-const marks = new Map(restored().map((row) => [keyOf(row), row]));
+let marks;
+
+function restore() {
+  marks = new Map(restored().map((row) => [keyOf(row), row]));
+  draw(figures);
+}
 
 function remember() {
   try {
@@ -51,11 +56,13 @@ function rowOf(figure, verdict, newLabel = "") {
   return [figure.title, label, verdict, newLabel, state.inputs[figure.dataset.input ?? 0]];
 }
 
-function draw(figure) {
-  const [, , verdict, newLabel] = marks.get(keyOf(rowOf(figure))) ?? [];
-  for (const name of ["right", "wrong", "relabel"]) figure.classList.toggle(name, name === verdict);
-  if (verdict) figure.dataset.mark = newLabel ? `→ ${newLabel}` : verdict;
-  else delete figure.dataset.mark;
+function draw(changed) {
+  for (const figure of changed) {
+    const [, , verdict, newLabel] = marks.get(keyOf(rowOf(figure))) ?? [];
+    for (const name of ["right", "wrong", "relabel"]) figure.classList.toggle(name, name === verdict);
+    if (verdict) figure.dataset.mark = newLabel ? `→ ${newLabel}` : verdict;
+    else delete figure.dataset.mark;
+  }
   $("count").textContent = marks.size + state.earlier.length;
 }
 
@@ -105,19 +112,24 @@ function moveByLine(direction) {
 function mark(verdict, newLabel) {
   const figure = chosen;
   const row = newLabel === rowOf(figure)[1] ? rowOf(figure, "right") : rowOf(figure, verdict, newLabel);
+  const replaced = marks.get(keyOf(row));
   marks.set(keyOf(row), row);
   remember();
-  draw(figure);
+  draw([figure]);
   move(1);
-  lastMarked = figure;
+  lastMarked = { figure, replaced };
 }
 
 function undo() {
-  choose(lastMarked);
-  marks.delete(keyOf(rowOf(chosen)));
+  const { figure, replaced } = lastMarked ?? {};
+  choose(figure);
+  if (replaced) marks.set(keyOf(replaced), replaced);
+  else marks.delete(keyOf(rowOf(chosen)));
   remember();
-  draw(chosen);
+  draw([chosen]);
 }
+
+const plain = (name) => name.normalize("NFKD").replace(/[\p{M}\s_]/gu, "").toLowerCase();
 
 function relabel() {
   const box = $("new-label");
@@ -125,7 +137,9 @@ function relabel() {
   const fitting = [
     (name) => name === box.value,
     (name) => name.toLowerCase() === typed,
+    (name) => plain(name) === plain(typed),
     (name) => name.toLowerCase().includes(typed),
+    (name) => plain(name).includes(plain(typed)),
   ].map((fits) => state.classes.filter(fits)).find((names) => names.length) ?? [];
   if (fitting.length !== 1) {
     $("status").textContent = `${fitting.length || "No"} classes match “${box.value}”`;
@@ -140,7 +154,10 @@ const actions = {
   r: () => mark("right"),
   w: () => mark("wrong"),
   s: () => suggestion() && mark("relabel", suggestion()),
-  l: () => $("new-label").focus(),
+  l: () => {
+    $("new-label").value = "";
+    $("new-label").focus();
+  },
   u: undo,
   arrowleft: () => move(-1),
   arrowright: () => move(1),
@@ -167,8 +184,10 @@ $("new-label").addEventListener("input", (event) => {
   if (!event.inputType || event.inputType === "insertReplacementText") relabel(); // From the list.
 });
 $("download").addEventListener("click", download);
+// Otherwise, two tabs of one report would each store their marks over the other's.
+window.addEventListener("storage", (event) => event.key === storageKey && restore());
 window.addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
 
 for (const name of state.classes) $("class-names").append(new Option("", name));
-for (const figure of marks.size ? figures : figures.slice(0, 1)) draw(figure);
+restore();
 $("review").hidden = false;

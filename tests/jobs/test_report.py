@@ -122,6 +122,35 @@ def test_a_review_by_mouse_and_keyboard_reaches_the_next_run(page, run_task, set
     assert (earlier, latest[2]) == (rows, "right")
 
 
+def test_two_tabs_keep_each_others_marks(page):
+    other = page.context.new_page()
+    other.goto(page.url)
+    page.locator("figure").first.click()
+    page.keyboard.press("r")
+    other.locator("figure.right").wait_for(timeout=5000)
+    other.locator("figure").nth(1).click()
+    other.keyboard.press("w")
+    page.locator("figure.wrong").wait_for(timeout=5000)
+    page.reload()
+    assert page.text_content("#count") == "2"
+
+
+def test_undo_brings_back_the_verdict_that_was_replaced(page):
+    for key in ("ArrowRight", "r", "ArrowLeft", "w", "u"):
+        page.keyboard.press(key)
+    assert page.locator("figure").first.get_attribute("data-mark") == "right"
+    page.keyboard.press("u")
+    assert page.text_content("#count") == "0"
+
+
+def test_a_class_is_found_whatever_its_accents_and_spacing_and_after_a_typo(page):
+    page.keyboard.press("ArrowRight")
+    page.keyboard.type("ltypo\n")
+    page.keyboard.press("Escape")
+    page.keyboard.type("lkínd 2\n")
+    assert page.locator("figure").first.get_attribute("data-mark") == "→ kind2"
+
+
 def test_pictures_shrink_to_fit_the_size_limit(run, run_task, settings, tmp_path, monkeypatch):
     size = (run.out / "report.html").stat().st_size
     monkeypatch.setattr(report_page, "MOST_BYTES", size - 10_000)
