@@ -28,12 +28,16 @@ def dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def save_tensors(
-    path: Location, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
+def save_tensors(path: Location, tensors: Mapping[str, Tensor]) -> None:
+    save_dense(path, dense(tensors))
+
+
+def save_dense(
+    path: Location, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
     with replacing(path) as scratch:
         # Not save_file, which ignores the umask, and reports a full disk as no OSError.
-        scratch.write_bytes(save(dense(tensors), metadata))
+        scratch.write_bytes(save(tensors, metadata))
 
 
 def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:

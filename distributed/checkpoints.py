@@ -14,7 +14,7 @@ from weakshot.core.peers import Peers
 from weakshot.data_pipes.files import check_version
 from weakshot.data_pipes.storage.cache import local_copy
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.weights import dense, save_tensors
+from weakshot.data_pipes.weights import dense, save_dense
 from weakshot.distributed.engine import Engine
 
 CHECKPOINT_VERSION = 1
@@ -64,7 +64,7 @@ def save(
     tensors, position = dense(tensors), json.dumps(at)
     about = {"format_version": str(CHECKPOINT_VERSION), "position": position}
     path = folder / _PATTERN.replace("*", f"{at.step:010d}")
-    save_tensors(path, tensors, about | {"crc32": _checksum(position, tensors)})
+    save_dense(path, tensors, about | {"crc32": _checksum(position, tensors)})
     for old in _newest_first(folder)[2:]:
         old.unlink(missing_ok=True)
 

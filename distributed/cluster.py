@@ -9,11 +9,12 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
@@ -22,6 +23,7 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import available_cores
 from weakshot.distributed.capacity import growing_to, live_nodes, slots
 from weakshot.distributed.stopping import shielded
+from weakshot.distributed.workers import unheard
 
 MOST_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
@@ -51,7 +53,9 @@ class Cluster:
 
 
 @contextmanager
-def connect(workers: int, address: str | None, local_gpus: int) -> Iterator[Cluster]:
+def connect(
+    workers: int, address: str | None, local_gpus: int, say: Callable[[str], object] = unheard
+) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one."""
     if address is None and not ray.is_initialized():
         with _embedded(workers, local_gpus) as scratch:
@@ -59,6 +63,8 @@ def connect(workers: int, address: str | None, local_gpus: int) -> Iterator[Clus
         return
     with joined(address or "auto"):
         with growing_to(workers) as demand:
+            if demand:
+                say(f"Waiting for the cluster to grow to {workers} workers.")
             while demand and not demand.wait(1):
                 pass
         yield _divide(workers, None)
@@ -122,7 +128,22 @@ def _embedded(workers: int, gpus: int) -> Iterator[Path]:
                     )
                 yield scratch
             finally:
-                ray.shutdown(wait_for_processes=True)
+                _shut_down_embedded()
+
+
+def _shut_down_embedded() -> None:
+    """Its processes ignore SIGTERM and hold nothing of value, so they are killed, to the last."""
+    family: list[psutil.Process] = []
+    if node := ray._private.worker._global_node:
+        for daemon in (own for group in node.all_processes.values() for own in group):
+            with suppress(psutil.NoSuchProcess):
+                family += psutil.Process(daemon.process.pid).children(recursive=True)
+        kill = node.kill_all_processes
+        node.kill_all_processes = lambda **how: kill(**how | {"allow_graceful": False})
+    ray.shutdown(wait_for_processes=True)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @contextmanager

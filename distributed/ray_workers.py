@@ -20,7 +20,7 @@ from weakshot.distributed.errands import WorkerLost
 from weakshot.distributed.mailbox import Mailbox
 from weakshot.distributed.place import Event, Listener, Place, ignore, local_gpus
 from weakshot.distributed.train_group import run_group
-from weakshot.distributed.workers import Item, Result, Workers
+from weakshot.distributed.workers import Item, Result, Workers, unheard
 
 _POLL_SECONDS = 0.25
 _PARTING_SECONDS = 30
@@ -29,17 +29,22 @@ _QUIET_SECONDS = 90
 
 class RayWorkers(Workers):
     def __init__(
-        self, count: int, address: str | None, retries: int, cluster: Cluster | None = None
+        self,
+        count: int,
+        address: str | None,
+        retries: int,
+        say: Callable[[str], object] = unheard,
+        cluster: Cluster | None = None,
     ) -> None:
         """A given `cluster` is one that this process has joined, and has a share of."""
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
-        self._stack = ExitStack()
+        self._say, self._stack = say, ExitStack()
         self._group: ray.ObjectRef | None = None
         self._tasks: list[ray.ObjectRef] = []
 
     @cached_property
     def cluster(self) -> Cluster:
-        joining = connect(self.count, self._address, local_gpus())
+        joining = connect(self.count, self._address, local_gpus(), self._say)
         return self._share or self._stack.enter_context(joining)
 
     @cached_property
@@ -67,7 +72,7 @@ class RayWorkers(Workers):
             self._post(partial(errands.as_rank, work))
             self._collect(results, self.count, listen, saves=True)
 
-        self._persist(attempt, listener)
+        self._persist(attempt)
         return results[0]
 
     def map(
@@ -89,7 +94,7 @@ class RayWorkers(Workers):
                 self._collect(results, len(items) + self.count, listener)
 
         if items:
-            self._persist(attempt, listener)
+            self._persist(attempt)
         return [results[at] for at in range(len(items))]
 
     def close(self) -> None:
@@ -100,7 +105,7 @@ class RayWorkers(Workers):
     def _join(self) -> Cluster:
         return self.cluster
 
-    def _persist(self, attempt: Callable[[], None], listener: Listener) -> None:
+    def _persist(self, attempt: Callable[[], None]) -> None:
         """Any failure but a loss stops all the work."""
         try:
             for retry in range(1, self._retries + 2):
@@ -114,8 +119,7 @@ class RayWorkers(Workers):
                             f"A worker was lost {retry} times, which is more than engine.retries. "
                             f"Is a node out of memory? The last time: {error}"
                         ) from error
-                    again = f"Trying again ({retry} of {self._retries})."
-                    listener(Event(note=f"A worker was lost. {again}"))
+                    self._say(f"A worker was lost. Trying again ({retry} of {self._retries}).")
                     self._disband(gently=True)
         except BaseException:
             self._disband(gently=False)
@@ -190,7 +194,7 @@ class RayWorkers(Workers):
             elif stopping.asked.is_set() or not draining_nodes().isdisjoint(nodes):
                 self._mailbox.halt.remote()
             if complain_at and time.monotonic() > complain_at:
-                listener(Event(note=f"Waiting for the cluster to free {self.count} workers."))
+                self._say(f"Waiting for the cluster to provide {self.count} workers.")
                 complain_at = None
             running = [*self._tasks, *filter(None, [self._group])]
             ended = ray.wait(running, num_returns=len(running), timeout=0)[0]

@@ -4,13 +4,14 @@ Tune keeps nothing: its own state is pickled, and a trial that is run again find
 the store. A trial holds no workers while it reports, so stopping it early can leak none.
 """
 
+import io
 import json
 import math
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -105,7 +106,7 @@ def run_trials(
             callbacks=[_Relay(listen)],
         )
         trainable = tune.with_resources(body, tune.PlacementGroupFactory([own]))
-        with stopping.patiently():
+        with stopping.patiently(), redirect_stdout(io.StringIO()):  # It prints a banner.
             results = tune.Tuner(
                 trainable, param_space=space, tune_config=settings, run_config=run
             ).fit()
@@ -155,7 +156,7 @@ def _rungs(
             "problem": "",
             "fatal": False,
         }
-        workers = RayWorkers(where.each, None, where.retries, cluster)
+        workers = RayWorkers(where.each, None, where.retries, cluster=cluster)
         try:
             with closing(workers):
                 result["score"] = score(budget, IN_PROCESS if where.each == 1 else workers)

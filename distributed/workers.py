@@ -43,13 +43,22 @@ class Workers:
 IN_PROCESS = Workers()
 
 
-def open_workers(count: int, address: str | None, retries: int = EngineSettings.retries) -> Workers:
+def unheard(text: str) -> None:
+    """For workers whose delays and losses nobody is told of."""
+
+
+def open_workers(
+    count: int,
+    address: str | None,
+    retries: int = EngineSettings.retries,
+    say: Callable[[str], object] = unheard,
+) -> Workers:
     """Nothing starts until there is work to do."""
     if count == 1 and address is None:
         return IN_PROCESS
     from weakshot.distributed.ray_workers import RayWorkers
 
-    return RayWorkers(count, address, retries)
+    return RayWorkers(count, address, retries, say)
 
 
 def default_workers(address: str | None) -> int:

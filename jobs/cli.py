@@ -74,7 +74,7 @@ def run(
         option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, or a baseline."),
     ] = None,
     backbone: Annotated[
-        str | None, option("NAME_OR_PATH", "From timm or Hugging Face. Default: resnet50.a1_in1k.")
+        str | None, option("NAME_OR_PATH", "From timm or Hugging Face. Default: dinov2-small.")
     ] = None,
     image_size: Annotated[int | None, option("PX", "Default: the backbone's own.")] = None,
     finetune: Annotated[bool | None, typer.Option(help="Train the backbones too.")] = None,

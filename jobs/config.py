@@ -53,7 +53,7 @@ class Config:
     out: str | None = None
     store: str | None = None
     method: str | None = None
-    backbone: str = "resnet50.a1_in1k"
+    backbone: str | None = None
     image_size: int | None = None
     finetune: bool = False
     epochs: int | None = None
@@ -90,6 +90,12 @@ class Config:
                 "simnet.head_steps is 0, so SimNet would never train. Raise it, or use --finetune "
                 "with simnet.epochs above 0"
             )
+
+    @property
+    def backbone_name(self) -> str:
+        """DINOv2 has the better features. The rates of training suit a ResNet."""
+        trains = self.finetune or not self.network.pretrained
+        return self.backbone or ("resnet50.a1_in1k" if trains else "facebook/dinov2-small")
 
     def sources(self) -> dict[str, list[Spec]]:
         """The sources given for each role that has any."""

@@ -9,6 +9,7 @@ from weakshot.data_pipes.decoders import best_decoder, installed
 from weakshot.distributed.place import best_precision, local_device, local_gpus
 from weakshot.distributed.workers import Workers, default_workers, open_workers
 from weakshot.jobs.config import Config
+from weakshot.jobs.display import Display
 from weakshot.jobs.schedules import BATCH_SIZE
 
 
@@ -78,4 +79,6 @@ def task_workers(count: int | None, address: str | None) -> Workers:
     """For a command that only spreads tasks, and so needs no DeepSpeed."""
     if count is not None and count < 1:
         raise UsageError(f"--workers must be at least 1, not {count}.")
-    return open_workers(count or (default_workers(address) if address else 1), address)
+    return open_workers(
+        count or (default_workers(address) if address else 1), address, say=Display().say
+    )

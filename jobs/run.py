@@ -88,7 +88,9 @@ def plan_run(config: Config, display: Display, *, every_class: bool = False) -> 
     marks = read_marks(locate(config.reviewed)) if config.reviewed else []
     sources = inputs.find_sources(config)
     if not isinstance(sources[0].content, Archive):
-        locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
+        unfetched = replace(config.network, pretrained=False)
+        if config.backbone:
+            locate_backbone(replace(config, network=unfetched))
     counts, spellings = inputs.count_classes(sources)
     checks.check_labels(counts["web"])
     if all(source.is_counted for source in sources):
@@ -109,7 +111,9 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
         stack.enter_context(stopping.on_sigterm())
         lock = stack.enter_context(ExitStack())  # It outlasts the workers, which write too.
         if workers is None:
-            workers = open_workers(config.workers, config.address, config.engine.retries)
+            workers = open_workers(
+                config.workers, config.address, config.engine.retries, display.say
+            )
             stack.callback(workers.close)
         workers.check()
         lock.enter_context(exclusively(plan.out))
@@ -201,7 +205,7 @@ def _sized(config: Config, backbone: BackboneSource) -> Config:
         pack = replace(
             pack, short_side=max(DEFAULT_SHORT_SIDE, math.ceil(spec.image_size / spec.crop))
         )
-    return replace(config, image_size=spec.image_size, pack=pack)
+    return replace(config, backbone=config.backbone_name, image_size=spec.image_size, pack=pack)
 
 
 def _check_readable(job: Job, plan: Plan) -> None:

@@ -24,10 +24,10 @@ from weakshot.jobs.store import Artifact
 
 def locate_backbone(config: Config) -> BackboneSource:
     """A model's name, a folder that holds one, or the model folder of an earlier run."""
-    folder = locate(config.backbone)
+    folder = locate(config.backbone_name)
     if not (folder / DESCRIPTION).is_file():
         return find_backbone(
-            config.backbone, image_size=config.image_size, pretrained=config.network.pretrained
+            config.backbone_name, image_size=config.image_size, pretrained=config.network.pretrained
         )
     spec = load_spec(folder)
     size = config.image_size or spec.image_size
@@ -40,7 +40,7 @@ def locate_backbone(config: Config) -> BackboneSource:
 
 
 def store_backbone(job: Job, source: BackboneSource) -> Artifact:
-    given = locate(job.config.backbone)
+    given = locate(job.config.backbone_name)
     stored = job.store.find("backbone", given.name) if source.spec.width else None
     if stored and stored.path == given and load_spec(given) == source.spec:
         return stored  # Its fingerprint stands, and so do the stages made with it.

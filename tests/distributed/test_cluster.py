@@ -81,3 +81,35 @@ def test_a_run_joins_a_cluster_by_address_and_gives_its_workers_back(isolated, t
     assert (result.returncode, result.stdout.split()) == (0, ["2", "0"]), result.stderr
     assert "--workers 9999 needs as many" in result.stderr
     assert json.loads((tmp_path / "run" / "metrics.json").read_text())["images"] == 20
+
+
+SIGNAL_A_RUN = """
+import os, pathlib, signal, subprocess, sys, time
+import psutil
+
+subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+number, begun, *command = sys.argv[1:]
+run = subprocess.Popen([sys.executable, "-m", "weakshot", *command], start_new_session=True)
+while run.poll() is None and not [*pathlib.Path("run").glob(begun)]:
+    time.sleep(0.05)
+os.killpg(run.pid, getattr(signal, number))
+run.wait()
+time.sleep(0.5)
+print(run.returncode, [p.cmdline() for p in psutil.Process().children(True) if p.cmdline()])
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "begun", "status", "checkpoints"),
+    [("SIGTERM", "tensorboard/train*/*", 143, 1), ("SIGINT", "store/features/*/done.json", 130, 0)],
+)
+def test_a_signal_to_the_whole_group_leaves_no_process_and_sigterm_a_checkpoint(
+    isolated, task, tmp_path, number, begun, status, checkpoints
+):
+    options = [*run_options(task, "run"), "--epochs=500", "--set=engine.checkpoint_seconds=3600"]
+    options += ["--method=plain"] * checkpoints
+    command = [*isolated, sys.executable, "-c", SIGNAL_A_RUN, number, begun, *options]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (result.stdout, "Traceback" in result.stderr) == (f"{status} []\n", False), result.stderr
+    assert len([*tmp_path.glob("run/store/classifier/*/checkpoint-*")]) == checkpoints
+    assert not [*tmp_path.glob("run/store/locks/*"), *tmp_path.glob("run/.weakshot-lock")]

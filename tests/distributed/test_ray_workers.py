@@ -1,6 +1,7 @@
 """Two real Ray Train workers on DeepSpeed against the in-process loop. They share one cluster."""
 
 import os
+import signal
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -264,6 +265,44 @@ def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
         run = carry_out(plan_run(load_config(None, sets, settings), quiet), quiet, on)
         scores.append(pq.read_table(run.out / "scores.parquet").sort_by("id")["score"].to_numpy())
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
+
+
+def square_or_die_once(marker, item, place):
+    if item == 3 and not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return item * item
+
+
+def train_or_die_once(training, place):
+    def build():
+        objective, marker = training.build(), training.folder / "died"
+        phases = objective.phases
+
+        def fatal(step, batches, peers):
+            if peers.rank == 1:
+                square_or_die_once(marker, step, place)
+            return phases(step, batches, peers)
+
+        objective.phases = fatal
+        return objective
+
+    return train(replace(training, build=build), place)
+
+
+def test_work_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
+    work = partial(square_or_die_once, tmp_path / "died")
+    assert workers.map(work, range(7)) == [item * item for item in range(7)]
+    options = {"optimizer": "sgd", "lr": 1e-3, "backbone_lr": 1e-4}
+    make = partial(make_training, "classifier", "test_resnet", packed, steps=6, options=options)
+    whole, events = IN_PROCESS.together(partial(train, make(tmp_path / "whole"))), []
+    cut = make(tmp_path / "cut", checkpoint_seconds=0)
+    assert workers.together(partial(train_or_die_once, cut), events.append).seen == whole.seen
+    assert all(path.exists() for path in (tmp_path / "died", cut.folder / "died"))
+    assert [event.step for event in events if event.scalars and not event.earlier] == [*range(1, 7)]
+    assert sum(event.images for event in events) == 6 * 7
+    got, wanted = (load_tensors(tmp_path / name / WEIGHTS) for name in ("cut", "whole"))
+    torch.testing.assert_close(got, wanted)
 
 
 def fail_on_rank_one(place):

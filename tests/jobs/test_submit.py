@@ -33,7 +33,9 @@ def bare_python(folder):
 def world(tmp_path_factory, _s3_server):
     from weakshot.benchmarks.local_cluster import local_cluster
 
-    unshare = ["unshare", *(["--map-root-user"] * (os.geteuid() != 0)), "--mount"]
+    unshare = ["unshare", *(["--map-root-user"] * (os.geteuid() != 0))]
+    # Each node has its own processes too, or Ray would take one for the other.
+    unshare += ["--pid", "--fork", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("needs unshare and the right to make namespaces")
     laptop, image = tmp_path_factory.mktemp("laptop"), tmp_path_factory.mktemp("image")
@@ -69,7 +71,7 @@ def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write
     for role in ("web", "test"):
         for file in (task / role).glob("*/*"):
             (s3.bucket / str(file.relative_to(task))).upload(file)
-    settings = small | {"clean": "my shots", "finetune": True, "epochs": 2, "method": "gcn"}
+    settings = small | {"clean": "my shots", "finetune": True, "epochs": 2, "method": "similarity"}
     settings |= {role: str(s3.bucket / role) for role in ("web", "test")}
     (world.laptop / "run.yaml").write_text(yaml.safe_dump(settings | {"train.optimizer": "sgd"}))
     out = s3.bucket / "run"
@@ -135,7 +137,6 @@ def test_a_stopped_job_leaves_a_checkpoint_and_ran_off_the_head(
     while not [*tmp_path.glob("tensorboard/train*/*")]:
         assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
         time.sleep(0.5)
-    driver = int((tmp_path / ".weakshot-lock").read_text().split()[1])
-    assert driver in [own.pid for own in world.cluster.nodes[1].children(recursive=True)]
+    assert any("submitted" in own.cmdline() for own in world.cluster.nodes[1].children(True))
     assert submit("--stop", job.strip())[1] == "STOPPED\n"
     assert len([*tmp_path.glob("store/classifier/*/checkpoint-*")]) == 1

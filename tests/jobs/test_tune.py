@@ -22,7 +22,12 @@ def sets(tmp_path):
     """Features of 5 web classes, with a third of the labels wrong, and of 9 base classes."""
     rng, paths = np.random.default_rng(0), {}
     centres = rng.normal(size=(14, 16))
-    for role, count, wrong in (("web", 400, 0.3), ("clean", 15, 0), ("val", 100, 0), ("base", 180, 0)):
+    for role, count, wrong in (
+        ("web", 400, 0.3),
+        ("clean", 15, 0),
+        ("val", 100, 0),
+        ("base", 180, 0),
+    ):
         labels = 5 + np.arange(count) % 9 if role == "base" else np.arange(count) % 5
         shown = np.where(rng.random(count) < wrong, rng.integers(14, size=count), labels)
         paths[role] = tmp_path / f"{role}.npz"
@@ -35,7 +40,8 @@ def space_of(*varied, file=None):
 
 
 def test_a_space_reads_the_same_from_a_file_and_from_arguments(tmp_path):
-    text = "\ufefftrain:\r\n  lr: 1e-4 .. 1e-2 LOG\r\nepochs: 1..3\r\nmethod: [gcn, mlp]\r\nseed: 7\r\n"
+    text = "\ufefftrain:\r\n  lr: 1e-4 .. 1e-2 LOG\r\nepochs: 1..3\r\n"
+    text += "method: [gcn, mlp]\r\nseed: 7\r\n"
     (tmp_path / "space.yaml").write_text(text, newline="")
     config, space = space_of(file=str(tmp_path / "space.yaml"))
     typed = ("train.lr=1e-4..1e-2 log", "epochs=1..3", "method=gcn, mlp", "seed=7")
@@ -114,7 +120,9 @@ def test_the_first_base_classes_play_the_novel_ones_with_planted_noise(
 
 
 def test_validation_classes_narrow_every_set_and_come_in_the_papers_files(sets, tmp_path):
-    (tmp_path / "a.json").write_text(json.dumps({"novel_classes_1": [1, 3], "novel_classes_2": [0]}))
+    (tmp_path / "a.json").write_text(
+        json.dumps({"novel_classes_1": [1, 3], "novel_classes_2": [0]})
+    )
     np.save(tmp_path / "a.npy", [1, 3])
     (tmp_path / "a.txt").write_text("\ufeff1 \r\n\r\n3")
     assert [read_classes(file) for file in tmp_path.glob("a.*")] == [["1", "3"]] * 3
@@ -145,7 +153,7 @@ def rows_of(out):
 def tune(command, sets, tmp_path):
     def tune(*options):
         given = [f"--{role}={sets[role]}" for role in ("web", "clean")]
-        status, out, said = command("tune", *given, "--out", tmp_path / "out", *options)
+        status, _, said = command("tune", *given, "--out", tmp_path / "out", *options)
         assert status == 0, said
         return tmp_path / "out"
 
@@ -169,12 +177,14 @@ def test_a_grid_shares_its_stages_survives_a_failed_trial_and_gives_a_config(tun
 
 @pytest.mark.ray
 def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune):
-    options = ["--vary=relevance.noisy_weight=0.001..1000 log", "--vary=train.lr=0.001..30 log"]
-    options += ["--method=gcn", "--search=optuna", "--asha", "--epochs=3", "--set=relevance.steps=10"]
+    options = ["--vary=train.batch_size=16..256 log", "--vary=train.lr=0.001..30 log"]
+    options += ["--method=similarity", "--search=optuna", "--asha", "--epochs=3"]
     out = tune(*options, "--trials=8")
     first, made = rows_of(out), {f: f.stat().st_mtime_ns for f in out.glob("store/*/*/done.json")}
     assert {row["state"] for row in first} == {"finished", "stopped"}
     second = rows_of(tune(*options, "--trials=10"))
-    before, after = ({(r["trial"], r["train.lr"], r["top1"]) for r in own} for own in (first, second))
+    before, after = (
+        {(r["trial"], r["train.lr"], r["top1"]) for r in own} for own in (first, second)
+    )
     assert (before < after, len(after)) == (True, 10)
     assert made == {file: file.stat().st_mtime_ns for file in made}
