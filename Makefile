@@ -4,7 +4,7 @@ VENV ?= .venv
 CUDA ?= cuda13
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint lint-deploy
 
 install: $(VENV)/installed-$(CUDA)
 
@@ -30,3 +30,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+lint-deploy:
+	hadolint docs/deploy/Dockerfile
+	shellcheck docs/deploy/weakshot.sbatch
+	yamllint --strict -d '{extends: default, rules: {line-length: {max: 100}}}' docs/deploy

@@ -23,7 +23,6 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import available_cores
 from weakshot.distributed.capacity import growing_to, live_nodes, slots
 from weakshot.distributed.stopping import shielded
-from weakshot.distributed.workers import unheard
 
 MOST_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
@@ -54,7 +53,7 @@ class Cluster:
 
 @contextmanager
 def connect(
-    workers: int, address: str | None, local_gpus: int, say: Callable[[str], object] = unheard
+    workers: int, address: str | None, local_gpus: int, say: Callable[[str], object]
 ) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one."""
     if address is None and not ray.is_initialized():

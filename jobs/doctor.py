@@ -112,7 +112,7 @@ def _decoder() -> tuple[str, str]:
     Image.new("RGB", (48, 32), colour).save(file, "JPEG")
     decode = DecoderSpec(name, 16, local_device(), 1).build(1, warps=False)
     batch = decode([np.array(file.getbuffer())], centre_views(np.array([[32, 48]]), 1))
-    torch.testing.assert_close(batch.float().mean((0, 2, 3)).tolist(), colour, atol=6, rtol=0)
+    np.testing.assert_allclose(batch.float().mean((0, 2, 3)).tolist(), colour, atol=6)
     remedy = "For DALI, install weakshot's extra cuda12 or cuda13 on Linux." * (name != "dali")
     return f"{name} on the {'GPU' if batch.is_cuda else 'CPU'}", remedy
 

@@ -67,7 +67,8 @@ def search_settings(
             config.workers or 1, how.trial_workers, config.address, config.engine.retries
         )
         asha = config.finetune if how.asha is None else how.asha
-        run_trials(Trial(config, how.metric, way, classes, folds), chosen, asha, where, results.add)
+        trial = Trial(config, how.metric, way, classes, folds)
+        run_trials(trial, chosen, asha, where, results.add, display.say)
         best = results.best()
         _write_best(out, replace(given, store=config.store), best)
     return (

@@ -57,7 +57,7 @@ import ray
 from weakshot.distributed.cluster import connect
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-with connect(2, None, 0):
+with connect(2, None, 0, print):
     address = ray.get_runtime_context().gcs_address
     command = [sys.executable, "-m", "weakshot", *sys.argv[1:], "--address", address]
     for more in (["--workers", "9999", "--no-finetune"], []):
@@ -88,6 +88,7 @@ import os, pathlib, signal, subprocess, sys, time
 import psutil
 
 subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 number, begun, *command = sys.argv[1:]
 run = subprocess.Popen([sys.executable, "-m", "weakshot", *command], start_new_session=True)
 while run.poll() is None and not [*pathlib.Path("run").glob(begun)]:
@@ -95,7 +96,7 @@ while run.poll() is None and not [*pathlib.Path("run").glob(begun)]:
 os.killpg(run.pid, getattr(signal, number))
 run.wait()
 time.sleep(0.5)
-print(run.returncode, [p.cmdline() for p in psutil.Process().children(True) if p.cmdline()])
+print(run.returncode, [p for p in psutil.Process().children(True) if p.status() != "zombie"])
 """
 
 

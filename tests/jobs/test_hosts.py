@@ -45,3 +45,10 @@ def test_help_imports_no_heavy_library(tmp_path):
     code = "from weakshot.__main__ import main; main()"
     result = without(["torch", "numpy", "pyarrow", "ray"], code, "run", "--help", cwd=tmp_path)
     assert "--finetune" in result.stdout, result.stderr
+
+
+def test_rays_own_processes_and_a_bare_image_need_no_heavy_library(tmp_path):
+    code = "import weakshot.distributed.train_group, weakshot.distributed.mailbox"
+    assert without(["torch"], code, cwd=tmp_path).stderr == ""
+    blocked = ["torch", "numpy", "pyarrow", "fsspec", "typer", "pydantic"]
+    assert without(blocked, "import weakshot.distributed.probe", cwd=tmp_path).stderr == ""

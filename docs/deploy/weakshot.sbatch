@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# NOT RUN: linted, but never queued. With weakshot's environment active:
+#   sbatch docs/deploy/weakshot.sbatch run --web /shared/web --out /shared/runs/first --finetune
+#SBATCH --job-name=weakshot
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=64
+#SBATCH --mem=0
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:TERM@180
+set -euo pipefail
+
+# Jobs may share a node, so each takes its own 500 ports, below the kernel's ephemeral ones.
+base=$((10000 + SLURM_JOB_ID % 44 * 500))
+# Others share the network too. The token reaches the nodes through srun's environment.
+RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_TMPDIR=/tmp/ws$SLURM_JOB_ID
+
+head=$(hostname --short)
+address=$(hostname --ip-address | cut -d' ' -f1):$base
+ray_start=(
+  ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE"
+  --node-manager-port=$((base + 1)) --object-manager-port=$((base + 2))
+  --runtime-env-agent-port=$((base + 3)) --dashboard-agent-grpc-port=$((base + 4))
+  --dashboard-agent-listen-port=$((base + 5)) --metrics-export-port=$((base + 6))
+  --min-worker-port=$((base + 20)) --max-worker-port=$((base + 499))
+)
+step=(srun --overlap --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0)
+
+wait_for_nodes() {
+  local count='import ray, sys; ray.init(sys.argv[1]); sys.exit(len(ray.nodes()) < int(sys.argv[2]))'
+  until python -c "$count" "$address" "$1" &>/dev/null; do
+    ((SECONDS < 600)) || { echo "Ray has fewer than $1 nodes after 10 minutes." >&2; exit 1; }
+    sleep 2
+  done
+}
+
+# Every node has GPUs, so the head is a worker too. Slurm ends these steps with the job.
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${ray_start[@]}" --head --port="$base" \
+  --include-dashboard=false --ray-client-server-port=$((base + 7)) &
+wait_for_nodes 1
+if ((SLURM_JOB_NUM_NODES > 1)); then
+  others=$((SLURM_JOB_NUM_NODES - 1))
+  "${step[@]}" --nodes="$others" --ntasks="$others" --exclude="$head" \
+    "${ray_start[@]}" --address="$address" &
+  wait_for_nodes "$SLURM_JOB_NUM_NODES"
+fi
+
+weakshot "$@" --address "$address" &
+command=$!
+# Only this shell gets the warning, so Ray stays up while the run checkpoints.
+trap 'kill -TERM "$command"; wait "$command" || true; scontrol requeue "$SLURM_JOB_ID"; exit 143' TERM
+wait "$command"
