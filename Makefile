@@ -23,7 +23,7 @@ $(VENV)/img2dataset/bin/img2dataset: | install
 	$(VENV)/img2dataset/bin/pip install img2dataset
 
 test: install $(VENV)/img2dataset/bin/img2dataset
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

@@ -107,7 +107,7 @@ class LocalCluster:
         found = []
         for process in (own for node in self.nodes[1:] for own in node.children(recursive=True)):
             with suppress(psutil.Error):
-                if "".join(process.cmdline()).startswith(("ray::RayTrainWorker", "ray::as_task")):
+                if "".join(process.cmdline()).startswith(("ray::RayTrainWorker", "ray::Hand")):
                     found.append(process)
         return found
 

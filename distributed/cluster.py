@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
@@ -26,6 +27,8 @@ from weakshot.distributed.stopping import shielded
 
 MOST_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
+ANYWHERE = {"scheduling_strategy": "DEFAULT"}
+"""Or what a Tune trial starts would have to fit into the trial's own resources."""
 _OBJECT_STORE_BYTES = 2 << 30  # Images and features go through files, not through Ray.
 QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by a public DNS server.
@@ -85,9 +88,10 @@ def joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def beside_us() -> dict[str, str]:
-    """The label of this process's node. What runs there is lost only when we are."""
-    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+def beside_us() -> dict[str, Any]:
+    """Options for light work on this process's node, where it is lost only when we are."""
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    return {"num_cpus": 0, "label_selector": here, **ANYWHERE}
 
 
 def _divide(workers: int, scratch: Path | None) -> Cluster:

@@ -50,9 +50,23 @@ def claim_items(
     _send(mailbox, -1 - peers.rank, None)
 
 
-def as_task(work: Callable[..., Any], index: int, item: Any, threads: int, mailbox: Any) -> None:
-    torch.set_num_threads(threads)
-    relaying_errors(partial(_one_item, work, index, item), mailbox, Peers(device=local_device()))
+class Hand:
+    """An actor that does one item after another.
+
+    A task would not do: a process that has used one GPU cannot move to its next lease's.
+    """
+
+    def __init__(self, number: int, threads: int, mailbox: Any) -> None:
+        self._number, self._mailbox = number, mailbox
+        torch.set_num_threads(threads)
+
+    def report_free(self) -> None:
+        _send(self._mailbox, "free", self._number)
+
+    def do(self, work: Callable[..., Any], index: int, item: Any) -> None:
+        errand = partial(_one_item, work, index, item)
+        relaying_errors(errand, self._mailbox, Peers(device=local_device()))
+        self.report_free()
 
 
 def _one_item(work: Callable[..., Any], index: int, item: Any, mailbox: Any, peers: Peers) -> None:

@@ -1,9 +1,10 @@
-"""Workers on Ray: a Ray Train group for work done together, and tasks for maps.
+"""Workers on Ray: a Ray Train group for work done together, and actors for maps.
 
 Work that loses a worker or a node starts again, and goes on from what it has stored.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
@@ -15,7 +16,7 @@ from ray.exceptions import RayError
 
 from weakshot.distributed import errands, stopping
 from weakshot.distributed.capacity import draining_nodes
-from weakshot.distributed.cluster import Cluster, beside_us, connect
+from weakshot.distributed.cluster import ANYWHERE, Cluster, beside_us, connect
 from weakshot.distributed.errands import WorkerLost
 from weakshot.distributed.mailbox import Mailbox
 from weakshot.distributed.place import Event, Listener, Place, ignore, local_gpus
@@ -40,7 +41,9 @@ class RayWorkers(Workers):
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
         self._say, self._stack = say, ExitStack()
         self._group: ray.ObjectRef | None = None
-        self._tasks: list[ray.ObjectRef] = []
+        self._hands: list[Any] = []
+        self._free: list[int] = []
+        self._calls: list[ray.ObjectRef] = []
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -50,8 +53,7 @@ class RayWorkers(Workers):
     @cached_property
     def _mailbox(self) -> Any:
         self._join()
-        options = {"num_cpus": 0, "max_concurrency": 10_000, "label_selector": beside_us()}
-        return ray.remote(Mailbox).options(**options).remote()
+        return ray.remote(Mailbox).options(max_concurrency=10_000, **beside_us()).remote()
 
     def check(self) -> None:
         if self._address is not None or ray.is_initialized():
@@ -88,8 +90,8 @@ class RayWorkers(Workers):
                 del results[signed_off]
             left = {at: item for at, item in enumerate(items) if at not in results}
             if self._group is None:
-                self._collect(results, len(items), listener, self._start_tasks(work, left))
-            else:  # It holds the resources that tasks would wait for.
+                self._collect(results, len(items), listener, self._dealer(work, left))
+            else:  # It holds the resources that the hands would wait for.
                 self._post(partial(errands.claim_items, work, [*left.items()]))
                 self._collect(results, len(items) + self.count, listener)
 
@@ -127,49 +129,56 @@ class RayWorkers(Workers):
             raise
 
     def _disband(self, *, gently: bool) -> None:
-        """End the group and the tasks, so that their resources return and their letters cease."""
-        mailbox, group = vars(self).pop("_mailbox", None), self._group
-        running, self._group, self._tasks = [*self._tasks, *filter(None, [group])], None, []
+        """End the group and the hands, so that their resources return and their letters cease."""
+        mailbox, group, self._group = vars(self).pop("_mailbox", None), self._group, None
         if mailbox is None:
             return
         with suppress(RayError):
-            if group is not None and gently:
-                mailbox.post.remote(b"")
-                ray.wait([group], timeout=_PARTING_SECONDS)
-            for task in running:
-                ray.cancel(task, force=True)
+            self._dismiss_hands()
+            if group is not None:
+                if gently:
+                    mailbox.post.remote(b"")
+                    ray.wait([group], timeout=_PARTING_SECONDS)
+                ray.cancel(group, force=True)
             ray.kill(mailbox)
+
+    def _dismiss_hands(self) -> None:
+        self._free, self._calls = [], []
+        while self._hands:
+            ray.kill(self._hands.pop())
 
     def _post(self, errand: Callable[..., None]) -> None:
         mailbox = self._mailbox
         if self._group is None:
-            launch = ray.remote(num_cpus=0, max_retries=0, label_selector=beside_us())(run_group)
+            self._dismiss_hands()
+            launch = ray.remote(max_retries=0, **beside_us())(run_group)
             self._group = launch.remote(self.count, self.cluster, mailbox)
         mailbox.post.remote(cloudpickle.dumps(partial(errands.relaying_errors, errand, mailbox)))
 
-    def _start_tasks(self, work: object, items: Mapping[int, object]) -> Callable[[], None]:
-        """Start one for each worker, however many slots are free. Returns what starts the next."""
-        cluster, mailbox, queue = self.cluster, self._mailbox, iter(items.items())
-        # max_calls=0 keeps a GPU worker's process, and its loaded backbone, between tasks.
-        task = ray.remote(
-            num_cpus=cluster.threads, num_gpus=+cluster.gpu, max_calls=0, max_retries=0
-        )(errands.as_task)
-        shared: Any = ray.put(work)
+    def _dealer(self, work: object, items: Mapping[int, object]) -> Callable[[], None]:
+        """What gives an item to each free hand. A busy cluster may never start some of them."""
+        cluster, mailbox, queue = self.cluster, self._mailbox, deque(items.items())
+        needs = {"num_cpus": cluster.threads, "num_gpus": +cluster.gpu, **ANYWHERE}
+        for number in range(len(self._hands), min(self.count, len(items))):
+            hand = ray.remote(errands.Hand).options(**needs)
+            self._hands.append(hand.remote(number, cluster.threads, mailbox))
+            self._calls.append(self._hands[-1].report_free.remote())
+        shared = ray.put(work)
 
-        def start_next() -> None:
-            if following := next(queue, None):
-                self._tasks.append(task.remote(shared, *following, cluster.threads, mailbox))
+        def deal() -> None:
+            while queue and self._free:
+                self._calls.append(
+                    self._hands[self._free.pop()].do.remote(shared, *queue.popleft())
+                )
 
-        for _ in range(self.count):
-            start_next()
-        return start_next
+        return deal
 
     def _collect(
         self,
         results: dict[int, Any],
         count: int,
         listener: Listener,
-        on_result: Callable[[], None] = lambda: None,
+        deal: Callable[[], None] = lambda: None,
         *,
         saves: bool = False,
     ) -> None:
@@ -177,10 +186,13 @@ class RayWorkers(Workers):
         nodes: list[str] = []
         complain_at: float | None = time.monotonic() + _QUIET_SECONDS
         while len(results) < count:
+            deal()
             for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
                 kind, content = cloudpickle.loads(letter)
                 if kind == "event":
                     listener(content)
+                elif kind == "free":
+                    self._free.append(content)
                 elif kind == "began":
                     nodes.append(content)
                     complain_at = None
@@ -188,7 +200,6 @@ class RayWorkers(Workers):
                     raise content
                 else:
                     results[kind] = content
-                    on_result()
             if not saves or len(nodes) < self.count:
                 stopping.check()
             elif stopping.asked.is_set() or not draining_nodes().isdisjoint(nodes):
@@ -196,7 +207,7 @@ class RayWorkers(Workers):
             if complain_at and time.monotonic() > complain_at:
                 self._say(f"Waiting for the cluster to provide {self.count} workers.")
                 complain_at = None
-            running = [*self._tasks, *filter(None, [self._group])]
+            running = [*self._calls, *filter(None, [self._group])]
             ended = ray.wait(running, num_returns=len(running), timeout=0)[0]
-            self._tasks = [task for task in self._tasks if task not in ended]
+            self._calls = [call for call in self._calls if call not in ended]
             ray.get(ended)  # Raises if a process died.

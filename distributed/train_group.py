@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig
@@ -69,6 +70,10 @@ def _serve(cluster: Cluster, mailbox: Any) -> None:
         LOCAL_RANK=str(peers.device.index if cluster.gpu else context.get_local_rank()),
         DS_ACCELERATOR=peers.device.type,
     )
+    # gloo would use the host name's address, which Debian maps to loopback.
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == ray.util.get_node_ip_address() for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     rendezvous = broadcast_from_rank_zero(_rendezvous(cluster.scratch) if peers.rank == 0 else None)
     backend = "nccl" if cluster.gpu else "gloo"
     dist.init_process_group(backend, rendezvous, rank=peers.rank, world_size=peers.count)

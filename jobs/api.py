@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ def run(
     from weakshot.jobs.run import carry_out, plan_run
 
     display = Display(quiet=quiet)
-    resolved = load_config(None if config is None else Path(config), flags, settings)
+    resolved = load_config(None if config is None else str(config), flags, settings)
     return carry_out(plan_run(resolved, display), display)
 
 

@@ -86,7 +86,7 @@ def run(
     workers: Annotated[int | None, option("N", "Processes. Default: one per GPU, or one.")] = None,
     address: _Address = None,
     seed: Annotated[int | None, option("N", "Default: 0.")] = None,
-    config: Annotated[Path | None, option("FILE.yaml", "Settings, which flags override.")] = None,
+    config: Annotated[str | None, option("FILE.yaml", "Settings, which flags override.")] = None,
     settings: Annotated[
         list[str] | None, option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
     ] = None,

@@ -26,7 +26,7 @@ from weakshot.core.settings import (
 from weakshot.data_pipes.files import check_version
 from weakshot.data_pipes.settings import AugmentSettings, DuplicateSettings, PackSettings
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
-from weakshot.data_pipes.storage.locations import Location, is_url
+from weakshot.data_pipes.storage.locations import Location, is_url, locate
 from weakshot.distributed.settings import EngineSettings
 
 CONFIG_VERSION = 1
@@ -126,7 +126,7 @@ def load_config(
     overrides: Mapping[str, Any] | None = None,
 ) -> Config:
     """Merge and validate. A flag that is None was not given; a None elsewhere means the default."""
-    values = {} if file is None else _read_file(Path(file))
+    values = {} if file is None else _read_file(locate(file))
     given = {name: value for name, value in (flags or {}).items() if value is not None}
     values |= checked(given, Path.cwd(), "") | checked(overrides or {}, Path.cwd(), "")
     tree: dict[str, Any] = {}
@@ -254,10 +254,9 @@ class _TextLoader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_yaml(path: Path, flag: str) -> dict[str, Any]:
+def read_yaml(path: Location, flag: str) -> dict[str, Any]:
     try:
-        with path.expanduser().open("rb") as file:
-            tree = yaml.load(file, _TextLoader) or {}
+        tree = yaml.load(path.read_bytes(), _TextLoader) or {}
     except OSError as error:
         raise UsageError(f"{flag} {path} cannot be read: {error.strerror}.") from error
     except yaml.reader.ReaderError as error:
@@ -269,11 +268,16 @@ def read_yaml(path: Path, flag: str) -> dict[str, Any]:
     return tree
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def origin_of(file: Location) -> Path:
+    """What the file's relative paths count from."""
+    return file.parent if isinstance(file, Path) else Path.cwd()
+
+
+def _read_file(path: Location) -> dict[str, Any]:
     tree = read_yaml(path, "--config")
     tree.pop("versions", None)
     version = str(tree.pop("format_version", CONFIG_VERSION))
     if not version.isdecimal():
         raise UsageError(f"format_version in {path} must be a whole number, not {version!r}.")
     check_version(path, int(version), CONFIG_VERSION)
-    return checked(tree, path.expanduser().resolve().parent, f" in {path}")
+    return checked(tree, origin_of(path), f" in {path}")

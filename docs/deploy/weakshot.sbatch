@@ -10,7 +10,7 @@
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-#SBATCH --signal=B:TERM@180
+#SBATCH --signal=B:USR1@180
 set -euo pipefail
 
 # Jobs may share a node, so each takes its own 500 ports, below the kernel's ephemeral ones.
@@ -53,5 +53,5 @@ fi
 weakshot "$@" --address "$address" &
 command=$!
 # Only this shell gets the warning, so Ray stays up while the run checkpoints.
-trap 'kill -TERM "$command"; wait "$command" || true; scontrol requeue "$SLURM_JOB_ID"; exit 143' TERM
+trap 'kill -TERM "$command"; wait "$command" || true; scontrol requeue "$SLURM_JOB_ID"; exit 143' USR1
 wait "$command"

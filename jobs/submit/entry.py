@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import locate
 from weakshot.distributed.nodes import on_head
 from weakshot.jobs.config import Config, load_config
@@ -34,26 +35,43 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
     elif request.takes_address:
         given["address"] = "auto"
     if request.config is not None:
-        given["config"] = scratch / "config.yaml"
-        given["config"].write_text(request.config, encoding="utf-8")
-        flags = {name: given.get(name) for name in ("backbone", "out", "store")}
-        on_images = not any(spec.location.suffix == ".npz" for _, spec in request.specs(["web"]))
-        if on_images and not any(request.specs(["backbone"])) and not given.get("dry_run"):
+        (scratch / "config.yaml").write_text(request.config, encoding="utf-8")
+        given["config"] = str(scratch / "config.yaml")
+        if _needs_one_backbone(request, given):
+            flags = {name: given.get(name) for name in ("backbone", "out", "store")}
             given["backbone"] = _fetched(load_config(given["config"], flags))
     return request.command, given
 
 
-def _fetched(config: Config) -> str:
-    """The head downloads the weights, since workers may have no internet."""
+def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
+    """From the hub."""
+    if given.get("dry_run") or any(request.specs(["backbone"])):
+        return False
+    if request.command == ["tune"]:
+        from weakshot.jobs.tune.space import read_space
+        from weakshot.jobs.tune.trial import shapes_the_backbone
+
+        if shapes_the_backbone(read_space(given.get("space"), given.get("vary", [])).domains):
+            return False
+    return all(spec.location.suffix.lower() != ".npz" for _, spec in request.specs(["web"]))
+
+
+def _fetched(config: Config) -> str | None:
+    """The head downloads it, since workers may have no internet. If it cannot, the run will try."""
     assert config.out is not None
     store = Store(locate(config.store or locate(config.out) / "store"))
-    return on_head(partial(_store, config, store))
+    try:
+        store.root.mkdir(parents=True, exist_ok=True)
+        return on_head(partial(_store, config, store))
+    except (UsageError, OSError):
+        return config.backbone
 
 
-def _store(config: Config, store: Store) -> str:
-    return str(
-        store_backbone(Job(config, store, Display(quiet=True)), locate_backbone(config)).path
-    )
+def _store(config: Config, store: Store) -> str | None:
+    if isinstance(store.root, Path) and not store.root.is_dir():  # The head does not mount it.
+        return config.backbone
+    job = Job(config, store, Display(quiet=True))
+    return str(store_backbone(job, locate_backbone(config)).path)
 
 
 def run_submitted(app: Callable[..., Any], file: Path) -> None:

@@ -16,7 +16,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
 from weakshot.jobs.tune.space import MOST_TRIALS, Point, Space
-from weakshot.jobs.tune.trial import Fold, Trial, shapes_the_data
+from weakshot.jobs.tune.trial import Fold, Trial, shapes_the_backbone, shapes_the_data
 from weakshot.jobs.versions import library_versions
 
 TRIALS = 20
@@ -54,7 +54,7 @@ def search_settings(
         if not shapes_the_data([*space.domains]):
             settle(job, plan.marks)
             folds = [_shared(fold, space) for fold in validation.folds_of(job, way, classes)]
-        elif job.backbone and config.network.pretrained and "backbone" not in space.domains:
+        elif job.backbone and config.network.pretrained and not shapes_the_backbone(space.domains):
             config = replace(config, backbone=str(job.backbone.path))  # Workers need no internet.
         job.workers.close()
         identity = fingerprint(space, replace(config, workers=None, address=None), way, classes)

@@ -12,9 +12,11 @@ import numpy as np
 
 from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import locate
 from weakshot.jobs.config import (
     Config,
     checked,
+    origin_of,
     parse_overrides,
     read_yaml,
     value_of,
@@ -102,9 +104,9 @@ def read_space(name: str | None, varied: Sequence[str]) -> Space:
     domains = {}
     if name is not None:
         built_in = Path(__file__).with_name(f"{Path(name).name}.yaml")
-        file = built_in if name == built_in.stem and built_in.is_file() else Path(name)
+        file = built_in if name == built_in.stem and built_in.is_file() else locate(name)
         tree = read_yaml(file, "--space")
-        domains = _domains(tree, file.expanduser().resolve().parent, f" in {file}")
+        domains = _domains(tree, origin_of(file), f" in {file}")
     domains |= _domains(parse_overrides(varied, "--vary"), Path.cwd(), "")
     if not domains:
         raise UsageError("Say what to search: --space simtrans, simnoipro or FILE, or --vary.")

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -50,6 +50,10 @@ class Fold(NamedTuple):
 
 def shapes_the_data(names: Sequence[str]) -> bool:
     return any(name.startswith(_SHAPE_THE_DATA) for name in names)
+
+
+def shapes_the_backbone(names: Collection[str]) -> bool:
+    return not {"backbone", "image_size", "finetune", "network.pretrained"}.isdisjoint(names)
 
 
 @dataclass(frozen=True)

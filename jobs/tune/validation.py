@@ -132,6 +132,11 @@ def _on_base_classes(job: Job, names: Sequence[str] | None) -> Job:
         cuts = np.cumsum([len(pictures) // 2, min(shots, len(pictures) // 4)])
         for role, own in zip(("val", "clean", "web"), np.split(pictures, cuts), strict=True):
             roles[(labels == number) & np.isin(groups, own)] = role
+    held = groups[roles == "val"]
+    roles[(roles != "val") & np.isin(groups, held)] = ""
+    job.withheld = np.union1d(
+        job.withheld, web.column("id")[np.isin(job.groups_of("web", web), held)]
+    )
     planted = (roles == "web") & (base.labels(searched) < 0)
     parts = {"web": _pools(job, classes, planted, rng)}
     parts |= {

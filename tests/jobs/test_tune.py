@@ -119,6 +119,24 @@ def test_the_first_base_classes_play_the_novel_ones_with_planted_noise(
     assert 0.25 < np.mean(shown != web.column("label")) < 0.7
 
 
+def test_web_copies_of_a_validation_class_never_train(sets, tmp_path):
+    with np.load(sets["base"]) as base:
+        own = base["labels"] >= 12
+        np.savez(tmp_path / "more.npz", features=base["features"][own], labels=base["labels"][own])
+    web = [sets["web"], tmp_path / "more.npz"]
+    _, (fold,) = folds("base", web=web, base=sets["base"], out=tmp_path / "out")
+    web, val = fold.sets["web"], fold.sets["val"]
+    copied = np.isin(fold.groups_of("web", web), fold.groups_of("val", val))
+    assert (copied.sum(), web.classes) == (20, ["10", "12", "13"])
+    assert web.among(fold.withheld).tolist() == copied.tolist()
+
+
+def test_a_space_and_a_config_may_lie_in_a_bucket(s3):
+    (s3.bucket / "a.yaml").write_bytes(b"seed: 3")
+    assert load_config(str(s3.bucket / "a.yaml")).seed == 3
+    assert read_space(str(s3.bucket / "a.yaml"), []).domains == {"seed": ["3"]}
+
+
 def test_validation_classes_narrow_every_set_and_come_in_the_papers_files(sets, tmp_path):
     (tmp_path / "a.json").write_text(
         json.dumps({"novel_classes_1": [1, 3], "novel_classes_2": [0]})
@@ -173,6 +191,13 @@ def test_a_grid_shares_its_stages_survives_a_failed_trial_and_gives_a_config(tun
     best = weakshot.run(config=out / "best.yaml", settings={"test": None}, quiet=True).metrics
     assert best["val"]["top1"] == pytest.approx(float(rows[0]["top1"]))
     assert best["stages"]["train classifier"]["reused"]
+
+
+@pytest.mark.ray
+def test_a_trial_with_two_workers_does_not_starve_them(tune):
+    options = ["--vary=relevance.constant=0.1,0.5", "--method=beta-weighting", "--epochs=1"]
+    out = tune(*options, "--workers=2", "--trial-workers=2", "--trials=1")
+    assert [row["state"] for row in rows_of(out)] == ["finished"]
 
 
 @pytest.mark.ray
