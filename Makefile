@@ -23,7 +23,7 @@ $(VENV)/img2dataset/bin/img2dataset: | install
 	$(VENV)/img2dataset/bin/pip install img2dataset
 
 test: install $(VENV)/img2dataset/bin/img2dataset
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.util.placement_group import PlacementGroup
 
@@ -46,7 +47,8 @@ def growing_to(workers: int) -> Iterator[PlacementGroup | None]:
     if kinds and workers <= slots(kinds[0]):
         yield None
         return
-    for kind in kinds or ("GPU", "CPU"):
+    kinds = kinds or ["GPU", "CPU"]
+    for kind in kinds if is_autoscaler_v2(fetch_from_server=True) else ():
         demand = ray.util.placement_group([{"CPU": 1, kind: 1}] * workers)
         try:
             if _will_be_met(demand):
@@ -55,8 +57,8 @@ def growing_to(workers: int) -> Iterator[PlacementGroup | None]:
         finally:
             ray.util.remove_placement_group(demand)
     raise UsageError(
-        f"--workers {workers} needs as many {kind}s. The cluster has {slots(kind)}, and cannot "
-        "grow to that. Use fewer workers, or add nodes."
+        f"--workers {workers} needs as many {kinds[-1]}s. The cluster has {slots(kinds[-1])}, and "
+        "cannot grow to that. Use fewer workers, or add nodes."
     )
 
 

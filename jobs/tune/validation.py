@@ -144,7 +144,7 @@ def _on_base_classes(job: Job, names: Sequence[str] | None) -> Job:
     }
     job.sets = {role: assemble(job, role, own) for role, own in parts.items()}
     known = Samples(pa.concat_tables(job.groups[role].table for role in ("web", "base")))
-    job.groups, job.verified = dict.fromkeys(job.sets, known), {}
+    job.groups, job.verified = dict.fromkeys(job.sets, job.groups["base"]) | {"web": known}, {}
     return job
 
 

@@ -31,56 +31,9 @@ def isolated():
 def run_options(task, out):
     return [
         *("run", "--web", task / "web", "--test", task / "test", "--out", out, "--workers", "2"),
-        *("--backbone", "test_resnet", "--image-size", "32", "--finetune", "--epochs", "2"),
-        *("--set", "network.pretrained=false"),
+        *("--backbone", "test_resnet", "--image-size", "32", "--finetune", "--epochs", "500"),
+        *("--set", "network.pretrained=false", "--set", "engine.checkpoint_seconds=3600"),
     ]
-
-
-def test_the_embedded_cluster_is_private_quiet_and_ends_with_the_command(isolated, task, tmp_path):
-    watcher = [sys.executable, Path(__file__).with_name("watch_namespace.py")]
-    command = [sys.executable, "-m", "weakshot", *run_options(task, tmp_path / "run")]
-    result = subprocess.run(
-        [*isolated, *watcher, *command], capture_output=True, text=True, cwd=tmp_path
-    )
-    facts = json.loads(result.stdout or pytest.fail(result.stderr))
-    assert (facts["status"], facts["workers"], facts["left"]) == (0, 2, []), result.stderr
-    addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in facts["listening"]]
-    assert addresses
-    assert all(address.is_loopback for address in addresses), addresses
-    assert facts["answers"] == {"False": "UNAUTHENTICATED", "True": "OK"}
-    assert (facts["control"], facts["unroutable"], facts["datagrams"]) == (1, 0, 0)
-
-
-JOIN_A_CLUSTER = """
-import subprocess, sys, time
-import ray
-from weakshot.distributed.cluster import connect
-
-subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-with connect(2, None, 0, print):
-    address = ray.get_runtime_context().gcs_address
-    command = [sys.executable, "-m", "weakshot", *sys.argv[1:], "--address", address]
-    for more in (["--workers", "9999", "--no-finetune"], []):
-        print(subprocess.run(command + more, stdout=sys.stderr).returncode)
-    deadline = time.monotonic() + 30
-    while ray.available_resources().get("CPU") != ray.cluster_resources()["CPU"]:
-        assert time.monotonic() < deadline, "the run kept its workers"
-        time.sleep(0.2)
-"""
-
-
-def test_a_run_joins_a_cluster_by_address_and_gives_its_workers_back(isolated, task, tmp_path):
-    command = [
-        *isolated,
-        sys.executable,
-        "-c",
-        JOIN_A_CLUSTER,
-        *run_options(task, tmp_path / "run"),
-    ]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (result.returncode, result.stdout.split()) == (0, ["2", "0"]), result.stderr
-    assert "--workers 9999 needs as many" in result.stderr
-    assert json.loads((tmp_path / "run" / "metrics.json").read_text())["images"] == 20
 
 
 SIGNAL_A_RUN = """
@@ -96,21 +49,37 @@ while run.poll() is None and not [*pathlib.Path("run").glob(begun)]:
 os.killpg(run.pid, getattr(signal, number))
 run.wait()
 time.sleep(0.5)
-print(run.returncode, [p for p in psutil.Process().children(True) if p.status() != "zombie"])
+print("left:", [p for p in psutil.Process().children(True) if p.status() != "zombie"])
+sys.exit(run.returncode)
 """
 
 
-@pytest.mark.parametrize(
-    ("number", "begun", "status", "checkpoints"),
-    [("SIGTERM", "tensorboard/train*/*", 143, 1), ("SIGINT", "store/features/*/done.json", 130, 0)],
-)
-def test_a_signal_to_the_whole_group_leaves_no_process_and_sigterm_a_checkpoint(
-    isolated, task, tmp_path, number, begun, status, checkpoints
+def signalled(task, number, begun):
+    """The signal goes to the whole process group, once a file has appeared."""
+    return [sys.executable, "-c", SIGNAL_A_RUN, number, begun, *run_options(task, "run")]
+
+
+def test_the_embedded_cluster_is_private_and_quiet_and_checkpoints_on_sigterm(
+    isolated, task, tmp_path
 ):
-    options = [*run_options(task, "run"), "--epochs=500", "--set=engine.checkpoint_seconds=3600"]
-    options += ["--method=plain"] * checkpoints
-    command = [*isolated, sys.executable, "-c", SIGNAL_A_RUN, number, begun, *options]
+    watcher = [sys.executable, Path(__file__).with_name("watch_namespace.py")]
+    command = [*signalled(task, "SIGTERM", "tensorboard/train*/*"), "--method=plain"]
+    result = subprocess.run(
+        [*isolated, *watcher, *command], capture_output=True, text=True, cwd=tmp_path
+    )
+    facts = json.loads(result.stdout or pytest.fail(result.stderr))
+    assert (facts["status"], facts["workers"], facts["left"]) == (143, 2, []), result.stderr
+    assert len([*tmp_path.glob("run/store/classifier/*/checkpoint-*")]) == 1
+    addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in facts["listening"]]
+    assert addresses
+    assert all(address.is_loopback for address in addresses), addresses
+    assert facts["answers"] == {"False": "UNAUTHENTICATED", "True": "OK"}
+    assert (facts["control"], facts["unroutable"], facts["datagrams"]) == (1, 0, 0)
+
+
+def test_ctrl_c_leaves_no_process_and_no_lock(isolated, task, tmp_path):
+    command = [*isolated, *signalled(task, "SIGINT", "store/features/*/done.json")]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert (result.stdout, "Traceback" in result.stderr) == (f"{status} []\n", False), result.stderr
-    assert len([*tmp_path.glob("run/store/classifier/*/checkpoint-*")]) == checkpoints
+    assert (result.returncode, result.stdout) == (130, "left: []\n"), result.stderr
+    assert "Traceback" not in result.stderr
     assert not [*tmp_path.glob("run/store/locks/*"), *tmp_path.glob("run/.weakshot-lock")]

@@ -107,8 +107,14 @@ def report_process(item, place):
     return item * item, os.getpid(), place.peers.count
 
 
-def test_a_map_runs_as_tasks_then_on_the_training_group(workers):
-    for _ in ("tasks", "group", "group again"):
+def test_a_map_goes_on_after_a_worker_is_killed(workers, tmp_path):
+    work = partial(square_or_die_once, tmp_path / "died")
+    assert workers.map(work, range(7)) == [item * item for item in range(7)]
+    assert (tmp_path / "died").exists()
+
+
+def test_a_map_runs_on_actors_then_on_the_training_group(workers):
+    for _ in ("actors", "group", "group again"):
         events = []
         squares, processes, counts = zip(
             *workers.map(report_process, range(9), events.append), strict=True
@@ -290,15 +296,13 @@ def train_or_die_once(training, place):
     return train(replace(training, build=build), place)
 
 
-def test_work_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
-    work = partial(square_or_die_once, tmp_path / "died")
-    assert workers.map(work, range(7)) == [item * item for item in range(7)]
+def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
     options = {"optimizer": "sgd", "lr": 1e-3, "backbone_lr": 1e-4}
     make = partial(make_training, "classifier", "test_resnet", packed, steps=6, options=options)
     whole, events = IN_PROCESS.together(partial(train, make(tmp_path / "whole"))), []
     cut = make(tmp_path / "cut", checkpoint_seconds=0)
     assert workers.together(partial(train_or_die_once, cut), events.append).seen == whole.seen
-    assert all(path.exists() for path in (tmp_path / "died", cut.folder / "died"))
+    assert (cut.folder / "died").exists()
     assert [event.step for event in events if event.scalars and not event.earlier] == [*range(1, 7)]
     assert sum(event.images for event in events) == 6 * 7
     got, wanted = (load_tensors(tmp_path / name / WEIGHTS) for name in ("cut", "whole"))

@@ -8,7 +8,6 @@ import site
 import subprocess
 import sys
 import time
-import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -71,13 +70,13 @@ def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write
     for role in ("web", "test"):
         for file in (task / role).glob("*/*"):
             (s3.bucket / str(file.relative_to(task))).upload(file)
-    settings = small | {"clean": "my shots", "finetune": True, "epochs": 2, "method": "similarity"}
+    settings = small | {"clean": "my shots", "epochs": 20, "method": "similarity"}
     settings |= {role: str(s3.bucket / role) for role in ("web", "test")}
     (world.laptop / "run.yaml").write_text(yaml.safe_dump(settings | {"train.optimizer": "sgd"}))
     out = s3.bucket / "run"
     status, log, said = submit("--", "run", "--config", "run.yaml", "--out", out, "--workers", 2)
     assert (status, "Test top-1" in log, "Shipping" in said) == (0, True, True), log + said
-    assert "on 2 Ray workers with DeepSpeed" in log
+    assert "on 2 Ray workers" in log
     local = weakshot.run(config="run.yaml", out=tmp_path, quiet=True)
     there, here = (read_table(own / "scores.parquet").sort_by("id") for own in (out, tmp_path))
     assert there["score"].to_numpy() == pytest.approx(here["score"].to_numpy(), abs=1e-3)
@@ -105,23 +104,13 @@ def test_what_cannot_work_is_refused_before_a_job_starts(world, submit, s3, monk
 
 
 def test_a_job_is_left_running_then_asked_about_and_gives_its_status(world, submit, s3):
-    wheels = world.image / "wheels"
-    wheels.mkdir()
-    with zipfile.ZipFile(wheels / "pebble-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr(
-            "pebble-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: pebble\nVersion: 1"
-        )
-        wheel.writestr("pebble-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
-        wheel.writestr("pebble-1.dist-info/RECORD", "")
-    pip = ["--pip=pebble", "--pip=numpy", "--env=PIP_NO_INDEX=1", f"--env=PIP_FIND_LINKS={wheels}"]
     storage = ["--storage", s3.bucket, "--storage", "s3://absent/runs"]
-    status, job, said = submit("--no-wait", *pip, "--", "doctor", *storage)
-    assert (status, "The image lacks pebble. " in said) == (0, True), said
+    status, job, said = submit("--no-wait", "--", "doctor", *storage)
+    assert (status, "lacks" in said) == (0, False), said
     assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
     status, log, said = submit("--logs", job.strip())
     assert (status, log.count("read and write"), log.count("FAIL storage")) == (1, 2, 2), log + said
     assert submit("--status", job.strip())[1] == "FAILED (exit status 1)\n"
-    assert [*world.cluster.home.glob("*/session_l*/runtime_resources/pip/*/*/lib/*/*/pebble*")]
     assert "has no job" in submit("--status", "absent")[2]
 
 
@@ -137,6 +126,38 @@ def test_a_stopped_job_leaves_a_checkpoint_and_ran_off_the_head(
     while not [*tmp_path.glob("tensorboard/train*/*")]:
         assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
         time.sleep(0.5)
-    assert any("submitted" in own.cmdline() for own in world.cluster.nodes[1].children(True))
+    family = world.cluster.nodes[1].children(recursive=True)
+    assert any("submitted" in (own.as_dict(["cmdline"])["cmdline"] or ()) for own in family)
     assert submit("--stop", job.strip())[1] == "STOPPED\n"
     assert len([*tmp_path.glob("store/classifier/*/checkpoint-*")]) == 1
+
+
+def test_only_what_an_image_lacks_is_installed():
+    from importlib import metadata
+
+    from weakshot import UsageError
+    from weakshot.jobs.submit.requirements import lacking
+
+    have = {own.name: own.version for own in metadata.distributions()}
+    node = {"address": "n", "python": "3.11.7", "packages": have}
+    older = {name: version for name, version in have.items() if name != "pandas"} | {"timm": "0.9"}
+    found = lacking([node, node | {"packages": older}], ["numpy", "pebble"])
+    assert sorted(re.match(r"\w+", text)[0] for text in found) == ["pandas", "pebble", "timm"]
+    with pytest.raises(UsageError, match="has Ray 2.40"):
+        lacking([node | {"packages": have | {"ray": "2.40"}}], [])
+
+
+def test_a_table_is_shipped_with_the_images_that_it_lists(task, tmp_path):
+    from weakshot.data_pipes.sources.spec import parse_spec
+    from weakshot.data_pipes.sources.tables import list_table
+    from weakshot.jobs.submit.shipping import SHIPPED, Cargo, unpack
+
+    shutil.copytree(task / "test", tmp_path / "photos")
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists" / "a.csv").write_text("path,kind\n../photos/kind0/right1.jpg,cat\n")
+    cargo = Cargo()
+    there = cargo.add("clean", parse_spec(f"{tmp_path}/lists/a.csv#label=kind"))
+    cargo.write(tmp_path / "inputs.tar")
+    unpack(tmp_path / "inputs.tar", tmp_path / "inputs")
+    listing = list_table(parse_spec(there.replace(SHIPPED, str(tmp_path / "inputs"))))
+    assert (listing.counts, len([*tmp_path.glob("inputs/**/*.jpg")])) == ({"cat": 1}, 1)

@@ -201,9 +201,15 @@ def test_a_trial_with_two_workers_does_not_starve_them(tune):
 
 
 @pytest.mark.ray
-def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune):
+def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune, sets):
     options = ["--vary=train.batch_size=16..256 log", "--vary=train.lr=0.001..30 log"]
-    options += ["--method=similarity", "--search=optuna", "--asha", "--epochs=3"]
+    options += [
+        "--method=similarity",
+        "--search=optuna",
+        "--asha",
+        "--epochs=9",
+        f"--val={sets['val']}",
+    ]
     out = tune(*options, "--trials=8")
     first, made = rows_of(out), {f: f.stat().st_mtime_ns for f in out.glob("store/*/*/done.json")}
     assert {row["state"] for row in first} == {"finished", "stopped"}
