@@ -143,7 +143,7 @@ def test_only_what_an_image_lacks_is_installed():
     older = {name: version for name, version in have.items() if name != "pandas"} | {"timm": "0.9"}
     found = lacking([node, node | {"packages": older}], ["numpy", "pebble"])
     assert sorted(re.match(r"\w+", text)[0] for text in found) == ["pandas", "pebble", "timm"]
-    with pytest.raises(UsageError, match="has Ray 2.40"):
+    with pytest.raises(UsageError, match=r"has Ray 2\.40"):
         lacking([node | {"packages": have | {"ray": "2.40"}}], [])
 
 
