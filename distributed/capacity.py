@@ -19,8 +19,10 @@ _HEAD = "node:__internal_head__"
 
 
 def live_nodes() -> list[dict[str, Any]]:
+    """The head comes first."""
     leaving = draining_nodes()
-    return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving]
+    nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving)
+    return sorted(nodes, key=is_head, reverse=True)
 
 
 def draining_nodes() -> set[str]:

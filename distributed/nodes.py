@@ -25,7 +25,7 @@ class Visit(NamedTuple):
 def on_every_node(address: str, function: Callable[[], object]) -> list[Visit]:
     """The head comes first."""
     with joined(address):
-        nodes = sorted(live_nodes(), key=is_head, reverse=True)
+        nodes = live_nodes()
         pending = [on_node(node, function) for node in nodes]
         return [
             Visit(node["NodeManagerAddress"], is_head(node), node["Resources"], _outcome(result))

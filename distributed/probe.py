@@ -49,7 +49,7 @@ class Answer(TypedDict):
 
 
 def answer(question: Question) -> Answer:
-    nodes = sorted(capacity.live_nodes(), key=capacity.is_head, reverse=True)
+    nodes = capacity.live_nodes()
     head, *others = ray.get([on_node(n, _look, n, question["inputs"]) for n in nodes])
     working = working_nodes(nodes)
     unshared = [path for path in question["outputs"] if not _is_shared(Path(path), working)]
@@ -96,7 +96,7 @@ def _is_shared(path: Path, nodes: list[dict[str, Any]]) -> bool:
     try:
         return all(ray.get([on_node(node, _sees, witness) for node in nodes]))
     finally:
-        ray.get(on_node(nodes[0], _remove, witness))
+        ray.get(on_node(nodes[0], Path.unlink, witness))
 
 
 def _leave_witness(path: Path) -> Path | None:
@@ -110,10 +110,6 @@ def _leave_witness(path: Path) -> Path | None:
 
 def _sees(witness: Path) -> bool:
     return witness.exists() and os.access(witness.parent, os.W_OK)
-
-
-def _remove(witness: Path) -> None:
-    witness.unlink()
 
 
 if __name__ == "__main__":

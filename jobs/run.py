@@ -87,10 +87,8 @@ def plan_run(config: Config, display: Display, *, every_class: bool = False) -> 
         notes.append("The method is plain, which learns nothing from --base. Try --method auto.")
     marks = read_marks(locate(config.reviewed)) if config.reviewed else []
     sources = inputs.find_sources(config)
-    if not isinstance(sources[0].content, Archive):
-        unfetched = replace(config.network, pretrained=False)
-        if config.backbone:
-            locate_backbone(replace(config, network=unfetched))
+    if config.backbone and not isinstance(sources[0].content, Archive):
+        locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
     counts, spellings = inputs.count_classes(sources)
     checks.check_labels(counts["web"])
     if all(source.is_counted for source in sources):
