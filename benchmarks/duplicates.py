@@ -13,7 +13,8 @@ import typer
 from PIL import Image
 
 from weakshot.benchmarks.measure import print_machine, print_table
-from weakshot.core.duplicates import SKETCH_BYTES, SKETCH_SIDE, near_copies
+from weakshot.core.duplicates import near_copies
+from weakshot.core.sketch import SKETCH_BYTES, SKETCH_SIDE
 from weakshot.data_pipes.images import normalise
 from weakshot.data_pipes.sources.folders import list_folder
 

@@ -22,13 +22,13 @@ from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.measure import print_machine, print_table
 from weakshot.benchmarks.truth import wrong_labels, wrong_sources
-from weakshot.data_pipes.files import fingerprint, read_json, read_table
+from weakshot.data_pipes.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.workers import IN_PROCESS, Workers, open_workers
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
-from weakshot.jobs.run import Run, carry_out, plan_run
-from weakshot.jobs.run_folder import RUN_VERSION
+from weakshot.jobs.finished import Run
+from weakshot.jobs.run import carry_out, plan_run
 
 BACKBONE, IMAGE_SIZE = "resnet18.a1_in1k", 128
 Out = Annotated[Path, typer.Option(help="Runs and their shared store. Reuse it to resume.")]
@@ -98,7 +98,7 @@ def frozen(task: Path, out: Out, seeds: int = 3) -> None:
             ]
             subprocess.run(command, check=True, stdout=sys.stderr)
             seconds = time.perf_counter() - began
-            run = Run(Path(cold), read_json(Path(cold, "metrics.json"), RUN_VERSION))
+            run = Run.open(Path(cold))
             yield [f"simtrans, seed 0, in {seconds:.0f} s", *bench.figures(run)]
         for seed in range(1, seeds):
             yield [f"simtrans, seed {seed}", *bench.figures(bench.run({"seed": seed}))]

@@ -1,8 +1,8 @@
 """Finding copies of images, even resized or re-encoded, in time N log N.
 
-A sketch is a 16 × 16 grey thumbnail and the colour of each quarter. Its code is the signs of random
-projections of its gradients. Copies' codes differ in a few bits, and strangers' in half. Each of
-several passes sorts the codes by other bits, and compares each sketch with the next few.
+A sketch's code is the signs of random projections of its gradients. Copies' codes differ in a few
+bits, and strangers' in half. Each of several passes sorts the codes by other bits, and compares
+each sketch with the next few.
 """
 
 import numpy as np
@@ -10,10 +10,9 @@ import torch
 from numba import njit
 
 from weakshot.core.draws import generator
+from weakshot.core.sketch import SKETCH_BYTES, SKETCH_SIDE
 
-SKETCH_SIDE = 16
 _GREY = SKETCH_SIDE**2
-SKETCH_BYTES = _GREY + 8
 _CODE_BITS = 256
 _PASSES = 24
 _WINDOW = 4

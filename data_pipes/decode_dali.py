@@ -1,4 +1,4 @@
-"""Decoding and augmenting with DALI: nvJPEG and CUDA kernels on a GPU, threads on a CPU."""
+"""Decoding each view's box with DALI. On a GPU, it does the rest of the view too."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,11 @@ import torch
 from nvidia.dali import Pipeline, fn, types
 
 from weakshot.data_pipes.decoders import FILL, DecoderSpec
+from weakshot.data_pipes.render import CpuRenderer
 from weakshot.data_pipes.views import Views
 
 
-def define(spec: DecoderSpec, batch_size: int, warps: bool) -> Pipeline:
+def define(spec: DecoderSpec, batch_size: int, *, renders: bool, warps: bool) -> Pipeline:
     """The graph, fed through `external_source` so that the host decides every batch."""
     on_gpu = spec.device.type == "cuda"
     pipeline = Pipeline(
@@ -30,13 +31,14 @@ def define(spec: DecoderSpec, batch_size: int, warps: bool) -> Pipeline:
             output_type=types.RGB,
             adjust_orientation=False,
         )
-        images = fn.resize(
-            images,
-            size=[spec.image_size] * 2,
-            mag_filter=types.INTERP_CUBIC,
-            min_filter=types.INTERP_LINEAR,
-        )
-        if warps:
+        if renders:
+            images = fn.resize(
+                images,
+                size=[spec.image_size] * 2,
+                mag_filter=types.INTERP_CUBIC,
+                min_filter=types.INTERP_LINEAR,
+            )
+        if renders and warps:
             matrices = fn.external_source(name="matrices", dtype=types.FLOAT, ndim=2)
             images = fn.warp_affine(images, matrix=matrices, fill_value=FILL)
         pipeline.set_outputs(images)
@@ -44,9 +46,10 @@ def define(spec: DecoderSpec, batch_size: int, warps: bool) -> Pipeline:
 
 
 class DaliDecoder:
-    def __init__(self, spec: DecoderSpec, batch_size: int, warps: bool) -> None:
-        self._spec, self._warps = spec, warps
-        self._pipeline = define(spec, batch_size, warps)
+    def __init__(self, spec: DecoderSpec, batch_size: int, warps: bool, renders: bool) -> None:
+        self._spec, self._warps = spec, warps and renders
+        self._render = None if renders else CpuRenderer(spec, warps)
+        self._pipeline = define(spec, batch_size, renders=renders, warps=warps)
         self._pipeline.build()
 
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> torch.Tensor:
@@ -63,5 +66,7 @@ class DaliDecoder:
         for name, values in inputs.items():
             self._pipeline.feed_input(name, values)
         (batch,) = self._pipeline.run()
+        if self._render:
+            return self._render(lambda at: torch.from_dlpack(batch[at]), views)
         # The dynamic executor hands over its buffers, so no copy is needed.
         return torch.from_dlpack(batch.as_tensor()).permute(0, 3, 1, 2)

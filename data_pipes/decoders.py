@@ -34,7 +34,7 @@ class DecoderSpec:
         if self.name == "dali":
             from weakshot.data_pipes.decode_dali import DaliDecoder
 
-            return DaliDecoder(self, batch_size, warps)
+            return DaliDecoder(self, batch_size, warps, renders=self.device.type == "cuda")
         from weakshot.data_pipes.decode_torchvision import TorchvisionDecoder
 
         return TorchvisionDecoder(self, warps)

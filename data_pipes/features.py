@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from weakshot.core.errors import UsageError
+from weakshot.core.transfer import to_device
 from weakshot.data_pipes.files import read_json, read_table, replacing, write_json, write_table
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.cache import open_whole
@@ -75,8 +76,8 @@ class UnitRows:
     centre: np.ndarray
 
     def read(self, rows: range, device: torch.device) -> torch.Tensor:
-        values = torch.from_numpy(self.file.read(rows)).to(device)
-        values -= torch.tensor(self.centre, device=device)
+        values = to_device(self.file.read_half(rows), device).float()
+        values -= to_device(self.centre.copy(), device)
         return values.div_(values.norm(dim=1, keepdim=True).clamp_min(1e-12))
 
 

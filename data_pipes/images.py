@@ -10,16 +10,14 @@ from typing import BinaryIO, NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from weakshot.core.duplicates import SKETCH_SIDE
+from weakshot.core.sketch import SKETCH_SIDE
+from weakshot.data_pipes.bad_images import UNREADABLE, BadImage
 from weakshot.data_pipes.jpeg_syntax import is_ordinary_jpeg
 from weakshot.data_pipes.pixels import as_seen, colour_transform, mend_colour_key, shrink
 
-UNREADABLE = "cannot be read"
-"""How the reason starts when the fault lies with the storage or the host, and may pass."""
 MAX_PIXELS = 256_000_000
 LARGE_PIXELS = 32_000_000
 """Larger images are decoded one at a time, so memory does not grow with the threads."""
-MAX_FILE_BYTES = 512 << 20
 MAX_JPEG_SIDE = 65_500
 DEFAULT_SHORT_SIDE = 256
 # Pillow's other readers include some that start programs, such as Ghostscript.
@@ -46,21 +44,12 @@ if Image.MAX_IMAGE_PIXELS is not None:
 warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)$")
 
 
-class BadImage(ValueError):
-    """A file that cannot be used. The message is the reason."""
-
-
 class Jpeg(NamedTuple):
     data: bytes
     width: int
     height: int
     sketch: bytes = b""
     """What copies of it have in common."""
-
-
-def check_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise BadImage(f"larger than {MAX_FILE_BYTES >> 20} MiB")
 
 
 def normalise(data: bytes, *, short_side: int, quality: int, slack: int = 1) -> Jpeg:

@@ -12,6 +12,7 @@ from torch import Tensor
 from weakshot.core.draws import generator
 from weakshot.core.objectives.base import Batch
 from weakshot.core.peers import Peers
+from weakshot.core.transfer import to_device
 from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.decoders import DecoderSpec
 from weakshot.data_pipes.manifest import Manifest
@@ -122,7 +123,5 @@ def _sizes(manifest: Manifest) -> np.ndarray:
 
 
 def _tensor(values: np.ndarray, peers: Peers) -> Tensor:
-    tensor = torch.from_numpy(values)
-    if peers.device.type == "cuda":
-        tensor = tensor.pin_memory().to(peers.device, non_blocking=True)
+    tensor = to_device(values, peers.device)
     return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from weakshot.core.duplicates import SKETCH_BYTES
 from weakshot.core.errors import UsageError
+from weakshot.core.sketch import SKETCH_BYTES
 from weakshot.data_pipes.files import fingerprint, read_json, read_table
 from weakshot.data_pipes.samples import Samples, with_column, with_distinct_ids, with_labels
 from weakshot.data_pipes.sources.listing import Skipped

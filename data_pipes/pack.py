@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.bad_images import UNREADABLE, BadImage
 from weakshot.data_pipes.crew import Crew, Item
 from weakshot.data_pipes.files import SCRATCH, fingerprint, replacing, write_json, write_table
-from weakshot.data_pipes.images import UNREADABLE, BadImage, Jpeg, normalise
+from weakshot.data_pipes.images import Jpeg, normalise
 from weakshot.data_pipes.manifest import (
     PACK_MARKER,
     PACK_VERSION,

@@ -14,9 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.bad_images import BadImage, check_size
 from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.files import fingerprint, replacing
-from weakshot.data_pipes.images import BadImage, Jpeg, check_size
+from weakshot.data_pipes.images import Jpeg
 from weakshot.data_pipes.manifest import PACK_VERSION, SCHEMA, Manifest, Shard, numbered
 from weakshot.data_pipes.pack import Form, Loaded
 from weakshot.data_pipes.samplers import block_starts

@@ -1,8 +1,10 @@
 """Embedding one shard: the unit of work that is spread over the workers."""
 
+import time
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +18,15 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_backbone
 from weakshot.distributed.place import Event, Place, prepare, to_channels_last
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.tracing import tracing
 
 INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
+
+
+class ShardToEmbed(NamedTuple):
+    shard: Manifest
+    target: Location
+    trace: Location | None = None
 
 
 @dataclass(frozen=True)
@@ -26,17 +35,26 @@ class Embedder:
     """A finished artifact, whose weights never change."""
     engine: EngineSettings
 
-    def __call__(self, item: tuple[Manifest, Location], place: Place) -> None:
+    def __call__(self, item: ShardToEmbed, place: Place) -> None:
         """Write the half-precision features of the shard's images, in its order."""
-        shard, target = item
         backbone, crops = _loaded(self, place.peers)
-        features = []
-        with torch.inference_mode(), closing(crops.batches(shard)) as batches:
-            for images in batches:
+        steps, features = -(-len(item.shard) // crops.batch_size), []
+        began, waited = time.monotonic(), 0.0
+        with (
+            torch.inference_mode(),
+            closing(crops.batches(item.shard)) as batches,
+            tracing(item.trace, steps) as before_step,
+        ):
+            for _ in range(steps):
+                before_step()
+                asked_at = time.monotonic()
+                images = next(batches)
+                waited += time.monotonic() - asked_at
                 features.append(backbone(images).half())
                 place.report(Event(len(images)))
-        with replacing(target) as scratch, scratch.open("wb") as file:
+        with replacing(item.target) as scratch, scratch.open("wb") as file:
             np.save(file, torch.cat(features).cpu().numpy())
+        place.report(Event(waited=waited, spent=time.monotonic() - began))
 
 
 @lru_cache(maxsize=1)

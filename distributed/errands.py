@@ -11,7 +11,8 @@ from ray import cloudpickle
 
 from weakshot.core.errors import UsageError
 from weakshot.core.peers import Peers
-from weakshot.distributed.place import Place, ignore, local_device
+from weakshot.distributed.memory import watch_memory
+from weakshot.distributed.place import Event, Place, ignore, local_device
 from weakshot.distributed.stopping import Stopped
 
 
@@ -37,7 +38,7 @@ def relaying_errors(errand: Callable[..., None], mailbox: Any, peers: Peers) -> 
 
 def as_rank(work: Callable[[Place], Any], mailbox: Any, peers: Peers) -> None:
     report = partial(_send, mailbox, "event") if peers.rank == 0 else ignore
-    _send(mailbox, peers.rank, work(Place(peers, report, deepspeed=True)))
+    _deliver(mailbox, peers.rank, partial(work, Place(peers, report, deepspeed=True)))
 
 
 def claim_items(
@@ -71,7 +72,14 @@ class Hand:
 
 def _one_item(work: Callable[..., Any], index: int, item: Any, mailbox: Any, peers: Peers) -> None:
     alone = Place(Peers(device=peers.device), partial(_send, mailbox, "event"))
-    _send(mailbox, index, work(item, alone))
+    _deliver(mailbox, index, partial(work, item, alone))
+
+
+def _deliver(mailbox: Any, index: int, work: Callable[[], Any]) -> None:
+    with watch_memory() as peak:
+        result = work()
+    _send(mailbox, "event", Event(peak=peak))
+    _send(mailbox, index, result)
 
 
 def _send(mailbox: Any, kind: str | int, content: Any) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
+from torch.profiler import record_function
 
 from weakshot.core.objectives.base import Batch, Objective
 from weakshot.core.peers import Peers
@@ -19,6 +20,7 @@ from weakshot.distributed.engine import Engine
 from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Event, Place, prepare
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.tracing import tracing
 
 WARMUP_SHARE = 0.05
 CURVE_POINTS = 100
@@ -38,6 +40,8 @@ class Training:
     engine: EngineSettings
     seed: int = 0
     image_size: int | None = None
+    trace: Location | None = None
+    """Where rank 0 writes a profile of a few steps."""
 
     @property
     def images_per_step(self) -> int:
@@ -83,7 +87,10 @@ def train(training: Training, place: Place) -> Position:
         interval = min(MOST_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
         meter, saved_at = Meter(at.step), time.monotonic()
         stack.enter_context(stopping.patiently())
+        trace = training.trace if peers.rank == 0 else None
+        before_step = stack.enter_context(tracing(trace, len(steps)))
         for step in steps:
+            before_step()
             _take_step(training, step, objective, engines, loaders, meter, peers)
             overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
             done, (stop, due) = step + 1, peers.any(stopping.asked.is_set(), overdue)
@@ -94,7 +101,7 @@ def train(training: Training, place: Place) -> Position:
             rate = {"learning_rate_share": rate_at(step, training.steps)}
             scalars = meter.read(peers, images) | rate
             at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
-            place.report(Event(images, scalars, done))
+            place.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
             if stop or (due and done < training.steps):
                 checkpoints.save(folder, objective, engines, at, peers)
                 saved_at = time.monotonic()
@@ -119,11 +126,13 @@ def _take_step(
     peers: Peers,
 ) -> None:
     asked_at = time.monotonic()
-    batches = {name: next(loader) for name, loader in loaders.items()}
+    with record_function("wait for data"):
+        batches = {name: next(loader) for name, loader in loaders.items()}
     meter.waited += time.monotonic() - asked_at
     meter.add_batches(batches.values())
     for phase in objective.phases(step, batches, peers):
-        engines[phase.module].update(phase.loss, rate_at(step, training.steps))
+        with record_function(f"update {phase.module}"):
+            engines[phase.module].update(phase.loss, rate_at(step, training.steps))
         meter.add_terms(phase.terms)
     sampler = next(iter(training.streams.values())).sampler
     for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):

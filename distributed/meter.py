@@ -29,11 +29,16 @@ class Meter:
     def __init__(self, first: int) -> None:
         self.first, self.waited = first, 0.0
         self._terms: dict[str, list[Tensor]] = defaultdict(list)
-        self._rows: list[Tensor] = []
+        self._rows: dict[int, list[Tensor]] = defaultdict(list)
         self._began = time.monotonic()
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
     def add_batches(self, batches: Iterable[Batch]) -> None:
-        self._rows += [batch.rows + (number << 40) for number, batch in enumerate(batches)]
+        for number, batch in enumerate(batches):
+            self._rows[number].append(batch.rows)
 
     def add_terms(self, terms: Mapping[str, Tensor]) -> None:
         for name, value in terms.items():
@@ -45,7 +50,7 @@ class Meter:
         values = peers.sum(torch.stack([torch.stack(self._terms[n]) for n in names], 1)).cpu()
         for step, term in (~values.isfinite()).nonzero()[:1].tolist():
             raise Diverged(self.first + step, names[term], values[step, term].item())
-        means, seconds = values.mean(0).tolist(), time.monotonic() - self._began
+        means, seconds = values.mean(0).tolist(), self.seconds
         return {f"loss/{name}": mean for name, mean in zip(names, means, strict=True)} | {
             "images_per_second": images / seconds,
             "data_wait_percent": 100 * self.waited / seconds,
@@ -53,5 +58,6 @@ class Meter:
 
     def seen(self, before: int) -> int:
         """Add to a sum of hashes, which changes if any sample comes more or less often."""
-        mixed = (torch.cat(self._rows) + 1) * 0x2545F4914F6CDD1D
+        rows = [torch.cat(own) + (number << 40) for number, own in self._rows.items()]
+        mixed = (torch.cat(rows) + 1) * 0x2545F4914F6CDD1D
         return (before + int(((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85).sum())) % 2**64

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import torch
-from timm.layers import convert_sync_batchnorm
 from torch import nn
 
 from weakshot.core.backbones import Backbone
 from weakshot.core.peers import Peers
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
+from weakshot.distributed.memory import Peak
 from weakshot.distributed.settings import EngineSettings
 
 
@@ -25,6 +25,10 @@ class Event(NamedTuple):
     """Whether an interrupted attempt did this work."""
     note: str = ""
     """For the user."""
+    waited: float = 0
+    """The seconds without a batch to work on, of those `spent`."""
+    spent: float = 0
+    peak: Peak | None = None
 
 
 Listener = Callable[[Event], None]
@@ -73,6 +77,8 @@ def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
     for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
         backbone.autocast = precision == "bfloat16"
         if backbone.batch_statistics and on_gpu and peers.count > 1:
+            from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
+
             backbone.net = convert_sync_batchnorm(backbone.net)
         if settings.compile:
             backbone.compile()

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     import torch
 
     from weakshot.jobs.feature_model import FeatureClassifier
+    from weakshot.jobs.finished import Run
     from weakshot.jobs.model import Classifier
-    from weakshot.jobs.run import Run
 
 StrPath = str | PathLike[str]
 
@@ -35,6 +35,7 @@ def run(
     workers: int | None = None,
     address: str | None = None,
     seed: int | None = None,
+    profile: bool | None = None,
     config: StrPath | None = None,
     settings: Mapping[str, Any] | None = None,
     quiet: bool = False,
@@ -47,11 +48,10 @@ def run(
     flags = {k: v for k, v in locals().items() if k not in ("config", "settings", "quiet")}
     from weakshot.jobs.config import load_config
     from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.finished import run_unless_finished
 
-    display = Display(quiet=quiet)
     resolved = load_config(None if config is None else str(config), flags, settings)
-    return carry_out(plan_run(resolved, display), display)
+    return run_unless_finished(resolved, Display(quiet=quiet))
 
 
 def score(

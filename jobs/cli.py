@@ -86,6 +86,7 @@ def run(
     workers: Annotated[int | None, option("N", "Processes. Default: one per GPU, or one.")] = None,
     address: _Address = None,
     seed: Annotated[int | None, option("N", "Default: 0.")] = None,
+    profile: Annotated[bool | None, typer.Option(help="Write PyTorch traces to RUN.")] = None,
     config: Annotated[str | None, option("FILE.yaml", "Settings, which flags override.")] = None,
     settings: Annotated[
         list[str] | None, option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
@@ -95,16 +96,17 @@ def run(
     """Score web images and train a classifier on them. Run it again to resume."""
     resolved = config_of(context)
     from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.finished import run_unless_finished
     from weakshot.jobs.summary import summarise
 
     display = Display()
-    plan = plan_run(resolved, display, every_class=dry_run)
-    if dry_run:
-        for note in plan.notes:
-            display.say(f"Note: {note}")
-    else:
-        typer.echo(summarise(carry_out(plan, display)))
+    if not dry_run:
+        typer.echo(summarise(run_unless_finished(resolved, display)))
+        return
+    from weakshot.jobs.run import plan_run
+
+    for note in plan_run(resolved, display, every_class=True).notes:
+        display.say(f"Note: {note}")
 
 
 @app.command()

@@ -63,6 +63,7 @@ class Config:
     workers: int | None = None
     address: str | None = None
     seed: int = 0
+    profile: bool = False
     pack: PackSettings = field(default_factory=PackSettings)
     duplicates: DuplicateSettings = field(default_factory=DuplicateSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)

@@ -1,6 +1,6 @@
 """What every stage of a run shares, and the wrapper that makes a stage resumable."""
 
-import time
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +12,13 @@ import torch
 from weakshot.data_pipes.files import SCRATCH, fingerprint
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.memory import watch_memory
 from weakshot.distributed.place import Event, Listener
 from weakshot.distributed.workers import IN_PROCESS, Workers
 from weakshot.jobs.config import ROLES, Config
 from weakshot.jobs.curves import CurveWriter
 from weakshot.jobs.display import Display
+from weakshot.jobs.stage_meter import StageMeter, describe
 from weakshot.jobs.store import Artifact, Store
 
 Build = Callable[[Location, Listener], Mapping[str, Any] | None]
@@ -51,6 +53,9 @@ class Job:
     skipped: list[SkippedFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     timings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    profile: Location | None = None
+    """The folder for traces, if they are wanted."""
+    traces: list[Location] = field(default_factory=list)
     _seen: dict[str, Artifact] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
@@ -58,6 +63,13 @@ class Job:
         if text not in self.notes:
             self.notes.append(text)
             self.display.say(f"Note: {text}")
+
+    def trace(self, title: str) -> Location | None:
+        """Where a stage that is about to run writes its trace."""
+        if self.profile is None:
+            return None
+        self.traces.append(self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title))}.json")
+        return self.traces[-1]
 
     def groups_of(self, role: str, samples: Samples) -> np.ndarray:
         """A number for each of a role's samples, which only its copies in any set share."""
@@ -87,34 +99,29 @@ class Job:
             for step, scalars in artifact.facts.get("curves", []):
                 self.curves.add(title, step, scalars)
         timing = self.timings[title] = artifact.facts["timing"] | {"reused": reused}
-        rate = f", {timing['images_per_second']:,.0f} images/s" if images else ""
-        self.display.say(
-            f"{title}: " + ("reused" if reused else f"{timing['seconds']:.1f} s{rate}")
-        )
+        self.display.say(f"{title}: {'reused' if reused else describe(timing)}")
         self._seen[key] = artifact
         return artifact
 
     def _build(self, title: str, folder: Location, build: Build, images: int) -> dict[str, Any]:
         folder.mkdir(parents=True, exist_ok=True)
         _sweep(folder)
-        began, earlier = time.monotonic(), 0
+        meter = StageMeter(images)
         with self.display.bar(title, images) as advance:
 
             def listener(event: Event) -> None:
-                nonlocal earlier
-                earlier += event.images if event.earlier else 0
+                meter.add(event)
                 advance(event.images, event.earlier)
                 self.curves.add(title, event.step, event.scalars)
                 if event.note:
                     self.note(f"{title}: {event.note}")
 
             # Building a network draws random numbers, which must not disturb a caller's stream.
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), watch_memory() as peak:
                 facts = build(folder, listener) or {}
         _sweep(folder)
-        seconds, fresh = time.monotonic() - began, images - earlier
-        timing = {"seconds": seconds, "images": fresh, "images_per_second": fresh / seconds}
-        return {**facts, "timing": timing}
+        meter.add(Event(peak=peak))
+        return {**facts, "timing": meter.read()}
 
 
 def _sweep(folder: Location) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import tee
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.bad_images import BadImage
 from weakshot.data_pipes.features import check_half
-from weakshot.data_pipes.images import BadImage
 from weakshot.data_pipes.loading import load_source
 from weakshot.data_pipes.pack import Form
 from weakshot.data_pipes.sources.kinds import open_source

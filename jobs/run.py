@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from weakshot.core.backbones import BackboneSource
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.files import read_json
 from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.npz import Archive
@@ -22,6 +21,7 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.copies import DUPLICATE_COLUMNS, Copies, settle_copies, with_inputs
 from weakshot.jobs.curves import open_curves
 from weakshot.jobs.display import Display
+from weakshot.jobs.finished import Run
 from weakshot.jobs.host import describe_placement, fit_to_host
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
@@ -30,21 +30,13 @@ from weakshot.jobs.report import write_report
 from weakshot.jobs.review import Mark, match_marks, read_marks
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
-from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import pack_sources
 from weakshot.jobs.stages.read_features import read_sources
 from weakshot.jobs.store import Store
 from weakshot.jobs.tables import write_csv
 from weakshot.jobs.targets import check_target, exclusively
-
-
-@dataclass(frozen=True)
-class Run:
-    """A finished run: its directory, and what metrics.json holds."""
-
-    out: Location
-    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -62,8 +54,14 @@ class Plan:
         return not isinstance(self.sources[0].content, Archive)
 
 
-def plan_run(config: Config, display: Display, *, every_class: bool = False) -> Plan:
-    """Check everything that is quick to check. Nothing is written."""
+def plan_run(
+    config: Config,
+    display: Display,
+    *,
+    every_class: bool = False,
+    sources: list[inputs.Source] | None = None,
+) -> Plan:
+    """Check everything that is quick to check. Nothing is written. `sources` spares a listing."""
     if not config.web:
         raise UsageError(
             "--web is missing. Give a folder with a subfolder of web images per class."
@@ -86,7 +84,7 @@ def plan_run(config: Config, display: Display, *, every_class: bool = False) -> 
     if method == "plain" and "base" in given and not config.generalized:
         notes.append("The method is plain, which learns nothing from --base. Try --method auto.")
     marks = read_marks(locate(config.reviewed)) if config.reviewed else []
-    sources = inputs.find_sources(config)
+    sources = sources or inputs.find_sources(config)
     if config.backbone and not isinstance(sources[0].content, Archive):
         locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
     counts, spellings = inputs.count_classes(sources)
@@ -125,36 +123,36 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
             job.backbone = store_backbone(job, backbone)
             pack_sources(job, plan.sources)
             _check_readable(job, plan)
-        job.curves = stack.enter_context(open_curves(plan.out / "tensorboard"))
+        job.profile = plan.out / "profile" if config.profile else None
         yield job
 
 
-def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> Run:
-    """Run the stages that the store lacks, and write the run directory."""
+def carry_out(
+    plan: Plan,
+    display: Display,
+    workers: Workers | None = None,
+    when_written: Callable[[], None] = lambda: None,
+) -> Run:
+    """Run the stages that the store lacks, and write the run directory.
+
+    `when_written` is called while no other command can yet have changed that directory.
+    """
     began, out = time.monotonic(), plan.out
     with open_job(plan, display, workers) as job:
-        marks, copies = settle(job, plan.marks)
-        verdict = judge(job)
-        classifier = train_classifier(job, verdict.guidance)
-        accuracy = {
-            role: dict(evaluate_classifier(job, role, classifier))
-            for role in checks.EVALUATION_ROLES
-            if role in job.sets
-        }
-        compared = compare(job, classifier)
+        with open_curves(out / "tensorboard") as job.curves:
+            marks, copies = settle(job, plan.marks)
+            verdict = judge(job)
+            classifier = train_classifier(job, verdict.guidance)
+            accuracy, by_class = _accuracy(job, classifier)
         if workers is None:
             job.workers.close()
+        if job.config.profile and not job.traces:
+            job.note("--profile had no embedding or training to trace. Give it a new --store.")
         judged, origins = copies.overruled(verdict.scores), job.origins["web"]
-        scores, test = (
-            Samples(with_inputs(copies.everyone(judged), origins)),
-            accuracy.pop("test", {}),
-        )
-        per_class = class_figures(scores, judged.per_class, test.pop("per_class", {}))
+        scores = Samples(with_inputs(copies.everyone(judged), origins))
         metrics = {
             "method": job.config.method,
-            **test,
             **accuracy,
-            **compared,
             **verdict.metrics,
             "classes": len(classifier.classes),
             "web_images": len(scores),
@@ -163,7 +161,7 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
             "skipped_files": len(job.skipped),
             "notes": job.notes,
             "stages": job.timings,
-            "per_class": per_class,
+            "per_class": class_figures(scores, judged.per_class, by_class),
         }
         run_folder.write_skipped(out, job.skipped)
         write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
@@ -171,7 +169,20 @@ def carry_out(plan: Plan, display: Display, workers: Workers | None = None) -> R
         write_report(out / "report.html", job, shown, copies, [*marks.values()], metrics)
         metrics["seconds"] = time.monotonic() - began
         run_folder.write_results(out, job.config, scores.table, classifier, metrics)
-    return Run(out, read_json(out / "metrics.json", run_folder.RUN_VERSION))
+        when_written()
+        return Run.open(out)
+
+
+def _accuracy(job: Job, classifier: TrainedClassifier) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The figures for metrics.json, and the test set's by class."""
+    found = {
+        role: dict(evaluate_classifier(job, role, classifier))
+        for role in checks.EVALUATION_ROLES
+        if role in job.sets
+    }
+    test = found.pop("test", {})
+    by_class = test.pop("per_class", {})
+    return test | found | compare(job, classifier), by_class
 
 
 def settle(job: Job, marks: list[Mark]) -> tuple[dict[int, Mark], Copies]:

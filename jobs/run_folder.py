@@ -18,18 +18,14 @@ from weakshot.data_pipes.weights import (
     save_network,
 )
 from weakshot.jobs.config import Config, to_yaml
+from weakshot.jobs.finished import OUTPUTS, RUN_VERSION
 from weakshot.jobs.job import SkippedFile
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.scores import write_scores
 from weakshot.jobs.tables import write_csv
 from weakshot.jobs.versions import library_versions
 
-RUN_VERSION = 1
 MARKER = ".weakshot-run"
-OUTPUTS = (
-    *("scores.parquet", "skipped.csv", "metrics.json", "model", "report.html", "config.yaml"),
-    *("duplicates.csv", "tensorboard"),
-)
 
 
 def check_run_folder(out: Location) -> None:

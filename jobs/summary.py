@@ -1,6 +1,6 @@
 """The lines that a finished run prints."""
 
-from weakshot.jobs.run import Run
+from weakshot.jobs.finished import Run
 
 
 def summarise(run: Run) -> str:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from weakshot.core.backbones import timm_models
 from weakshot.core.backbones.spec import CONFIG, WEIGHTS, BackboneSource, download
 from weakshot.core.errors import UsageError
 
@@ -16,6 +15,8 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def find_backbone(name: str, *, image_size: int | None, pretrained: bool) -> BackboneSource:
     """Resolve a timm name, a Hugging Face repository or a copy of one. Weights are safetensors."""
+    from weakshot.core.backbones import timm_models  # Seconds that a run on features is spared.
+
     fetch: Callable[[str], Path]
     if Path(name, CONFIG).is_file():
         fetch = partial(_in_folder, Path(name))

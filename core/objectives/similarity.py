@@ -12,6 +12,7 @@ from weakshot.core.objectives.base import Batch, Objective, Phase, frozen
 from weakshot.core.peers import Peers
 from weakshot.core.settings import OptimizerSettings, SimNetSettings
 from weakshot.core.simnet import Discriminator, Factors, SimNetHead
+from weakshot.core.transfer import to_device
 
 
 class Similarity(Objective):
@@ -52,8 +53,7 @@ class Similarity(Objective):
             own = peers.share(size**2)
             return torch.arange(own.start, own.stop, device=peers.device), size**2
         drawn = generator(self.seed, "pairs", step).choice(size**2, wanted, replace=False)
-        own_pairs = torch.from_numpy(drawn[peers.share(wanted)])
-        return own_pairs.to(peers.device, non_blocking=True), wanted
+        return to_device(drawn[peers.share(wanted)], peers.device), wanted
 
     def _domain_loss(self, domains: list[Factors], pairs: Tensor) -> Tensor:
         assert self.discriminator is not None

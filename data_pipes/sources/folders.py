@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.images import UNREADABLE
+from weakshot.data_pipes.bad_images import UNREADABLE
 from weakshot.data_pipes.sources.listing import (
     Entry,
     Listing,

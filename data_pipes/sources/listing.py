@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from weakshot.data_pipes.images import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.bad_images import UNREADABLE, BadImage, check_size
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import StorageError
 

@@ -14,13 +14,12 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.features import CHUNK_ROWS
 from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.samples import Samples, sample_id, with_labels
 from weakshot.data_pipes.storage.locations import Location, open_binary
 
 MOST_WIDTH = 65_536
-_CHUNK_VALUES = 1 << 23
+_CHUNK_ROWS, _CHUNK_VALUES = 1 << 14, 1 << 23
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Archive(Samples):
         return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, renames))
 
     def chunks(self) -> Iterator[np.ndarray]:
-        step = min(CHUNK_ROWS, _CHUNK_VALUES // self.width)
+        step = min(_CHUNK_ROWS, _CHUNK_VALUES // self.width)
         with _reading(self.path) as archive, archive.open("features.npy") as member:
             _, by_columns, dtype = _header(member)
             if by_columns:

@@ -73,6 +73,11 @@ class Shards:
     labels: Labels
     missing: list[Skipped]
 
+    @property
+    def fingerprint(self) -> str:
+        tars = [(str(tar.file), tar.stat) for tar in self.tars]
+        return fingerprint(tars, self.labels, self.missing)
+
     @cached_property
     def previewed(self) -> list[Tar]:
         """All of a small set, and tars from all over a large one."""
@@ -89,10 +94,6 @@ class Shards:
 
         with ThreadPoolExecutor(CONNECTIONS // 4) as pool:
             return sum(pool.map(count, self.previewed), Counter())
-
-    @property
-    def fingerprint(self) -> str:
-        return fingerprint([(str(tar.file), tar.stat) for tar in self.tars], self.labels)
 
     @property
     def size(self) -> int:

@@ -14,8 +14,9 @@ from PIL import Image, UnidentifiedImageError
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.bad_images import BadImage
 from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.images import FORMATS, BadImage, Jpeg
+from weakshot.data_pipes.images import FORMATS, Jpeg
 from weakshot.data_pipes.loading import load_source
 from weakshot.data_pipes.pack import Form
 from weakshot.data_pipes.samples import sample_id

@@ -3,7 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
-from weakshot.core.duplicates import SKETCH_BYTES, exact_copies, near_copies, row_digests
+from weakshot.core.duplicates import exact_copies, near_copies, row_digests
+from weakshot.core.sketch import SKETCH_BYTES
 from weakshot.data_pipes.features import FeatureStore
 from weakshot.data_pipes.files import read_table, write_table
 from weakshot.data_pipes.manifest import Manifest

@@ -10,13 +10,13 @@ from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_spec
-from weakshot.distributed.embed import Embedder
+from weakshot.distributed.embed import Embedder, ShardToEmbed
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
 from weakshot.jobs.stages.project import fit_pca, project
 from weakshot.jobs.store import Artifact
 
-VERSION = 2
+VERSION = 3
 
 
 def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
@@ -41,6 +41,7 @@ def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = 
     assert backbone is not None
     engine = job.config.engine
     how = (VERSION, backbone.fingerprint, engine.precision, engine.decoder)
+    title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
 
     def build(folder: Location, listener: Listener) -> None:
         shards = images.by_shard()
@@ -49,14 +50,16 @@ def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = 
         present = set(kept.glob("*.npy"))
         missing = {p: shard for shard, p in zip(shards, paths, strict=True) if p not in present}
         listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
-        work = [(shard, path) for path, shard in missing.items()]
+        work = [
+            ShardToEmbed(shard, path, None if number else job.trace(title))
+            for number, (path, shard) in enumerate(missing.items())
+        ]
         job.workers.map(Embedder(backbone.path, engine), work, listener)
         width = load_spec(backbone.path).width
         write_features(
             folder, images, map_ahead(_load, paths, threads=4, depth=8), width, folder.name
         )
 
-    title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
     stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)
 

@@ -24,7 +24,7 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.store import Artifact
 from weakshot.jobs.tables import write_csv
 
-LOOP_VERSION = 2
+LOOP_VERSION = 3
 
 
 def training_stage(
@@ -59,7 +59,15 @@ def training_stage(
                 "images that it needs. Raise the batch size, or use fewer workers."
             )
         training = Training(
-            build, streams, steps, keep, folder, config.engine, config.seed, image_size
+            build,
+            streams,
+            steps,
+            keep,
+            folder,
+            config.engine,
+            config.seed,
+            image_size,
+            job.trace(title),
         )
         try:
             end = workers.together(partial(train, training), listener)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
+from weakshot.data_pipes.bad_images import BadImage
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
-from weakshot.data_pipes.images import BadImage, normalise
+from weakshot.data_pipes.images import normalise
 from weakshot.data_pipes.pixels import shrink
 from weakshot.data_pipes.views import centre_views
 

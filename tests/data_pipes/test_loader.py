@@ -14,6 +14,7 @@ from weakshot.data_pipes.decoders import FILL, DecoderSpec, best_decoder
 from weakshot.data_pipes.loader import CentreCrops, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.render import CpuRenderer, render_with_torch
 from weakshot.data_pipes.samplers import Lanes
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.views import Views, random_views
@@ -127,8 +128,36 @@ def test_the_gpu_graph_of_dali_can_be_defined_without_a_gpu():
     pytest.importorskip("nvidia.dali")
     from weakshot.data_pipes.decode_dali import define
 
-    pipeline = define(DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, warps=True)
+    pipeline = define(DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, renders=True, warps=True)
     assert b"mixed" in pipeline.serialize()
+
+
+@pytest.mark.parametrize("side", [8, 33, 224])
+def test_the_integer_warp_is_within_rounding_of_grid_sample(side):
+    noise = np.random.default_rng(0).integers(0, 256, (6, side, side, 3), np.uint8)
+    crops = torch.from_numpy(noise)
+    angles, flips = np.deg2rad([0, 0, 180, 29, -45, 90]), np.array([0, 1, 0, 1, 0, 0], bool)
+    views = Views(np.array([[0, 0, side, side]] * 6), angles, flips)
+    got = CpuRenderer(DecoderSpec("torchvision", side, CPU, 2), True)(crops.__getitem__, views)
+    error = got.int() - render_with_torch(crops, views, side, warps=True)
+    assert error.abs().max() <= 2
+    assert error.float().mean().abs() < 0.05
+    assert torch.equal(got[:2].permute(0, 2, 3, 1), torch.stack([crops[0], crops[1].flip(1)]))
+
+
+def test_what_a_gpu_renders_with_gives_the_cpus_views(packed):
+    pytest.importorskip("nvidia.dali")
+    from weakshot.data_pipes.decode_dali import DaliDecoder
+
+    data, spec = ShardReader(packed, blocks=False).read(np.arange(8)), DecoderSpec("dali", 32, CPU, 1)
+    views = random_views(np.array([[36, 42]] * 8), AugmentSettings(), np.random.default_rng(0))
+    ours, dalis = (DaliDecoder(spec, 8, True, renders)(data, views) for renders in (False, True))
+    crops = [
+        torch.from_numpy(np.array(Image.open(io.BytesIO(own)))[y : y + h, x : x + w])
+        for own, (y, x, h, w) in zip(data, views.boxes, strict=True)
+    ]
+    for other in (dalis, render_with_torch(crops, views, 32, warps=True)):
+        assert (other.float() - ours).abs().mean() < 1.5
 
 
 def test_a_small_pack_is_spread_evenly_over_a_larger_ones_batches(packed):

@@ -48,6 +48,13 @@ def test_help_imports_no_heavy_library(tmp_path):
     assert "--finetune" in result.stdout, result.stderr
 
 
+def test_a_finished_run_is_repeated_without_torch(finished, small, task, tmp_path):
+    settings = small | {role: str(task / role) for role in ("web", "base", "test")}
+    code = f"import weakshot; print(weakshot.run(out=sys.argv[1], method='simtrans', settings={settings}).metrics['top1'])"  # noqa: E501
+    result = without(["torch", "numba", "ray"], code, finished.out, cwd=tmp_path)
+    assert float(result.stdout) == finished.metrics["top1"], result.stderr
+
+
 def test_rays_own_processes_and_a_bare_image_need_no_heavy_library(tmp_path):
     code = "import weakshot.distributed.train_group, weakshot.distributed.mailbox"
     assert without(["torch"], code, cwd=tmp_path).stderr == ""

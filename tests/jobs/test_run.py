@@ -265,4 +265,4 @@ def test_a_file_that_could_not_be_read_is_tried_again(run_task, task, tmp_path, 
         patch.setattr(Path, "read_bytes", failing)
         assert run_task(tmp_path, method="plain").metrics["web_images"] == 92
     assert run_task(tmp_path, method="plain").metrics["web_images"] == 96
-    assert not redone(run_task(tmp_path, method="plain"))
+    assert not redone(run_task(tmp_path / "again", method="plain", store=tmp_path / "store"))

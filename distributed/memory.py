@@ -1,0 +1,63 @@
+"""The peak memory of a stretch of work in this process."""
+
+import resource
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+_STATM = Path("/proc/self/statm")
+_POLL_SECONDS = 0.02
+
+
+@dataclass
+class Peak:
+    """In bytes: resident on the host, and allocated by torch on the GPU."""
+
+    host: int = 0
+    gpu: int = 0
+
+    def include(self, other: "Peak") -> None:
+        self.host, self.gpu = max(self.host, other.host), max(self.gpu, other.gpu)
+
+
+def in_use() -> Peak:
+    """Now. Without Linux's /proc, the host's figure is the most so far."""
+    host = _record()
+    if sys.platform == "linux":
+        host = int(_STATM.read_text().split()[1]) * resource.getpagesize()
+    return Peak(host, torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)
+
+
+@contextmanager
+def watch_memory() -> Iterator[Peak]:
+    """What is yielded holds the peak once the block has ended.
+
+    The kernel's own record could be reset instead, but `time -v` and schedulers read it too.
+    """
+    peak, record, ended = in_use(), _record(), threading.Event()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+
+    def poll() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            peak.host = max(peak.host, in_use().host)
+
+    poller = threading.Thread(target=poll, name="weakshot-memory", daemon=True)
+    poller.start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        poller.join()
+    gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    peak.include(Peak(_record() if _record() > record else in_use().host, gpu))
+
+
+def _record() -> int:
+    most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return most if sys.platform == "darwin" else most << 10
