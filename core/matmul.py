@@ -11,8 +11,10 @@ from torch import Tensor, nn
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weightᵀ: [M, D], [H, D] -> [M, H]."""
+def linear(x: Tensor, weight: Tensor, *, in_bfloat16: bool = False) -> Tensor:
+    """x @ weightᵀ: [M, D], [H, D] -> [M, H], in x's dtype whatever the product's is."""
+    if in_bfloat16:
+        return nn.functional.linear(x.bfloat16(), weight.bfloat16()).to(x.dtype)
     if torch.compiler.is_exporting():
         return nn.functional.linear(x, weight)
     suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32 and x.numel() > 0

@@ -5,6 +5,7 @@ Over all pairs of a batch its mean is mean(A) + mean(B) and its variance var(A) 
 BatchNorm folds into the two factors, and the relation feature of a pair is relu(a_i + b_j).
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,9 @@ class Factors(NamedTuple):
 
 
 class SimNetHead(nn.Module):
+    in_bfloat16 = False
+    """For the first FC, which would otherwise take longer on a GPU than all the pairs do."""
+
     def __init__(self, centre: Tensor, hidden: int) -> None:
         super().__init__()
         self.unit = UnitFeatures(centre)
@@ -57,8 +61,9 @@ class SimNetHead(nn.Module):
         In training, the pairs within each domain are normalised together. Normalised apart, base
         and novel pairs would show the discriminator no gap.
         """
+        product = partial(linear, in_bfloat16=self.in_bfloat16)
         raw = [
-            Factors(linear(x, self.first.weight), linear(x, self.second.weight))
+            Factors(product(x, self.first.weight), product(x, self.second.weight))
             for x in map(self.unit, domains)
         ]
         mean, variance = self._statistics(raw)
@@ -124,6 +129,8 @@ class _Moments(torch.autograd.Function):
 class Discriminator(nn.Module):
     """Says whether a relation feature comes from base classes (Appendix Eq. 2)."""
 
+    in_bfloat16 = False
+
     def __init__(self, hidden: int) -> None:
         super().__init__()
         self.hidden = nn.Linear(hidden, hidden)
@@ -132,5 +139,5 @@ class Discriminator(nn.Module):
 
     def forward(self, relations: Tensor) -> Tensor:
         """[P, H] -> logits [P]."""
-        hidden = linear(relations, self.hidden.weight) + self.hidden.bias
-        return self.out(self.norm(hidden).relu())[:, 0]
+        hidden = linear(relations, self.hidden.weight, in_bfloat16=self.in_bfloat16)
+        return self.out(self.norm(hidden + self.hidden.bias).relu())[:, 0]

@@ -15,7 +15,7 @@ from weakshot.data_pipes.loader import Stream
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import save_network
 from weakshot.distributed import checkpoints, stopping
-from weakshot.distributed.checkpoints import Position
+from weakshot.distributed.checkpoints import Checkpoint, Position
 from weakshot.distributed.engine import Engine
 from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Event, Place, prepare
@@ -56,34 +56,60 @@ def rate_at(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step + 1 - warmup) / (steps + 1 - warmup))) / 2
 
 
-def train(training: Training, place: Place) -> Position:
-    """Run, or resume, to the last step. Every rank calls this."""
-    peers, folder = place.peers, training.folder
-    torch.default_generator.manual_seed(training.seed)
-    objective = training.build().eval()
-    saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
-    if saved:
-        saved.restore_weights(objective)
-    prepare(objective, peers, training.engine)
-    with ExitStack() as stack:
+class Trainer:
+    """An objective with its engines and loaders, ready for the step after `start`."""
+
+    def __init__(
+        self, training: Training, place: Place, stack: ExitStack, saved: Checkpoint | None = None
+    ) -> None:
+        """`stack` takes what must be closed."""
+        self._training, self._peers = training, place.peers
+        torch.default_generator.manual_seed(training.seed)
+        self.objective = objective = training.build().eval()
+        if saved:
+            saved.restore_weights(objective)
+        prepare(objective, place.peers, training.engine)
         stack.enter_context(torch.enable_grad())
-        engines = {
+        self.engines = {
             name: stack.enter_context(closing(_engine(objective, name, training.engine, place)))
             for name in objective.optimizers()
         }
         if saved:
-            saved.restore_optimizers(engines)
-        at = saved.at if saved else Position(0, [], 0)
+            saved.restore_optimizers(self.engines)
+        self.start = saved.at if saved else Position(0, [], 0)
+        self.steps, size = range(self.start.step, training.steps), training.image_size
+        decoder = place.decoder(training.engine, size) if size else None
+        self._loaders = {
+            name: stack.enter_context(closing(stream.batches(self.steps, place.peers, decoder)))
+            for name, stream in training.streams.items()
+        }
+
+    def take_step(self, step: int, meter: Meter) -> None:
+        """The host never waits for the device here."""
+        asked_at = time.monotonic()
+        with record_function("wait for data"):
+            batches = {name: next(loader) for name, loader in self._loaders.items()}
+        meter.waited += time.monotonic() - asked_at
+        meter.add_batches(batches.values())
+        for phase in self.objective.phases(step, batches, self._peers):
+            with record_function(f"update {phase.module}"):
+                self.engines[phase.module].update(phase.loss, rate_at(step, self._training.steps))
+            meter.add_terms(phase.terms)
+        sampler = next(iter(self._training.streams.values())).sampler
+        for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
+            self.objective.end_epoch(epoch, self._peers)
+
+
+def train(training: Training, place: Place) -> Position:
+    """Run, or resume, to the last step. Every rank calls this."""
+    peers, folder = place.peers, training.folder
+    saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
+    with ExitStack() as stack:
+        trainer = Trainer(training, place, stack, saved)
+        at, steps, objective, engines = trainer.start, trainer.steps, trainer.objective, trainer.engines
         place.report(Event(at.step * training.images_per_step, earlier=True))
         for step, scalars in at.curves:
             place.report(Event(0, scalars, step, earlier=True))
-
-        steps, size = range(at.step, training.steps), training.image_size
-        decoder = place.decoder(training.engine, size) if size else None
-        loaders = {
-            name: stack.enter_context(closing(stream.batches(steps, peers, decoder)))
-            for name, stream in training.streams.items()
-        }
         interval = min(MOST_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
         meter, saved_at = Meter(at.step), time.monotonic()
         stack.enter_context(stopping.patiently())
@@ -91,7 +117,7 @@ def train(training: Training, place: Place) -> Position:
         before_step = stack.enter_context(tracing(trace, len(steps)))
         for step in steps:
             before_step()
-            _take_step(training, step, objective, engines, loaders, meter, peers)
+            trainer.take_step(step, meter)
             overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
             done, (stop, due) = step + 1, peers.any(stopping.asked.is_set(), overdue)
             if done % interval and done < training.steps and not (stop or due):
@@ -114,29 +140,6 @@ def train(training: Training, place: Place) -> Position:
             spec = network.backbone.spec if network.backbone else None
             save_network(folder, network.state_dict(), spec)
     return at
-
-
-def _take_step(
-    training: Training,
-    step: int,
-    objective: Objective,
-    engines: Mapping[str, Engine],
-    loaders: Mapping[str, Iterator[Batch]],
-    meter: Meter,
-    peers: Peers,
-) -> None:
-    asked_at = time.monotonic()
-    with record_function("wait for data"):
-        batches = {name: next(loader) for name, loader in loaders.items()}
-    meter.waited += time.monotonic() - asked_at
-    meter.add_batches(batches.values())
-    for phase in objective.phases(step, batches, peers):
-        with record_function(f"update {phase.module}"):
-            engines[phase.module].update(phase.loss, rate_at(step, training.steps))
-        meter.add_terms(phase.terms)
-    sampler = next(iter(training.streams.values())).sampler
-    for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
-        objective.end_epoch(epoch, peers)
 
 
 def _engine(objective: Objective, name: str, settings: EngineSettings, place: Place) -> Engine:

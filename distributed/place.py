@@ -9,6 +9,7 @@ from torch import nn
 
 from weakshot.core.backbones import Backbone
 from weakshot.core.peers import Peers
+from weakshot.core.simnet import Discriminator, SimNetHead
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
 from weakshot.distributed.memory import Peak
 from weakshot.distributed.settings import EngineSettings
@@ -71,17 +72,21 @@ def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
 
 
 def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
-    """Move a module to the device, and set the precision and compilation of its backbones."""
+    """Move a module to the device, and set up its backbones and SimNet for speed."""
     on_gpu = peers.device.type == "cuda"
     precision = best_precision(peers.device) if settings.precision == "auto" else settings.precision
     for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
         backbone.autocast = precision == "bfloat16"
+        backbone.fold_norms()
         if backbone.batch_statistics and on_gpu and peers.count > 1:
             from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
 
             backbone.net = convert_sync_batchnorm(backbone.net)
         if settings.compile:
             backbone.compile()
+    for child in module.modules():
+        if isinstance(child, SimNetHead | Discriminator):
+            child.in_bfloat16 = on_gpu and precision == "bfloat16"
     module.to(peers.device)
     if on_gpu:
         torch.backends.cudnn.benchmark = True

@@ -8,6 +8,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+from weakshot.core.backbones.folding import fold_norms
 from weakshot.core.backbones.spec import BackboneSource, BackboneSpec
 from weakshot.core.errors import UsageError
 
@@ -34,6 +35,12 @@ class Backbone(nn.Module):
         super().train(mode)
         self.net.train(mode and self.batch_statistics)
         return self
+
+    def fold_norms(self) -> int:
+        """Speed up the BatchNorms that keep their statistics, and return their number."""
+        side = self.spec.image_size
+        example = self.mean.new_zeros(1, 3, side, side)
+        return 0 if self.batch_statistics else fold_norms(self.net, example)
 
     def forward(self, images: Tensor) -> Tensor:
         """[B, 3, S, S] in 0-255 -> [B, D]."""

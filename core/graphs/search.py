@@ -11,7 +11,8 @@ from torch import Tensor
 
 from weakshot.core.matmul import linear
 
-TILE = {"cpu": 512, "cuda": 8192}  # On a CPU, a tile stays in the L2 cache until it is scanned.
+TILE = {"cpu": 512, "cuda": 16_384}  # On a CPU, a tile stays in the L2 cache until it is scanned.
+GROUP = 8
 
 
 class Neighbours(NamedTuple):
@@ -95,7 +96,23 @@ def _offer_by_topk(
     for values, found, first in ((tile, of_rows, column), (tile.T, of_columns, row)):
         if found is not None:
             k = found.index.shape[1]
-            similarity, index = values.topk(min(k, values.shape[1]), sorted=False)
+            similarity, index = _contenders(values, k)
             best = merge([found, Neighbours(index.int() + first, similarity)], k)
             found.index.copy_(best.index)
             found.similarity.copy_(best.similarity)
+
+
+def _contenders(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Some of each row's values, among them its best k, and their columns.
+
+    The best k lie in the k groups with the greatest maxima. Those take one pass over the tile,
+    where top-k takes several, and a copy if the tile is transposed.
+    """
+    groups, columns = values.shape[1] // GROUP, torch.arange(values.shape[1], device=values.device)
+    if groups < 2 * k:
+        return values, columns.expand_as(values)
+    grouped = groups * GROUP
+    best = values[:, :grouped].unflatten(1, (GROUP, groups)).amax(1).topk(k, sorted=False).indices
+    members = (best[:, None] + columns[:grouped:groups, None]).flatten(1)
+    index = torch.cat([members, columns[grouped:].expand(len(values), -1)], dim=1)
+    return values.gather(1, index), index

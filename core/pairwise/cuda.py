@@ -2,7 +2,7 @@
 
 Both are outer-product loops: each step loads one vector per side and updates a tile held in
 registers. A reduction too narrow to fill the GPU is split, and the parts are added in a fixed
-order, so results are repeatable.
+order. The tiling is autotuned, and changes no sum's order, so results are repeatable.
 """
 
 import torch
@@ -10,13 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-TILE = 64
-WARPS = 4
-_PROGRAMS = 1024  # Enough blocks to give each of an H100's 132 SMs several.
+TILINGS = ((64, 64, 4), (32, 128, 4), (32, 64, 2), (64, 128, 8))
+"""A tile's rows and columns, and the warps that share it. Larger patches a thread spill."""
+PADDING = 128
+_PROGRAMS = 512  # In squares of the padding: enough to give each of an H100's 132 SMs several.
 _LEAST_DEPTH = 64
 
+_autotuned = triton.autotune(
+    [triton.Config({"DOWN": down, "ACROSS": across}, warps) for down, across, warps in TILINGS],
+    key=["scale"],
+    reset_to_zero=["out"],
+)
 
-@triton.jit
+
+@_autotuned
+@triton.jit(do_not_specialize=["scale"])
 def max_kernel(
     a_t: tl.tensor,
     b_t: tl.tensor,
@@ -26,12 +34,14 @@ def max_kernel(
     columns: int,
     depth: int,
     span: int,
-    TILE: tl.constexpr,
+    scale: int,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
-    """out[part] += Σ_h w[h] max(a_t[h, :, None], -b_t[h, None, :]), over the part's span of h."""
-    across = columns // TILE
-    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
-    j = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
+    """out[part] += Σ_h w[h] max(a_t[h, :, None], b_t[h, None, :]), over the part's span of h."""
+    across = columns // ACROSS
+    i = (tl.program_id(0) // across * DOWN + tl.arange(0, DOWN))[:, None]
+    j = (tl.program_id(0) % across * ACROSS + tl.arange(0, ACROSS))[None, :]
     part = tl.program_id(1).to(tl.int64)
     first = part * span
     a_t += first * rows
@@ -42,14 +52,15 @@ def max_kernel(
     # needs a load for every term.
     total = tl.load(out)
     for _ in tl.range(tl.minimum(span, depth - tl.program_id(1) * span), loop_unroll_factor=4):
-        total += tl.load(w) * tl.maximum(tl.load(a_t + i), -tl.load(b_t + j))
+        total += tl.load(w) * tl.maximum(tl.load(a_t + i), tl.load(b_t + j))
         a_t += rows
         b_t += columns
         w += 1
     tl.store(out, total)
 
 
-@triton.jit
+@_autotuned
+@triton.jit(do_not_specialize=["scale"])
 def mask_kernel(
     own: tl.tensor,
     other: tl.tensor,
@@ -59,20 +70,22 @@ def mask_kernel(
     width: int,
     depth: int,
     span: int,
-    TILE: tl.constexpr,
+    scale: int,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
 ) -> None:
     """out[part] += Σ_j g_t[j, :, None] [own > -other[j, None, :]], over the part's span of j."""
-    across = width // TILE
-    i = (tl.program_id(0) // across * TILE + tl.arange(0, TILE))[:, None]
-    h = (tl.program_id(0) % across * TILE + tl.arange(0, TILE))[None, :]
+    across = width // ACROSS
+    i = (tl.program_id(0) // across * DOWN + tl.arange(0, DOWN))[:, None]
+    h = (tl.program_id(0) % across * ACROSS + tl.arange(0, ACROSS))[None, :]
     part = tl.program_id(1).to(tl.int64)
     g_t += part * span * rows
     other += part * span * width
-    tile = tl.load(own + i.to(tl.int64) * width + h)
+    floors = -tl.load(own + i.to(tl.int64) * width + h)
     out += (part * rows + i) * width + h
     total = tl.load(out)
     for _ in tl.range(tl.minimum(span, depth - tl.program_id(1) * span), loop_unroll_factor=4):
-        total = tl.where(tile > -tl.load(other + h), total + tl.load(g_t + i), total)
+        total = tl.where(tl.load(other + h) > floors, total + tl.load(g_t + i), total)
         g_t += rows
         other += width
     tl.store(out, total)
@@ -80,7 +93,7 @@ def mask_kernel(
 
 def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
     """Σ_h w_h max(a_ih, -b_jh): [M, H], [N, H], [H] -> [M, N]."""
-    a_t, b_t = _padded(a.T), _padded(b.T)
+    a_t, b_t = _padded(a.T), _padded(-b.T)
     sums = _launch(max_kernel, (a_t, b_t, w.contiguous()), a_t.shape[1], b_t.shape[1], len(w))
     return sums[: len(a), : len(b)].contiguous()
 
@@ -99,19 +112,21 @@ def _one_side(own: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
 
 def _padded(matrix: Tensor, *, rows: bool = False) -> Tensor:
     """Contiguous, with whole tiles of columns, so that the kernels' loads need no mask."""
-    below, right = -matrix.shape[0] % TILE if rows else 0, -matrix.shape[1] % TILE
+    below, right = -matrix.shape[0] % PADDING if rows else 0, -matrix.shape[1] % PADDING
     if below or right:
         matrix = torch.nn.functional.pad(matrix, (0, right, 0, below))
     return matrix.contiguous()
 
 
 def _launch(
-    kernel: triton.JITFunction, inputs: tuple[Tensor, ...], rows: int, columns: int, depth: int
+    kernel: triton.runtime.Autotuner, inputs: tuple[Tensor, ...], rows: int, columns: int, depth: int
 ) -> Tensor:
-    tiles = (rows // TILE) * (columns // TILE)
+    tiles = (rows // PADDING) * (columns // PADDING)
     span = max(_LEAST_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
     parts = triton.cdiv(depth, span)
     out = inputs[0].new_zeros(parts, rows, columns)
+    scale = (tiles * depth).bit_length() // 2  # Classes come in all sizes, and tuning takes time.
+    launch = kernel[lambda meta: (rows * columns // (meta["DOWN"] * meta["ACROSS"]), parts)]
     with torch.cuda.device_of(out):
-        kernel[tiles, parts](*inputs, out, rows, columns, depth, span, TILE=TILE, num_warps=WARPS)
+        launch(*inputs, out, rows, columns, depth, span, scale)
     return out[0] if parts == 1 else out.sum(0)

@@ -57,6 +57,7 @@ def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
             replace(settings, backbone_lr=0),
             [store.fingerprint for store in stores.values()],
             job.withheld.tolist(),
+            job.config.engine.precision,
         ),
         build=build,
         keep="simnet",

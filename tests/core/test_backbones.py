@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from weakshot.core.backbones import build_backbone, find_backbone
+from weakshot.core.backbones.folding import fold_norms
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.weights import load_backbone, save_network
 
@@ -106,3 +108,36 @@ def test_a_transformers_model_without_images_or_weights_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "home-made", "auto_map": {}}')
     with pytest.raises(UsageError, match="own code is never run"):
         build()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_byobnet"])
+def test_folded_norms_give_the_same_features_gradients_and_names(name):
+    plain = scratch(name).double()
+    for key, value in plain.state_dict().items():
+        if value.ndim == 1:
+            value.uniform_(0.5, 1.5) if key.endswith(("var", "weight")) else value.normal_(0, 0.1)
+    folded = copy.deepcopy(plain)
+    norms = sum(isinstance(module, torch.nn.BatchNorm2d) for module in plain.modules())
+    assert folded.fold_norms() == norms > 0
+    images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    results = []
+    for backbone in (plain, folded):
+        features = backbone.train()(images)
+        gradients = torch.autograd.grad(features.square().sum(), [*backbone.parameters()])
+        results.append((features, gradients, backbone.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda conv, norm, x: norm(y := conv(x)) + y,
+        lambda conv, norm, x: norm(conv(x).relu_()),
+        lambda conv, norm, x: conv(norm(conv(x))),
+        lambda conv, norm, x: norm(conv(x)) + norm(x),
+    ],
+)
+def test_a_norm_is_left_alone_unless_it_and_its_convolution_serve_only_each_other(wiring):
+    net = torch.nn.ModuleList([torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3)]).eval()
+    net.forward = lambda x: wiring(*net, x)
+    assert fold_norms(net, torch.zeros(1, 3, 4, 4)) == 0

@@ -31,17 +31,18 @@ def assert_nearest(found, similarities, k):
     assert (found.index[:, real:] == -1).all()
 
 
-@pytest.mark.parametrize(("rows", "k"), [(1, 5), (2, 1), (7, 50), (71, 2), (333, 50)])
+@pytest.mark.parametrize(("rows", "k"), [(1, 5), (2, 1), (7, 50), (71, 2), (200, 4), (333, 50)])
 def test_search_is_exact(rows, k, small_tiles, device):
     x = unit(rows, device=device)
     assert_nearest(search(x, k), (x.double() @ x.double().T).fill_diagonal_(-torch.inf), k)
 
 
-def test_search_between_serves_both_sides(small_tiles, device):
+@pytest.mark.parametrize("k", [3, 9])
+def test_search_between_serves_both_sides(k, small_tiles, device):
     x, y = unit(150, device=device), unit(201, device=device)
-    of_x, of_y = search_between(x, y, 9)
-    assert_nearest(of_x, x.double() @ y.double().T, 9)
-    assert_nearest(of_y, y.double() @ x.double().T, 9)
+    of_x, of_y = search_between(x, y, k)
+    assert_nearest(of_x, x.double() @ y.double().T, k)
+    assert_nearest(of_y, y.double() @ x.double().T, k)
 
 
 def test_copies_are_neighbours_but_no_row_is_its_own(small_tiles, device):

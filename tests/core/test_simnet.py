@@ -160,3 +160,15 @@ def test_a_few_pairs_at_a_time_give_the_domain_loss_of_all_pairs():
         return loss, *torch.autograd.grad(loss, [*factors, *discriminator.parameters()])
 
     torch.testing.assert_close(results(5), results(49))
+
+
+def test_bfloat16_products_stay_near_float32(device):
+    head, x = SimNetHead(torch.zeros(64), 256).to(device), torch.randn(40, 64, device=device)
+    head.start_as_distance()
+    results = []
+    for head.in_bfloat16 in (False, True):
+        logits = head(x)
+        results.append((logits, *torch.autograd.grad(logits.sigmoid().sum(), head.first.weight)))
+    for exact, rounded in zip(*results, strict=True):
+        assert rounded.dtype == torch.float32
+        assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()

@@ -1,6 +1,7 @@
 """The CUDA kernels, as far as they can be checked without a GPU."""
 
 import importlib.util
+import itertools
 import re
 import subprocess
 
@@ -23,6 +24,13 @@ def load_kernels():
 def test_in_the_interpreter(shape, dtype, tolerance, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     kernels = load_kernels()
+    turns = itertools.count()
+
+    def in_turn(launch, quantiles):  # Timing needs a driver. This makes each tiling win sometimes.
+        launch()
+        return [next(turns) % 5] * 3
+
+    kernels.max_kernel.do_bench = kernels.mask_kernel.do_bench = in_turn
     rows, columns, hidden = shape
     a, b, w, g = (
         torch.randn(size, dtype=dtype)
@@ -35,23 +43,33 @@ def test_in_the_interpreter(shape, dtype, tolerance, monkeypatch):
     torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, check_dtype=False)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+def test_every_tiling_gives_the_same_bits(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    kernels, results = load_kernels(), []
+    a, b, w, g = torch.randn(3, 70), torch.randn(9, 70), torch.randn(70), torch.randn(3, 9)
+    for config in list(kernels.max_kernel.configs):
+        kernels.max_kernel.configs = kernels.mask_kernel.configs = [config]
+        results.append([kernels.max_sums(a, b, w), *kernels.mask_sums(a, b, g)])
+    torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("capability", "tiling"), [(80, 0), *((90, n) for n in range(4))])
 @pytest.mark.parametrize("name", ["max_kernel", "mask_kernel"])
-def test_compiles_without_spills(name, capability, tmp_path, monkeypatch):
+def test_compiles_without_spills(name, capability, tiling, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernels = load_kernels()
-    kernel = getattr(kernels, name)
+    kernel, (down, across, warps) = getattr(kernels, name).fn, kernels.TILINGS[tiling]
     signature = dict(
-        zip(kernel.arg_names, ["*fp32"] * 4 + ["i32"] * 4 + ["constexpr"], strict=True)
+        zip(kernel.arg_names, ["*fp32"] * 4 + ["i32"] * 5 + ["constexpr"] * 2, strict=True)
     )
     # What a launch tells the compiler: aligned pointers, and sizes padded to whole tiles.
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(6)}
     compiled = triton.compile(
-        triton.compiler.ASTSource(kernel, signature, {"TILE": kernels.TILE}, aligned),
+        triton.compiler.ASTSource(kernel, signature, {"DOWN": down, "ACROSS": across}, aligned),
         target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": kernels.WARPS},
+        options={"num_warps": warps},
     )
     ptx = compiled.asm["ptx"]
     (tmp_path / "kernel.ptx").write_text(ptx)
@@ -62,7 +80,10 @@ def test_compiles_without_spills(name, capability, tmp_path, monkeypatch):
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stderr
     assert re.findall(r"(\d+) bytes spill (?:stores|loads)", report) == ["0", "0"]
-    # A poor layout shows as shuffles through shared memory, and as a load for every term.
-    assert compiled.metadata.shared == 0
-    sass = compiled.asm["sass"]
-    assert sass.count("LDG") < 0.5 * len(re.findall("FMNMX|FSETP", sass))
+    # A poor layout shows in the inner loop as shuffles, selects, or a load for every term.
+    blocks = re.split(r"\nLBB\d+:|BRA.*", compiled.asm["sass"])
+    loop = max(blocks, key=lambda block: len(re.findall("FMNMX|FSETP", block)))
+    names = re.findall(r"\t(?:@!?U?P\d )?([A-Z0-9]+)", loop)
+    useful = sum(name in ("FMNMX", "FFMA", "FSETP", "FADD") for name in names)
+    assert useful > 0.6 * len(names)
+    assert not {"STS", "LDS", "BAR", "SHFL"} & set(names)

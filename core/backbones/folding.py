@@ -1,0 +1,82 @@
+"""Folding each BatchNorm that keeps its statistics into the convolution before it.
+
+The weights are scaled in every pass, so both layers still train and their names stay. That spares
+a pass over the activations in each direction, and a stored copy of them.
+"""
+
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def fold_norms(net: nn.Module, example: Tensor) -> int:
+    """Change `net` in place, and return the number of pairs. It must stay in evaluation mode."""
+    pairs = _pairs(net, example) if any(map(_is_norm, net.modules())) else []
+    for conv, norm in pairs:
+        vars(conv)["forward"] = partial(_scaled_convolution, conv, norm)
+        vars(norm)["forward"] = partial(_after_norm, norm)
+    return len(pairs)
+
+
+def _scaled_convolution(conv: nn.Conv2d, norm: Any, x: Tensor) -> Tensor:
+    assert not norm.training
+    scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+    offset = -norm.running_mean if conv.bias is None else conv.bias - norm.running_mean
+    weight = conv.weight * scale[:, None, None, None]
+    return conv._conv_forward(x, weight, torch.addcmul(norm.bias, offset, scale))
+
+
+def _after_norm(norm: Any, x: Tensor) -> Tensor:
+    return x if type(norm) is nn.BatchNorm2d else norm.act(norm.drop(x))
+
+
+def _is_norm(module: Any) -> bool:
+    """Torch's, or timm's with an activation. Another subclass might do anything."""
+    known = type(module) is nn.BatchNorm2d or type(module).__name__ == "BatchNormAct2d"
+    return known and module.affine and module.track_running_stats
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _pairs(net: nn.Module, example: Tensor) -> list[tuple[nn.Conv2d, nn.Module]]:
+    """Those in which, by the autograd graph of one pass, only the norm reads the convolution."""
+    made: dict[object, nn.Conv2d] = {}
+    read: dict[nn.Module, object] = {}
+    calls: Counter[nn.Module] = Counter()
+
+    def after_conv(conv: nn.Conv2d, inputs: tuple[Tensor], output: Tensor) -> None:
+        made[output.grad_fn] = conv
+        calls[conv] += 1
+
+    def before_norm(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        read[norm] = inputs[0].grad_fn
+        calls[norm] += 1
+
+    with ExitStack() as hooks:
+        for module in net.modules():
+            if type(module) is nn.Conv2d:
+                hooks.enter_context(module.register_forward_hook(after_conv))
+            elif _is_norm(module):
+                hooks.enter_context(module.register_forward_pre_hook(before_norm))
+        readers = _readers(net(example.clone().requires_grad_()).grad_fn)
+    return [
+        (made[node], norm)
+        for norm, node in read.items()
+        if node in made and readers[node] == calls[made[node]] == calls[norm] == 1
+    ]
+
+
+def _readers(root: Any) -> Counter[object]:
+    """How many nodes of the graph read each node."""
+    readers: Counter[object] = Counter()
+    waiting = [root]
+    while waiting:
+        for node, _ in waiting.pop().next_functions:
+            if node is not None and not readers[node]:
+                waiting.append(node)
+            readers[node] += 1
+    return readers

@@ -1,0 +1,78 @@
+"""A training step must queue its work and go on, or a GPU would idle behind the host."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from weakshot.core.backbones import build_backbone, find_backbone
+from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.objectives.classification import Classification
+from weakshot.core.objectives.similarity import Similarity
+from weakshot.core.peers import Peers
+from weakshot.core.settings import SimNetSettings, TrainSettings
+from weakshot.core.simnet import SimNetHead
+from weakshot.data_pipes.loader import Stream
+from weakshot.data_pipes.samplers import Epochs
+from weakshot.distributed.loop import Trainer, Training
+from weakshot.distributed.meter import Meter
+from weakshot.distributed.place import Place
+from weakshot.distributed.settings import EngineSettings
+
+
+def classification():
+    backbone = build_backbone(find_backbone("test_resnet", image_size=32, pretrained=False))
+    classifier = Network(backbone, ClassifierHead(backbone.spec.width, 4))
+    return Classification(classifier, TrainSettings(), Network(None, SimNetHead(torch.zeros(6), 8)))
+
+
+def similarity():
+    settings = SimNetSettings(hidden=8, adversarial_pairs=30)
+    return Similarity(Network(None, SimNetHead(torch.zeros(6), 8)), settings, 0)
+
+
+@pytest.fixture(params=[classification, similarity])
+def step(request, device, tmp_path):
+    """The third step, since the first ones tune kernels."""
+    rng, labels, sampler = np.random.default_rng(0), np.arange(40) % 4, Epochs(40, 20, 0)
+    features = rng.normal(size=(40, 6)).astype(np.float16)
+    streams = dict.fromkeys(("base", "novel"), Stream(features, labels, sampler))
+    if request.param is classification:
+        extras = {"weights": np.ones(40, np.float32), "simnet_features": features}
+        pixels = rng.integers(0, 256, (40, 3, 32, 32), np.uint8)
+        streams = {"train": Stream(pixels, labels, sampler, extras)}
+    training = Training(request.param, streams, 3, "", tmp_path, EngineSettings())
+    with ExitStack() as stack:
+        trainer = Trainer(training, Place(Peers(device=device)), stack)
+        for number in range(2):
+            trainer.take_step(number, Meter(0))
+        yield lambda: trainer.take_step(2, Meter(0))
+
+
+def test_no_operator_of_a_step_hands_a_value_or_a_shape_to_the_host(step):
+    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    seen = set()
+
+    class Witness(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.add(operator)
+            return operator(*args, **kwargs or {})
+
+    with Witness():
+        step()
+    assert any("_fused_adamw" in str(operator) for operator in seen)
+    assert not {operator for operator in seen if waiting & set(operator.tags)}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", [torch.device("cuda:0")])
+def test_cuda_sees_no_synchronisation_in_a_step(step):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            torch.ones(1, device="cuda").item()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
