@@ -15,11 +15,20 @@ RELEVANT = 0.3
 class Mixer:
     """A made-up class lies between two real features. Most of its web rows are irrelevant."""
 
-    def __init__(self, real: Path) -> None:
-        with np.load(real) as archive:
-            self._real = torch.from_numpy(archive["features"]).float()
-        self._spread = self._real.std(0)
-        self.width = self._real.shape[1]
+    def __init__(self, real: Tensor) -> None:
+        self._real, self._spread = real, real.std(0)
+        self.mean, self.width = real.mean(0), real.shape[1]
+
+    @classmethod
+    def read(cls, npz: Path) -> "Mixer":
+        with np.load(npz) as archive:
+            return cls(torch.from_numpy(archive["features"]).float())
+
+    @classmethod
+    def made_up(cls, width: int) -> "Mixer":
+        """With no real ones: variances fall as 1 / rank, as those of a backbone's features do."""
+        draws = torch.randn(10_000, width, generator=torch.Generator().manual_seed(0))
+        return cls(draws * torch.arange(1, width + 1).rsqrt())
 
     def rows(self, number: int, count: int, relevant: float, seed: int) -> Tensor:
         draws = torch.Generator().manual_seed(number)

@@ -2,15 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
 from torch.profiler import record_function
 
-from weakshot.core.objectives.base import Batch, Objective
-from weakshot.core.peers import Peers
+from weakshot.core.objectives.base import Objective
 from weakshot.data_pipes.loader import Stream
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import save_network
@@ -106,7 +105,12 @@ def train(training: Training, place: Place) -> Position:
     saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
     with ExitStack() as stack:
         trainer = Trainer(training, place, stack, saved)
-        at, steps, objective, engines = trainer.start, trainer.steps, trainer.objective, trainer.engines
+        at, steps, objective, engines = (
+            trainer.start,
+            trainer.steps,
+            trainer.objective,
+            trainer.engines,
+        )
         place.report(Event(at.step * training.images_per_step, earlier=True))
         for step, scalars in at.curves:
             place.report(Event(0, scalars, step, earlier=True))

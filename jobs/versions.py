@@ -10,6 +10,8 @@ _LIBRARIES = (
 )
 
 
-def library_versions() -> dict[str, str]:
-    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+def library_versions(*more: str) -> dict[str, str]:
+    found = {
+        name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES + more
+    }
     return {"weakshot": __version__} | {name: d.version for name, d in found.items() if d}

@@ -119,7 +119,11 @@ def _padded(matrix: Tensor, *, rows: bool = False) -> Tensor:
 
 
 def _launch(
-    kernel: triton.runtime.Autotuner, inputs: tuple[Tensor, ...], rows: int, columns: int, depth: int
+    kernel: triton.runtime.Autotuner,
+    inputs: tuple[Tensor, ...],
+    rows: int,
+    columns: int,
+    depth: int,
 ) -> Tensor:
     tiles = (rows // PADDING) * (columns // PADDING)
     span = max(_LEAST_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))

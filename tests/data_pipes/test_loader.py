@@ -128,7 +128,9 @@ def test_the_gpu_graph_of_dali_can_be_defined_without_a_gpu():
     pytest.importorskip("nvidia.dali")
     from weakshot.data_pipes.decode_dali import define
 
-    pipeline = define(DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, renders=True, warps=True)
+    pipeline = define(
+        DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, renders=True, warps=True
+    )
     assert b"mixed" in pipeline.serialize()
 
 
@@ -149,7 +151,10 @@ def test_what_a_gpu_renders_with_gives_the_cpus_views(packed):
     pytest.importorskip("nvidia.dali")
     from weakshot.data_pipes.decode_dali import DaliDecoder
 
-    data, spec = ShardReader(packed, blocks=False).read(np.arange(8)), DecoderSpec("dali", 32, CPU, 1)
+    data, spec = (
+        ShardReader(packed, blocks=False).read(np.arange(8)),
+        DecoderSpec("dali", 32, CPU, 1),
+    )
     views = random_views(np.array([[36, 42]] * 8), AugmentSettings(), np.random.default_rng(0))
     ours, dalis = (DaliDecoder(spec, 8, True, renders)(data, views) for renders in (False, True))
     crops = [

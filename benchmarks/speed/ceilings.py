@@ -1,0 +1,54 @@
+"""The most multiply-adds a second that this machine gives. Each is the best of several tries."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numba import njit, prange
+
+from weakshot.benchmarks.speed.timing import Bench
+from weakshot.core.simd import LANES, add_scaled, load, match_threads, store
+
+FLOAT32 = "multiply-adds at the measured float32 rate"
+MIXED = "multiply-adds at the measured float32 and bfloat16 rates"
+BFLOAT16 = "multiply-adds at the rate of a large bfloat16 product"
+_WIDTH = 12 * LANES  # Enough registers to hide the latency on two ports.
+_TRIES = 3
+
+
+def least_seconds(bench: Bench, float32: float = 0, bfloat16: float = 0) -> float:
+    """For these numbers of multiply-adds."""
+    seconds = float32 / _float32_rate(bench) if float32 else 0
+    return seconds + (bfloat16 / _bfloat16_rate(bench) if bfloat16 else 0)
+
+
+def _float32_rate(bench: Bench) -> float:
+    """With all operands in registers."""
+    steps = bench.size(1 << 8, 1 << 22, 1 << 14)
+    if bench.on_gpu:
+        from weakshot.benchmarks.speed.ceiling_cuda import BLOCK, spin
+
+        values = torch.zeros(4096 * BLOCK, device=bench.device)
+        return values.numel() * steps / _best(bench, lambda: spin[(4096,)](values, steps, BLOCK))
+    zeros = np.zeros((match_threads(), _WIDTH), np.float32)
+    return zeros.size * steps / _best(bench, lambda: _spin(zeros, steps))
+
+
+def _bfloat16_rate(bench: Bench) -> float:
+    side = bench.size(64, 2048, 8192)
+    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=bench.device)
+    return side**3 / _best(bench, lambda: a @ b.T)
+
+
+def _best(bench: Bench, call: Callable[[], object]) -> float:
+    return min(bench.seconds(call) for _ in range(_TRIES))
+
+
+@njit(parallel=True, nogil=True, cache=True)
+def _spin(values: np.ndarray, steps: int) -> None:
+    for row in prange(len(values)):
+        at = np.int64(row) * _WIDTH
+        total = load(values, at, _WIDTH)
+        for _ in range(steps):
+            total = add_scaled(total, values, at, total)
+        store(values, at, total)

@@ -1,0 +1,140 @@
+"""SimNet's head, its kernel and its adversarial step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import torch
+from torch import Tensor
+
+from weakshot.benchmarks.speed import ceilings, pair_peers
+from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, relative_error
+from weakshot.core import pair_logits
+from weakshot.core.classifier import Network
+from weakshot.core.objectives.base import Batch
+from weakshot.core.objectives.similarity import Similarity
+from weakshot.core.peers import Peers
+from weakshot.core.settings import SimNetSettings
+from weakshot.core.simnet import SimNetHead
+from weakshot.distributed.engine import Engine
+from weakshot.distributed.place import prepare
+from weakshot.distributed.settings import EngineSettings
+
+PER_TERM = 6
+"""Float32 instructions for each i, j and h: two forward, and two for each side's gradient."""
+
+
+def measure(bench: Bench) -> Iterator[Result]:
+    shape = bench.size((12, 8, 16), (512, 512, 2048), (1024, 2048, 8192))
+    yield bench.time(_head(bench, *shape))
+    yield bench.time(_kernel(bench, shape[0], shape[2]))
+    settings = SimNetSettings(hidden=16, batch_size=20) if bench.quick else SimNetSettings()
+    for case in _adversarial(bench, settings, shape[1]):
+        yield bench.time(case)
+
+
+def _head(bench: Bench, size: int, width: int, hidden: int) -> Case:
+    head = SimNetHead(torch.zeros(width), hidden)
+    prepare(head, Peers(device=bench.device), EngineSettings())
+    x = torch.randn(size, width, device=bench.device, requires_grad=True)
+    g = torch.randn(size, size, device=bench.device)
+
+    def ours() -> tuple[Tensor, Tensor]:
+        logits = head(x)
+        return logits.detach(), torch.autograd.grad(logits, [x, *head.parameters()], g)[0]
+
+    ours()  # It leaves real statistics, which the peer needs and we do not.
+    peer = partial(pair_peers.TiledConcatenation(head.eval()), x, g)
+    error = relative_error(ours(), peer())
+    head.train()
+    return Case(
+        "SimNet head, forward and backward",
+        f"M = {size:,}, D = {width:,}, H = {hidden:,}",
+        Check("The error of the logits and gradient", error, _limit(head)),
+        {OURS: ours, "concatenation in tiles": peer},
+        *_ceiling(bench, head, 6 * size * width * hidden, size**2 * hidden),
+    )
+
+
+def _kernel(bench: Bench, size: int, hidden: int) -> Case:
+    a, b, w, g = (
+        torch.randn(shape, device=bench.device)
+        for shape in ((size, hidden), (size, hidden), (hidden,), (size, size))
+    )
+    forms = {OURS: pair_peers.by_autograd(pair_logits), **pair_peers.kernels(bench)}
+    sides = {name: partial(form, a, b, w, g) for name, form in forms.items()}
+    ours, *theirs = (side() for side in sides.values())
+    error = max(relative_error(ours, other) for other in theirs)
+    return Case(
+        "Pairwise kernel, forward and backward",
+        f"M = {size:,}, H = {hidden:,}",
+        Check("The error of the logits and gradients", error, 1e-4),
+        sides,
+        ceilings.FLOAT32,
+        partial(ceilings.least_seconds, bench, PER_TERM * size**2 * hidden),
+    )
+
+
+def _adversarial(bench: Bench, settings: SimNetSettings, width: int) -> Iterator[Case]:
+    size, hidden, peers = settings.batch_size, settings.hidden, Peers(device=bench.device)
+    rows = torch.arange(size, device=bench.device)
+    batches = {
+        name: Batch(torch.randn(size, width, device=bench.device), rows % 10, rows)
+        for name in ("base", "novel")
+    }
+
+    def objective(pairs: SimNetSettings) -> Similarity:
+        torch.manual_seed(0)
+        built = Similarity(Network(None, SimNetHead(torch.zeros(width), hidden)), pairs, 0)
+        prepare(built, peers, EngineSettings())
+        return built
+
+    every = replace(settings, adversarial_pairs="all")
+    head = objective(every).simnet.head
+    peer = partial(pair_peers.AdversarialStep(objective(every)), *batches.values())
+    for name, chosen in (("all pairs", every), ("defaults", settings)):
+        ours = _stepper(objective(chosen), batches, peers)
+        losses = [ours(), ours()][-1]  # The second step's depend on both first updates.
+        if chosen is every:
+            error = relative_error(losses, [peer(), peer()][-1])
+            check = Check("The error of the second step's losses on all pairs", error, _limit(head))
+        seen = size**2 if chosen.adversarial_pairs == "all" else chosen.adversarial_pairs
+        products = 8 * size * width * hidden + 8 * seen * hidden**2
+        yield Case(
+            f"Adversarial step, {name}",
+            f"M = {size}, D = {width:,}, H = {hidden:,}",
+            check,
+            {OURS: ours, "concatenation of all pairs": peer},
+            *_ceiling(bench, head, products, size**2 * hidden),
+        )
+
+
+def _stepper(
+    objective: Similarity, batches: dict[str, Batch], peers: Peers
+) -> Callable[[], tuple[Tensor, ...]]:
+    trained, steps = objective.optimizers().items(), count()
+    engines = {name: Engine(objective.get_submodule(name), own) for name, own in trained}
+
+    def step() -> tuple[Tensor, ...]:
+        losses = []
+        for phase in objective.phases(next(steps), batches, peers):
+            engines[phase.module].update(phase.loss, 1)
+            losses.append(phase.loss.detach())
+        return tuple(losses)
+
+    return step
+
+
+def _limit(head: SimNetHead) -> float:
+    """Rounding moves some pairs across the ReLU's corner, which changes their gradients."""
+    return 0.15 if head.in_bfloat16 else 0.01
+
+
+def _ceiling(
+    bench: Bench, head: SimNetHead, products: int, terms: int
+) -> tuple[str, Callable[[], float]]:
+    least = partial(ceilings.least_seconds, bench)
+    if head.in_bfloat16:
+        return ceilings.MIXED, partial(least, PER_TERM * terms, products)
+    return ceilings.FLOAT32, partial(least, PER_TERM * terms + products)

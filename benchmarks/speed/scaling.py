@@ -1,0 +1,73 @@
+"""The classifier step on several workers against one. Each has a GPU, or one core of its own."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from weakshot.benchmarks.speed.classifier import Stepper, Workload
+from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result
+from weakshot.core.peers import Peers
+from weakshot.distributed.meter import Meter
+from weakshot.distributed.place import Place
+
+ONE, APART = "one worker", "as many workers that exchange nothing"
+
+
+def measure(bench: Bench, place: Place) -> Iterator[Result]:
+    """Every rank must make the same calls, so a turn is a number of steps and not a time."""
+    peers, bench = place.peers, replace(bench, turn_seconds=0)
+    with ExitStack() as stack:
+        workload, size = Workload.make(bench.scratch, quick=bench.quick), bench.size(4, 32, 256)
+        if not bench.on_gpu:
+            _keep_to_one_core(peers.rank)
+        check, alone = _check(workload, place), Place(Peers(device=peers.device))
+        together = Stepper(workload.training(size * peers.count), place, stack)
+        lone, steps = Stepper(workload.training(size), alone, stack), bench.size(1, 1, 20)
+
+        def turn(stepper: Stepper, steps: int) -> None:
+            for _ in range(steps):
+                stepper()
+            if bench.on_gpu:
+                torch.cuda.synchronize()
+            dist.barrier(peers.hosts)
+
+        first_only = partial(turn, lone, 0 if peers.rank else steps)
+        sides = {OURS: partial(turn, together, steps), ONE: first_only}
+        others = {APART: partial(turn, lone, steps)}
+        for side in (sides[OURS], others[APART]):
+            side()
+        name, shape = f"{peers.count} workers", f"{workload.architecture}, batch {size} a worker"
+        images = steps * size * peers.count
+        result = bench.time(Case(name, shape, check, sides, APART, others=others, images=images))
+    # One worker took a single share of those images.
+    result["sides"][ONE]["images"], efficiency = steps * size, result["ratio"]
+    yield result | {"ratio": peers.count * efficiency, "efficiency_percent": 100 * efficiency}
+
+
+def _check(workload: Workload, place: Place) -> Check:
+    """The third step's loss depends on two updates."""
+    training, losses = workload.training(2 * place.peers.count), []
+    training = replace(training, steps=3, engine=replace(training.engine, precision="float32"))
+    for where in (place, Place(Peers(device=place.peers.device))):
+        with ExitStack() as stack:
+            stepper = Stepper(training, where, stack)
+            for _ in range(training.steps):
+                stepper.meter = Meter(0)
+                stepper()
+            losses.append(stepper.meter.read(where.peers, 1)["loss/classification"])
+    return Check("The error of the third step's loss", abs(losses[0] / losses[1] - 1), 0.02)
+
+
+def _keep_to_one_core(rank: int) -> None:
+    torch.set_num_threads(1)
+    if sys.platform == "linux":
+        cores = sorted(os.sched_getaffinity(0))
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), {cores[rank % len(cores)]})
