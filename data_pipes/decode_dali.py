@@ -1,5 +1,6 @@
 """Decoding each view's box with DALI. On a GPU, it does the rest of the view too."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,6 +52,7 @@ class DaliDecoder:
         self._render = None if renders else CpuRenderer(spec, warps)
         self._pipeline = define(spec, batch_size, renders=renders, warps=warps)
         self._pipeline.build()
+        self._lock = threading.Lock()
 
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> torch.Tensor:
         boxes = views.boxes.astype(np.int32)
@@ -63,9 +65,10 @@ class DaliDecoder:
             linear = views.matrices()
             shift = (1 - linear.sum(2, keepdims=True)) * np.float32(self._spec.image_size / 2)
             inputs["matrices"] = np.concatenate([linear, shift], axis=2)
-        for name, values in inputs.items():
-            self._pipeline.feed_input(name, values)
-        (batch,) = self._pipeline.run()
+        with self._lock:
+            for name, values in inputs.items():
+                self._pipeline.feed_input(name, values)
+            (batch,) = self._pipeline.run()
         if self._render:
             return self._render(lambda at: torch.from_dlpack(batch[at]), views)
         # The dynamic executor hands over its buffers, so no copy is needed.

@@ -17,7 +17,7 @@ class TorchvisionDecoder:
         self._spec, self._warps, self._render = spec, warps, CpuRenderer(spec, warps)
 
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> Tensor:
-        encoded, boxes = [torch.from_numpy(image) for image in images], views.boxes.tolist()
+        encoded, boxes = [torch.from_numpy(image.copy()) for image in images], views.boxes.tolist()
         if self._spec.device.type == "cpu":
             return self._render(
                 lambda at: _crop(decode_jpeg(encoded[at], ImageReadMode.RGB), *boxes[at]), views

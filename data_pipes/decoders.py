@@ -19,7 +19,7 @@ FILL = 114
 
 class Decoder(Protocol):
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> "torch.Tensor":
-        """[B, 3, S, S] in uint8, channels last."""
+        """[B, 3, S, S] in uint8, channels last. Threads may call it at once."""
 
 
 @dataclass(frozen=True)

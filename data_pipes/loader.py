@@ -80,7 +80,8 @@ class Stream:
             return self._batch(decode(encoded, views), rows, peers)
 
         with closing(map_ahead(read, plan, threads=2, depth=READ_AHEAD)) as fetched:
-            yield from map_ahead(finish, fetched, threads=1, depth=DECODE_AHEAD)
+            # With two batches under way, no core idles while one is handed over.
+            yield from map_ahead(finish, fetched, threads=2, depth=DECODE_AHEAD)
 
     def _batch(self, inputs: Tensor, rows: np.ndarray, peers: Peers) -> Batch:
         extras = {name: _tensor(column[rows], peers) for name, column in self.extras.items()}

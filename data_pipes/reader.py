@@ -37,7 +37,7 @@ class ShardReader:
             self._disk = disk if self._spans.sum() <= disk.limit else None
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The bytes of each row's image, as uint8 arrays."""
+        """The bytes of each row's image, as read-only uint8 arrays."""
         blocks = (np.searchsorted(self._starts, rows, "right") - 1).tolist()
         starts = self._offset[rows] - self._offset[self._starts[blocks]]
         places = (blocks, starts.tolist(), self._length[rows].tolist())
@@ -91,4 +91,4 @@ class ShardReader:
             ) as file:
                 file.seek(start)
                 data = file.read(length)
-        return np.frombuffer(bytearray(data), np.uint8)
+        return np.frombuffer(data, np.uint8)

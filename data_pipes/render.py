@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, interpolate, pad
@@ -31,7 +32,9 @@ class CpuRenderer:
 
         def work(thread: int) -> None:
             for number in numbers:
-                square = _resized(crop(number).contiguous(), side).contiguous().numpy()
+                # Torch's own copy would start a team of threads in each of ours.
+                box = torch.from_numpy(np.ascontiguousarray(crop(number).numpy()))
+                square = np.ascontiguousarray(_resized(box, side).numpy())
                 if self._warps:
                     warp(square, matrices[number], FILL, pixels[number])
                 else:

@@ -12,7 +12,7 @@ from weakshot.core.simd import LANES, add_scaled, load, match_threads, store
 FLOAT32 = "multiply-adds at the measured float32 rate"
 MIXED = "multiply-adds at the measured float32 and bfloat16 rates"
 BFLOAT16 = "multiply-adds at the rate of a large bfloat16 product"
-_WIDTH = 12 * LANES  # Enough registers to hide the latency on two ports.
+_WIDTH = 4 * LANES  # Three of these are enough registers to hide the latency on two ports.
 _TRIES = 3
 
 
@@ -30,7 +30,7 @@ def _float32_rate(bench: Bench) -> float:
 
         values = torch.zeros(4096 * BLOCK, device=bench.device)
         return values.numel() * steps / _best(bench, lambda: spin[(4096,)](values, steps, BLOCK))
-    zeros = np.zeros((match_threads(), _WIDTH), np.float32)
+    zeros = np.zeros((match_threads(), 3 * _WIDTH), np.float32)
     return zeros.size * steps / _best(bench, lambda: _spin(zeros, steps))
 
 
@@ -47,8 +47,13 @@ def _best(bench: Bench, call: Callable[[], object]) -> float:
 @njit(parallel=True, nogil=True, cache=True)
 def _spin(values: np.ndarray, steps: int) -> None:
     for row in prange(len(values)):
-        at = np.int64(row) * _WIDTH
-        total = load(values, at, _WIDTH)
-        for _ in range(steps):
-            total = add_scaled(total, values, at, total)
-        store(values, at, total)
+        _spin_row(values[row], steps)
+
+
+@njit(cache=True)
+def _spin_row(row: np.ndarray, steps: int) -> None:
+    x, y, z = load(row, 0, _WIDTH), load(row, _WIDTH, _WIDTH), load(row, 2 * _WIDTH, _WIDTH)
+    for _ in range(steps):
+        x, y, z = add_scaled(x, row, 0, x), add_scaled(y, row, 0, y), add_scaled(z, row, 0, z)
+    for number, total in enumerate((x, y, z)):
+        store(row, number * _WIDTH, total)

@@ -103,7 +103,8 @@ class _Loader:
         sampler = epochs_over(images, self.batch_size, 0)
         inputs = Images(images, AugmentSettings(), 0, "train")
         self._stream = Stream(inputs, images.labels(images.classes), sampler)
-        self._encoded = ShardReader(images, blocks=True).read(np.arange(len(images)))
+        encoded = ShardReader(images, blocks=True).read(np.arange(len(images)))
+        self._encoded = [torch.from_numpy(image.copy()) for image in encoded]
 
     def batches(self, steps: int, decoder: DecoderName | None = None) -> Iterator[torch.Tensor]:
         spec = DecoderSpec(decoder or best_decoder(), SIDE, self._peers.device, self._threads)
@@ -114,7 +115,7 @@ class _Loader:
 
     def decode_only(self) -> int:
         """Whole images from memory, by libjpeg-turbo on every core or by nvJPEG."""
-        encoded, step = [*map(torch.from_numpy, self._encoded)], self.batch_size
+        encoded, step = self._encoded, self.batch_size
         batches = [encoded[first : first + step] for first in range(0, len(encoded), step)]
         if self._peers.device.type == "cuda":
             return sum(len(decode_jpeg(batch, device=self._peers.device)) for batch in batches)
@@ -128,7 +129,7 @@ class _Loader:
         views = random_views(sizes, AugmentSettings(), generator(0, "train views", 0))
         errors = []
         for at, (top, left, height, width) in enumerate(views.boxes.tolist()):
-            image = Image.open(io.BytesIO(self._encoded[rows[at]].tobytes()))
+            image = Image.open(io.BytesIO(self._encoded[rows[at]].numpy()))
             view = image.crop((left, top, left + width, top + height)).resize((SIDE, SIDE), 2)
             view = view.rotate(np.rad2deg(views.angles[at]), 2, fillcolor=(FILL,) * 3)  # type: ignore[arg-type]
             wanted = np.asarray(view, float)[:, :: -1 if views.flips[at] else 1]

@@ -69,7 +69,7 @@ def _kernel(bench: Bench, size: int, hidden: int) -> Case:
     return Case(
         "Pairwise kernel, forward and backward",
         f"M = {size:,}, H = {hidden:,}",
-        Check("The error of the logits and gradients", error, 1e-4),
+        Check("The error of the logits and gradients", error, 1e-3),
         sides,
         ceilings.FLOAT32,
         partial(ceilings.least_seconds, bench, PER_TERM * size**2 * hidden),

@@ -43,7 +43,7 @@ def run_groups(
     """`file` is rewritten after each group, so an interrupted command keeps what it has."""
     if file is not None and file.is_dir():
         raise UsageError(f"--json {file} is a folder. Give a file's name.")
-    bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 0.5)
+    bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 1)
     record: Record = {"date": datetime.now(UTC).date().isoformat(), "quick": quick}
     record |= {"machine": {}, "cases": [], "skipped": []}
     for group in (None, *groups):  # The empty record first, to show that the file can be written.

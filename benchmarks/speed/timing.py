@@ -66,7 +66,7 @@ class Bench:
     rounds: int
     quick: bool = False
     """Toy sizes, which show only that everything runs."""
-    turn_seconds: float = 0.5
+    turn_seconds: float = 1
     skipped: list[dict[str, str]] = field(default_factory=list)
 
     @property
@@ -102,15 +102,17 @@ class Bench:
         case.check.require()
         calls = {**case.sides, **case.others}
         turns: dict[str, list[float]] = {name: [] for name in calls}
-        memory = dict.fromkeys(calls, 0)
-        for _ in range(self.rounds):
+        memory = {}
+        for name, call in calls.items():  # Watching costs the first turn a little.
+            _release_memory()
+            before = in_use()
+            with watch_memory() as peak:
+                turns[name].append(self.seconds(call))
+            rise = peak.gpu - before.gpu if self.on_gpu else peak.host - before.host
+            memory[name] = rise + case.elsewhere.get(name, int)()
+        for _ in range(self.rounds - 1):
             for name, call in calls.items():
-                _release_memory()
-                before = in_use()
-                with watch_memory() as peak:
-                    turns[name].append(self.seconds(call))
-                rise = peak.gpu - before.gpu if self.on_gpu else peak.host - before.host
-                memory[name] = max(memory[name], rise + case.elsewhere.get(name, int)())
+                turns[name].append(self.seconds(call))
         sides = {name: _summary(turns[name], memory[name]) for name in calls}
         ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
         peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)

@@ -50,7 +50,7 @@ def measure(bench: Bench) -> Iterator[Result]:
             result = bench.time(case)
             # Between turns the loader fills its queue, so the wait needs a stretch of its own.
             ours.meter = Meter(0)
-            replace(bench, turn_seconds=10 * bench.turn_seconds).seconds(ours)
+            replace(bench, turn_seconds=5 * bench.turn_seconds).seconds(ours)
             yield result | {"data_wait_percent": 100 * ours.meter.waited / ours.meter.seconds}
 
 
