@@ -73,7 +73,7 @@ def load(typing: Any, array: Any, start: Any, width: Any) -> Any:
     vector = Vector(array.dtype, width.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, args, vector), align=4)
+        return builder.load(_address(context, builder, array, args, vector), align=1)
 
     return vector(array, types.intp, width), emit
 
@@ -83,10 +83,28 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """array.flat[start : start + width] = vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, array, args, vector), align=4)
+        builder.store(args[2], _address(context, builder, array, args, vector), align=1)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, vector), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Ask for array.flat[index] to be brought into the cache. It may lie past the end."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        address, word = (
+            builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(2), word(1)])  # To read, into L2, as data.
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp), emit
 
 
 @intrinsic
@@ -99,6 +117,17 @@ def add_scaled(typing: Any, total: Any, array: Any, index: Any, vector: Any) -> 
         return _multiply_add(builder, total, factor, args[3], args[0])
 
     return total(total, array, types.intp, vector), emit
+
+
+@intrinsic
+def where_positive(typing: Any, signs: Any, values: Any) -> Any:
+    """`values` in the lanes where signs > 0, and 0 in the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = ir.Constant(args[0].type, None)
+        return builder.select(builder.fcmp_ordered(">", args[0], zero), args[1], zero)
+
+    return values(signs, values), emit
 
 
 @intrinsic

@@ -4,7 +4,6 @@ One class at a time stays in the cache, and autograd's overhead would be most of
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -62,40 +61,47 @@ def fit_class(
     episode: Episode, loss: Callable[[Episode], Slope], settings: RelevanceSettings, seed: int
 ) -> Tensor:
     """The web rows' relevance after training, as `gcn.fit_relevance` gives it."""
-    rows, count = torch.cat([episode.web, episode.clean]), len(episode)
-    affinity = block_diagonal([episode.graph or Graph.empty(rows)], [0], count).matrix()
-    graph = (
-        affinity.crow_indices().numpy(),
-        affinity.col_indices().numpy(),
-        affinity.values().numpy(),
-    )
+    web, count = episode.web, len(episode) + -len(episode) % kernels.STEP
+    affinity = block_diagonal([episode.graph or Graph.empty(web)], [0], count).matrix()
 
     def with_neighbours(values: np.ndarray) -> np.ndarray:
         return values + (affinity @ torch.from_numpy(values)).numpy()
 
-    v, cuts, draws = rows.numpy(), _cuts(count), Draws(seed, torch.arange(count), rows)
-    inverse_degree = 1 / with_neighbours(np.ones(count, v.dtype))
-    flat = torch.cat([parameter.flatten() for parameter in draws.parameters()]).numpy()
-    first, rest = np.split(flat[:-1].reshape(-1, kernels.HIDDEN), [-2])
-    projected, hidden = rows.new_empty(2, count, kernels.HIDDEN).numpy()
-    column, parts = np.empty(count, v.dtype), rows.new_empty(len(cuts) - 1, *first.shape).numpy()
+    inverse_degree = 1 / with_neighbours(web.new_ones(count).numpy())
+    smoothed = _summed_with_neighbours(episode, affinity).numpy()
+    smoothed *= inverse_degree[:, None]
+    cuts, draws = _cuts(count, kernels.STEP), Draws(seed, torch.arange(count), web)
+    first, *rest = draws.parameters()
+    first = torch.nn.functional.pad(first, (0, 0, 0, -len(first) % kernels.STEP))
+    flat = torch.cat([parameter.flatten() for parameter in (first, *rest)]).numpy()
+    theta = flat[:-1].reshape(-1, kernels.HIDDEN)
+    hidden, parts = (
+        web.new_empty(count, kernels.HIDDEN).numpy(),
+        web.new_empty(len(cuts) - 1, *theta.shape).numpy(),
+    )
+    column, of_logits = web.new_zeros(2, count).numpy()
 
     def relevance(masks: np.ndarray, step: int) -> Tensor:
-        kernels.project(v, first, cuts, projected)
-        chosen = draws.chosen(step).numpy()
-        kernels.activate(projected, graph, inverse_degree, rest, masks, chosen, hidden, column)
+        kernels.forward(smoothed, theta, masks, draws.chosen(step).numpy(), cuts, hidden, column)
         return torch.from_numpy(with_neighbours(column) * inverse_degree + flat[-1]).sigmoid_()
 
     match_threads()
-    adam, slope = _Adam(flat), loss(replace(episode, web=rows[: len(episode.web)]))
+    adam, slope, real = _Adam(flat), loss(episode), slice(len(episode))
     for step in range(settings.steps):
-        of_logits = slope(relevance(draws.masks.numpy(), step).numpy())
+        of_logits[real] = slope(relevance(draws.masks.numpy(), step).numpy()[real])
         of_column = with_neighbours(of_logits * inverse_degree)
-        of_rest = kernels.deactivate(hidden, of_column, inverse_degree, KEPT * rest[1])
-        kernels.project_back(v, hidden, graph, cuts, parts)
-        gradient = np.concatenate([parts.sum(0), of_rest, of_logits.sum()], axis=None)
+        kernels.backward(smoothed, hidden, of_column, KEPT * theta[-1], cuts, parts)
+        gradient = np.append(parts.sum(0), of_logits.sum())
         adam.step(gradient + settings.weight_decay * flat, learning_rate(step, settings))
-    return relevance(np.ones_like(draws.masks.numpy()), 0)[: len(episode.web)]
+    return relevance(np.ones_like(draws.masks.numpy()), 0)[: len(web)]
+
+
+def _summed_with_neighbours(episode: Episode, affinity: Tensor) -> Tensor:
+    """(A + I) V in an odd number of cache lines a row, or a column would fall in one cache set."""
+    web, width = episode.web.shape
+    rows = episode.web.new_zeros(len(affinity), width + (16 - width) % 32)
+    rows[:web, :width], rows[web : len(episode), :width] = episode.web, episode.clean
+    return torch.addmm(rows, affinity, rows)
 
 
 class _Adam:
@@ -111,7 +117,7 @@ class _Adam:
         self._parameters -= rate / (1 - _BETA1**self._steps) * self._mean / scale
 
 
-def _cuts(rows: int) -> np.ndarray:
+def _cuts(rows: int, step: int = 1) -> np.ndarray:
     """A power of two of chunks, so that the usual thread counts share them evenly."""
     chunks = min(_MOST_CHUNKS, 2 << (rows // (4 * _CHUNK_ROWS)).bit_length())
-    return np.arange(chunks + 1) * rows // chunks
+    return np.arange(chunks + 1) * rows // (chunks * step) * step

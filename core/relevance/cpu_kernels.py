@@ -1,6 +1,5 @@
 """The GCN's passes over a class's features on a CPU, each fused with the row-wise work around it.
 
-Multiplying by Ã in every step costs less than reading a second matrix, ÃV, from memory would.
 BLAS libraries spend longer packing operands of 16 columns than multiplying them. Threads take
 chunks of rows whose bounds depend on the class's size alone, so sums do not depend on the threads.
 """
@@ -8,79 +7,47 @@ chunks of rows whose bounds depend on the class's size alone, so sums do not dep
 import numpy as np
 from numba import njit, prange
 
-from weakshot.core.simd import LANES, add_scaled, load, store
+from weakshot.core.simd import LANES, add_scaled, load, prefetch, store, where_positive
 
 HIDDEN = 16
-_BLOCK_ROWS = 128
+STEP = 8
+"""The rows of a chunk, and those of Θ1, come in multiples of this."""
+_BLOCK_ROWS = 64
 _SUMS = {"reassoc", "contract"}
 
 
-Sparse = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""A as CSR: where each row starts, the columns and the values."""
-
-
 @njit(parallel=True, nogil=True, cache=True)
-def project(v: np.ndarray, first: np.ndarray, cuts: np.ndarray, out: np.ndarray) -> None:
-    """out = V Θ1."""
-    for chunk in prange(len(cuts) - 1):
-        rows = slice(cuts[chunk], cuts[chunk + 1])
-        _project(v[rows], first, out[rows])
-
-
-@njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
-def activate(
-    projected: np.ndarray,
-    graph: Sparse,
-    inverse_degree: np.ndarray,
-    rest: np.ndarray,
+def forward(
+    smoothed: np.ndarray,
+    theta: np.ndarray,
     masks: np.ndarray,
     chosen: np.ndarray,
+    cuts: np.ndarray,
     hidden: np.ndarray,
     column: np.ndarray,
 ) -> None:
-    """hidden = relu(Ã projected + bias) × masks[chosen], and column = hidden Θ2.
+    """hidden = relu(ÃV Θ1 + bias) × masks[chosen], and column = hidden Θ2.
 
-    `rest` [2, 16] holds the bias and Θ2.
+    `theta` [D + 2, 16] holds Θ1, the bias and Θ2. `smoothed` is ÃV, and may have spare columns.
     """
-    starts, columns, values = graph
-    for row in prange(len(projected)):
-        _with_neighbours(projected, starts, columns, values, np.int64(row), hidden, np.int64(row))
-        total = zero = hidden.dtype.type(0)
-        for h in range(HIDDEN):
-            unit = (
-                max(hidden[row, h] * inverse_degree[row] + rest[0, h], zero) * masks[chosen[row], h]
-            )
-            hidden[row, h] = unit
-            total += unit * rest[1, h]
-        column[row] = total
-
-
-@njit(nogil=True, cache=True)
-def deactivate(
-    hidden: np.ndarray, of_column: np.ndarray, inverse_degree: np.ndarray, second: np.ndarray
-) -> np.ndarray:
-    """Return the gradients of the bias and Θ2, and turn `hidden` into D⁻¹ times its input's.
-
-    `second` is Θ2 times the value of a mask that keeps.
-    """
-    of_rest = np.zeros((2, HIDDEN), hidden.dtype)
-    for row in range(len(hidden)):
-        for h in range(HIDDEN):
-            slope = of_column[row] * second[h] * (hidden[row, h] > 0)
-            of_rest[0, h] += slope
-            of_rest[1, h] += of_column[row] * hidden[row, h]
-            hidden[row, h] = slope * inverse_degree[row]
-    return of_rest
+    for chunk in prange(len(cuts) - 1):
+        rows = slice(cuts[chunk], cuts[chunk + 1])
+        _forward(smoothed[rows], theta, masks, chosen[rows], hidden[rows], column[rows])
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def project_back(
-    v: np.ndarray, slopes: np.ndarray, graph: Sparse, cuts: np.ndarray, out: np.ndarray
+def backward(
+    smoothed: np.ndarray,
+    hidden: np.ndarray,
+    of_column: np.ndarray,
+    second: np.ndarray,
+    cuts: np.ndarray,
+    parts: np.ndarray,
 ) -> None:
-    """Each chunk's part of Vᵀ (A + I) slopes, the gradient of Θ1."""
-    starts, columns, values = graph
+    """Each chunk's part of theta's gradient. `second` is Θ2 times the value of a mask that keeps."""
     for chunk in prange(len(cuts) - 1):
-        _project_back(v, slopes, starts, columns, values, cuts[chunk], cuts[chunk + 1], out[chunk])
+        rows = slice(cuts[chunk], cuts[chunk + 1])
+        _backward(smoothed[rows], hidden[rows], of_column[rows], second, parts[chunk])
 
 
 @njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
@@ -108,77 +75,76 @@ def group_dots(v: np.ndarray, vectors: np.ndarray, groups: np.ndarray, dots: np.
         dots[row] = total
 
 
-@njit(cache=True)
-def _project(v: np.ndarray, first: np.ndarray, out: np.ndarray) -> None:
-    out[:] = 0
-    _add_product(v, v.shape[1], 1, first, out)
+@njit(cache=True, fastmath=_SUMS)
+def _forward(
+    smoothed: np.ndarray,
+    theta: np.ndarray,
+    masks: np.ndarray,
+    chosen: np.ndarray,
+    hidden: np.ndarray,
+    column: np.ndarray,
+) -> None:
+    bias, second, zero = theta[-2], theta[-1], hidden.dtype.type(0)
+    for row in range(len(hidden)):
+        store(hidden, row * HIDDEN, load(bias, 0, HIDDEN))
+    _add_product(smoothed, smoothed.shape[1], 1, theta[:-2], hidden)
+    for row in range(len(hidden)):
+        total, mask = zero, np.uint64(chosen[row])
+        for h in range(hidden.shape[1]):
+            hidden[row, h] = max(hidden[row, h], zero) * masks[mask, h]
+            total += hidden[row, h] * second[h]
+        column[row] = total
 
 
 @njit(cache=True)
-def _project_back(
-    v: np.ndarray,
-    slopes: np.ndarray,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
-    start: int,
-    stop: int,
+def _backward(
+    smoothed: np.ndarray,
+    hidden: np.ndarray,
+    of_column: np.ndarray,
+    second: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    block = np.empty((_BLOCK_ROWS, HIDDEN), v.dtype)
+    slopes, one = np.empty((_BLOCK_ROWS, HIDDEN), hidden.dtype), np.ones(1, hidden.dtype)
     out[:] = 0
-    for first in range(
-        start, stop, _BLOCK_ROWS
-    ):  # A block is read by columns, so it must be small.
-        count = min(_BLOCK_ROWS, stop - first)
-        for row in range(count):
-            _with_neighbours(slopes, starts, columns, values, first + row, block, row)
-        _add_product(v[first : first + count], 1, v.shape[1], block[:count], out)
+    of_bias = of_second = zero = load(out, 0, HIDDEN)
+    for first in range(0, len(hidden), _BLOCK_ROWS):  # A block is read by columns, so it is small.
+        count = min(_BLOCK_ROWS, len(hidden) - first)
+        for row in range(first, first + count):
+            units = load(hidden, row * HIDDEN, HIDDEN)
+            slope = add_scaled(zero, of_column, row, where_positive(units, load(second, 0, HIDDEN)))
+            store(slopes, (row - first) * HIDDEN, slope)
+            of_bias = add_scaled(of_bias, one, 0, slope)
+            of_second = add_scaled(of_second, of_column, row, units)
+        block = smoothed[first : first + count]
+        _add_product(block, 1, smoothed.shape[1], slopes[:count], out[:-2])
+    store(out[-2], 0, of_bias)
+    store(out[-1], 0, of_second)
 
 
-@njit(cache=True, inline="always")
-def _with_neighbours(
-    x: np.ndarray,
-    starts: np.ndarray,
-    columns: np.ndarray,
-    values: np.ndarray,
-    row: int,
-    out: np.ndarray,
-    to: int,
-) -> None:
-    """out[to] = ((A + I) x)[row]."""
-    for h in range(0, HIDDEN, LANES):
-        total = load(x, row * HIDDEN + h, LANES)
-        for edge in range(np.int64(starts[row]), np.int64(starts[row + 1])):
-            other = np.int64(columns[np.uint64(edge)])
-            total = add_scaled(total, values, edge, load(x, other * HIDDEN + h, LANES))
-        store(out, to * HIDDEN + h, total)
-
-
-@njit(cache=True)
+@njit(inline="always")
 def _add_product(
     left: np.ndarray, down: int, across: int, right: np.ndarray, out: np.ndarray
 ) -> None:
-    """out += L right, where L[i, k] is left.flat[i × down + k × across]. Eight rows at a time."""
-    last = len(out) - 1
-    for i in range(0, len(out), 8):
-        # Rows past the end repeat the last one.
-        r0, r1, r2, r3 = i, min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        r4, r5, r6, r7 = min(i + 4, last), min(i + 5, last), min(i + 6, last), min(i + 7, last)
+    """out += L right, where L[i, k] is left.flat[i × down + k × across]. STEP rows at a time."""
+    for i in range(0, len(out), STEP):
+        # The hardware misses these strides, so fetch what follows as fast as this is used.
+        ahead = STEP * down + len(right) * across + i * max(down, len(right))
         for h in range(0, HIDDEN, LANES):
-            s0, s1 = load(out, r0 * HIDDEN + h, LANES), load(out, r1 * HIDDEN + h, LANES)
-            s2, s3 = load(out, r2 * HIDDEN + h, LANES), load(out, r3 * HIDDEN + h, LANES)
-            s4, s5 = load(out, r4 * HIDDEN + h, LANES), load(out, r5 * HIDDEN + h, LANES)
-            s6, s7 = load(out, r6 * HIDDEN + h, LANES), load(out, r7 * HIDDEN + h, LANES)
+            to = i * HIDDEN + h
+            s0, s1 = load(out, to, LANES), load(out, to + HIDDEN, LANES)
+            s2, s3 = load(out, to + 2 * HIDDEN, LANES), load(out, to + 3 * HIDDEN, LANES)
+            s4, s5 = load(out, to + 4 * HIDDEN, LANES), load(out, to + 5 * HIDDEN, LANES)
+            s6, s7 = load(out, to + 6 * HIDDEN, LANES), load(out, to + 7 * HIDDEN, LANES)
             for k in range(len(right)):
-                row, at = load(right, k * HIDDEN + h, LANES), k * across
-                s0 = add_scaled(s0, left, r0 * down + at, row)
-                s1 = add_scaled(s1, left, r1 * down + at, row)
-                s2 = add_scaled(s2, left, r2 * down + at, row)
-                s3 = add_scaled(s3, left, r3 * down + at, row)
-                s4 = add_scaled(s4, left, r4 * down + at, row)
-                s5 = add_scaled(s5, left, r5 * down + at, row)
-                s6 = add_scaled(s6, left, r6 * down + at, row)
-                s7 = add_scaled(s7, left, r7 * down + at, row)
+                row, at = load(right, k * HIDDEN + h, LANES), i * down + k * across
+                prefetch(left, ahead + STEP * k)
+                s0 = add_scaled(s0, left, at, row)
+                s1 = add_scaled(s1, left, at + down, row)
+                s2 = add_scaled(s2, left, at + 2 * down, row)
+                s3 = add_scaled(s3, left, at + 3 * down, row)
+                s4 = add_scaled(s4, left, at + 4 * down, row)
+                s5 = add_scaled(s5, left, at + 5 * down, row)
+                s6 = add_scaled(s6, left, at + 6 * down, row)
+                s7 = add_scaled(s7, left, at + 7 * down, row)
             for offset, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-                store(out, min(i + offset, last) * HIDDEN + h, total)
+                store(out, to + offset * HIDDEN, total)
