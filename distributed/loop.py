@@ -16,6 +16,7 @@ from weakshot.data_pipes.weights import save_network
 from weakshot.distributed import checkpoints, stopping
 from weakshot.distributed.checkpoints import Checkpoint, Position
 from weakshot.distributed.engine import Engine
+from weakshot.distributed.memory import keeping_freed_memory
 from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Event, Place, prepare
 from weakshot.distributed.settings import EngineSettings
@@ -69,6 +70,8 @@ class Trainer:
             saved.restore_weights(objective)
         prepare(objective, place.peers, training.engine)
         stack.enter_context(torch.enable_grad())
+        if training.image_size and place.peers.device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
         self.engines = {
             name: stack.enter_context(closing(_engine(objective, name, training.engine, place)))
             for name in objective.optimizers()

@@ -1,5 +1,7 @@
-"""The peak memory of a stretch of work in this process."""
+"""This process's memory: its peak over a stretch of work, and what becomes of freed blocks."""
 
+import ctypes
+import platform
 import resource
 import sys
 import threading
@@ -12,6 +14,8 @@ import torch
 
 _STATM = Path("/proc/self/statm")
 _POLL_SECONDS = 0.02
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 @dataclass
@@ -56,6 +60,29 @@ def watch_memory() -> Iterator[Peak]:
         poller.join()
     gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
     peak.include(Peak(_record() if _record() > record else in_use().host, gpu))
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc hands large blocks back at once, so each step would fault in all its activations."""
+    _tune({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1})
+    try:
+        yield
+    finally:
+        # Tuning stops glibc adapting its thresholds, so leave them where it would have ended.
+        _tune({_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20})
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def _tune(options: dict[int, int]) -> None:
+    if _GLIBC:
+        for option, value in options.items():
+            _GLIBC.mallopt(option, value)
 
 
 def _record() -> int:

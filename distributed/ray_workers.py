@@ -23,7 +23,7 @@ from weakshot.distributed.place import Event, Listener, Place, ignore, local_gpu
 from weakshot.distributed.train_group import run_group
 from weakshot.distributed.workers import Item, Result, Workers, unheard
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 1  # A letter ends the wait at once, and each poll takes time from the workers.
 _PARTING_SECONDS = 30
 _QUIET_SECONDS = 90
 

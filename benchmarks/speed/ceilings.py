@@ -11,7 +11,7 @@ from weakshot.core.simd import LANES, add_scaled, load, match_threads, store
 
 FLOAT32 = "multiply-adds at the measured float32 rate"
 MIXED = "multiply-adds at the measured float32 and bfloat16 rates"
-BFLOAT16 = "multiply-adds at the rate of a large bfloat16 product"
+BFLOAT16 = "multiply-adds at the measured bfloat16 rate"
 _WIDTH = 4 * LANES  # Three of these are enough registers to hide the latency on two ports.
 _TRIES = 3
 
@@ -35,9 +35,16 @@ def _float32_rate(bench: Bench) -> float:
 
 
 def _bfloat16_rate(bench: Bench) -> float:
+    """The better of a large matrix product and a large convolution."""
     side = bench.size(64, 2048, 8192)
     a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=bench.device)
-    return side**3 / _best(bench, lambda: a @ b.T)
+    channels = side // 8
+    x, weight = (
+        torch.randn(shape, dtype=a.dtype, device=a.device).to(memory_format=torch.channels_last)
+        for shape in ((8, channels, 66, 66), (channels, channels, 3, 3))
+    )
+    convolution = 8 * 64**2 * weight.numel() / _best(bench, lambda: torch.conv2d(x, weight))
+    return max(side**3 / _best(bench, lambda: a @ b.T), convolution)
 
 
 def _best(bench: Bench, call: Callable[[], object]) -> float:

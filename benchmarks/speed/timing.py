@@ -1,10 +1,8 @@
 """Timing a case's sides in turns, so that a busy moment slows all of them alike."""
 
-import ctypes
 import gc
 import math
 import statistics
-import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +13,7 @@ import torch
 from torch import Tensor
 
 from weakshot.data_pipes.decoders import installed
-from weakshot.distributed.memory import in_use, watch_memory
+from weakshot.distributed.memory import in_use, release_freed_memory, watch_memory
 
 OURS = "weakshot"
 Size = TypeVar("Size")
@@ -104,7 +102,8 @@ class Bench:
         turns: dict[str, list[float]] = {name: [] for name in calls}
         memory = {}
         for name, call in calls.items():  # Watching costs the first turn a little.
-            _release_memory()
+            gc.collect()
+            release_freed_memory()  # Or a side would grow unseen into what the last one freed.
             before = in_use()
             with watch_memory() as peak:
                 turns[name].append(self.seconds(call))
@@ -139,10 +138,3 @@ def _summary(turns: list[float], memory: int) -> dict[str, Any]:
     median = statistics.median(turns)
     spread = (max(turns) - min(turns)) / median
     return {"seconds": median, "spread": spread, "turns": turns, "peak_bytes": memory}
-
-
-def _release_memory() -> None:
-    """Or a side would grow unseen into what the last one freed."""
-    gc.collect()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)

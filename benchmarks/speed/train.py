@@ -1,9 +1,12 @@
 """SimTrans's classifier step beside a stock loop."""
 
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from multiprocessing import get_context
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,9 +16,13 @@ from weakshot.benchmarks.speed.classifier import Stepper, StockLoop, Workload
 from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, Sides, relative_error
 from weakshot.core.objectives.base import Batch
 from weakshot.core.peers import Peers
+from weakshot.distributed.memory import in_use, watch_memory
 from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Place, best_precision, prepare
 from weakshot.distributed.settings import EngineSettings
+
+_APART: dict[str, Any] = {}
+"""The state of the stock loop's own process."""
 
 
 def measure(bench: Bench) -> Iterator[Result]:
@@ -29,14 +36,23 @@ def measure(bench: Bench) -> Iterator[Result]:
         workload.backbone()(batch.inputs[:1].cpu()).sum().backward()
     products = {precision: size * counter.get_total_flops() / 2}
     with ExitStack() as stack:
-        ours = Stepper(training, place, stack)
+        ours, apart, threads = Stepper(training, place, stack), None, torch.get_num_threads()
+        if not (bench.on_gpu or bench.quick):
+            apart = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
         for name, peer, live in (
             ("Classifier step", "a stock loop with a second backbone", True),
             ("Classifier step, both on stored features", "a stock loop", False),
         ):
             stock = StockLoop(workload.objective(live=live), bench.device, mixed=mixed)
             sides: Sides = {OURS: ours, peer: partial(stock, batch)}
-            for side in sides.values():
+            others: Sides = {}
+            elsewhere = {}
+            if apart:  # In this process it gains from what our trainer asks of malloc.
+                others[f"{peer}, with our malloc settings"] = sides[peer]
+                apart.submit(_set_up, workload, batch, live, mixed, threads).result()
+                sides[peer] = lambda: apart.submit(_step).result()
+                elsewhere[peer] = lambda: apart.submit(_growth).result()
+            for side in (sides | others).values():
                 bench.seconds(side)
             case = Case(
                 name,
@@ -45,13 +61,32 @@ def measure(bench: Bench) -> Iterator[Result]:
                 sides,
                 ceilings.BFLOAT16 if mixed else ceilings.FLOAT32,
                 partial(ceilings.least_seconds, bench, **products),
-                images=size,
+                others,
+                size,
+                elsewhere,
             )
             result = bench.time(case)
             # Between turns the loader fills its queue, so the wait needs a stretch of its own.
             ours.meter = Meter(0)
             replace(bench, turn_seconds=5 * bench.turn_seconds).seconds(ours)
             yield result | {"data_wait_percent": 100 * ours.meter.waited / ours.meter.seconds}
+
+
+def _set_up(workload: Workload, batch: Batch, live: bool, mixed: bool, threads: int) -> None:
+    torch.set_num_threads(threads)
+    stock = StockLoop(workload.objective(live=live), torch.device("cpu"), mixed=mixed)
+    _APART.update(step=partial(stock, batch), growth=0)
+
+
+def _step() -> None:
+    before = in_use().host
+    with watch_memory() as peak:
+        _APART["step"]()
+    _APART["growth"] = peak.host - before
+
+
+def _growth() -> int:
+    return _APART["growth"]
 
 
 def _check(workload: Workload, batch: Batch, peers: Peers) -> Check:

@@ -44,7 +44,7 @@ def backward(
     cuts: np.ndarray,
     parts: np.ndarray,
 ) -> None:
-    """Each chunk's part of theta's gradient. `second` is Θ2 times the value of a mask that keeps."""
+    """Each chunk's part of theta's gradient. `second` is Θ2 times a kept unit's mask."""
     for chunk in prange(len(cuts) - 1):
         rows = slice(cuts[chunk], cuts[chunk + 1])
         _backward(smoothed[rows], hidden[rows], of_column[rows], second, parts[chunk])
