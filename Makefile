@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 # DALI's build must suit the NVIDIA driver: cuda12 or cuda13. Either one decodes on a CPU.
 CUDA ?= cuda13
+JSON ?= gpu-check.json
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint lint-deploy
+.PHONY: install demo test lint lint-deploy gpu-check speed-docs
 
 install: $(VENV)/installed-$(CUDA)
 
@@ -24,6 +25,14 @@ $(VENV)/img2dataset/bin/img2dataset: | install
 
 test: install $(VENV)/img2dataset/bin/img2dataset
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# It installs nothing. -P keeps the checkout's root off sys.path.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -P \
+		-m weakshot.benchmarks.speed.gpu_check tests $(JSON)
+
+speed-docs: install
+	$(BIN)/python -P -m weakshot.benchmarks.speed.publish benchmarks/results docs/speed.md
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,7 +3,7 @@
 python -m weakshot.benchmarks.relevance TASK --out DIR
 
 TASK holds web/, clean/, clean20/, test/ and truth.csv. This also writes DIR/web.npz, which the
-benchmarks in `graphs` take as real features.
+benchmark `scale` takes as real features.
 """
 
 from pathlib import Path

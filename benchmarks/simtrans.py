@@ -1,6 +1,6 @@
 """SimTrans beside plain training, on a task whose wrong labels are known.
 
-python -m weakshot.benchmarks.simtrans frozen|finetune|pair-f1 TASK --out DIR
+python -m weakshot.benchmarks.simtrans frozen|finetune|stored|pair-f1 TASK --out DIR
 
 TASK holds web/, base/, clean/, test/ and truth.csv, whose columns are `path` (from TASK), `given`
 and `true`. Learning rates are chosen on clean/, which no run trains on. Test labels and truth.csv
@@ -22,6 +22,7 @@ from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.measure import print_machine, print_table
 from weakshot.benchmarks.truth import wrong_labels, wrong_sources
+from weakshot.core.settings import SimNetSettings
 from weakshot.data_pipes.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.workers import IN_PROCESS, Workers, open_workers
@@ -142,16 +143,36 @@ def finetune(
 
 
 @app.command()
-def pair_f1(task: Path, out: Out) -> None:
-    """Train the head with each M on frozen features, and test it on the novel classes' pairs."""
+def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: int = 2) -> None:
+    """Fine-tune with Eq. 3's similarities from stored features, and from the augmented views."""
     bench, rows = Bench(task, out), []
-    for size in (100, 512, 2048):
-        run = bench.run({"simnet.batch_size": size})
+    shared = {"finetune": True, "epochs": epochs, "image_size": image_size}
+    shared |= {"train.backbone_lr": 1e-3}
+    for seed in range(seeds):
+        for source in ("stored", "live"):
+            run = bench.run(shared | {"seed": seed, "simtrans.graph_features": source})
+            rate = run.metrics["stages"]["train classifier"]["images_per_second"]
+            rows.append([source, seed, *bench.figures(run)[:2], f"{rate:.0f}"])
+    print_machine()
+    print_table(["SimNet's features", "Seed", "Validation top-1", "Test top-1", "Images/s"], rows)
+
+
+@app.command()
+def pair_f1(task: Path, out: Out, size: Annotated[list[int] | None, typer.Option()] = None) -> None:
+    """Train the head with each M on frozen features, and test it on the novel classes' pairs.
+
+    The first M is trained again with the discriminator on all pairs.
+    """
+    bench, rows, sizes = Bench(task, out), [], size or [100, 512, 2048]
+    default = SimNetSettings.adversarial_pairs
+    for count, seen in [(sizes[0], "all"), *((count, default) for count in sizes)]:
+        run = bench.run({"simnet.batch_size": count, "simnet.adversarial_pairs": seen})
         pairs = [f"{value:.1f}" for value in run.metrics["pairs"]["novel"]["similar"].values()]
         seconds = run.metrics["stages"]["fit SimNet head"]["seconds"]
-        rows.append([size, *pairs, *bench.figures(run)[1:], f"{seconds:.0f} s"])
+        rows.append([count, seen, *pairs, *bench.figures(run)[1:], f"{seconds:.0f} s"])
     print_machine()
-    print_table(["M", "Precision", "Recall", "Pair F1", "Test top-1", "AUROC", "Fitting"], rows)
+    header = ["M", "Discriminator's pairs", "Precision", "Recall", "Pair F1", "Test top-1", "AUROC"]
+    print_table([*header, "Fitting"], rows)
 
 
 if __name__ == "__main__":

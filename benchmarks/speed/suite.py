@@ -1,5 +1,7 @@
 """Running groups of cases, here or on a cluster's workers, and recording their results."""
 
+import json
+import operator
 import platform
 import re
 import tempfile
@@ -40,22 +42,32 @@ def run_groups(
     workers: int | None = None,
     address: str | None = None,
 ) -> None:
-    """`file` is rewritten after each group, so an interrupted command keeps what it has."""
+    """`file` is rewritten after each case, so an interrupted command keeps what it has."""
     if file is not None and file.is_dir():
         raise UsageError(f"--json {file} is a folder. Give a file's name.")
     bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 1)
-    record: Record = {"date": datetime.now(UTC).date().isoformat(), "quick": quick}
-    record |= {"machine": {}, "cases": [], "skipped": []}
-    for group in (None, *groups):  # The empty record first, to show that the file can be written.
-        if group is not None:
-            found = _run(group, bench, workers, address, say)
-            record["machine"] = record["machine"] or found["machine"]
-            record["cases"] += [{"group": group, **case} for case in found["cases"]]
-            record["skipped"] += found["skipped"]
-            for entry in found["skipped"]:
-                say("Skipped {what}: {why}.".format(**entry))
+    record = new_record(quick=quick)
+
+    def add(found: Record) -> None:
+        record["machine"] = record["machine"] or found["machine"]
+        record["cases"] += found["cases"]
+        for case in found["cases"]:
+            say(lines_of(case))
+        for entry in found["skipped"]:
+            if entry not in record["skipped"]:
+                record["skipped"].append(entry)
+                say("Skipped {what}: {why}.\n".format(**entry))
         if file is not None:
             write_json(file, RESULTS_VERSION, record)
+
+    add(new_record(quick=quick))  # A file that cannot be written is refused at once.
+    for group in groups:
+        _run(group, replace(bench, skipped=[]), workers, address, add, say)
+
+
+def new_record(*, quick: bool) -> Record:
+    today = datetime.now(UTC).date().isoformat()
+    return {"date": today, "quick": quick, "machine": {}, "cases": [], "skipped": []}
 
 
 def machine() -> dict[str, Any]:
@@ -77,42 +89,45 @@ def machine() -> dict[str, Any]:
 
 
 def _run(
-    group: str, bench: Bench, workers: int | None, address: str | None, say: Callable[[str], object]
-) -> Record:
-    count, bench = 1, replace(bench, skipped=[])
-    if group == "scaling":
-        if not all([bench.has(name, group) for name in ("ray", "deepspeed")]):  # noqa: C419
-            return _record(bench, [])
+    group: str,
+    bench: Bench,
+    workers: int | None,
+    address: str | None,
+    add: Callable[[Record], None],
+    say: Callable[[str], object],
+) -> None:
+    count = 1
+    if group == "scaling" and bench.has("ray", group) and bench.has("deepspeed", group):
         count = workers or max(2, default_workers(address))
         if address is None and count > (local_gpus() or available_cores()):
             bench.skip(group, f"it needs {count} {'GPUs' if local_gpus() else 'cores'}")
-            return _record(bench, [])
+    if bench.skipped:
+        add({"machine": {}, "cases": [], "skipped": bench.skipped})
+        return
 
     def listen(event: Event) -> None:
         if event.note:
-            say(event.note)
+            add(json.loads(event.note))
 
     work = partial(_measure, group, bench)
     with closing(open_workers(count, address, 0, say)) as pool:
-        return pool.together(work, listen) if count > 1 else pool.map(_alone, [work], listen)[0]
+        if count > 1:
+            pool.together(work, listen)
+        else:
+            pool.map(operator.call, [work], listen)
 
 
-def _alone(work: Callable[[Place], Record], place: Place) -> Record:
-    return work(place)
-
-
-def _measure(group: str, bench: Bench, place: Place) -> Record:
-    measure = import_module(f"{__package__}.{group}").measure
-    cases: list[Result] = []
+def _measure(group: str, bench: Bench, place: Place) -> None:
+    """On a worker, whose machine may not be the command's."""
+    measure, about = import_module(f"{__package__}.{group}").measure, machine()
     torch.manual_seed(0)
+
+    def report(*cases: Result) -> None:
+        found = {"machine": about, "cases": cases, "skipped": bench.skipped}
+        place.report(Event(note=json.dumps(found)))
+
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         bench = replace(bench, device=place.peers.device, scratch=Path(scratch))
-        about = _record(bench, cases)
         for case in measure(bench, place) if group == "scaling" else measure(bench):
-            place.report(Event(note=lines_of(case)))
-            cases.append(case)
-    return about
-
-
-def _record(bench: Bench, cases: list[Result]) -> Record:
-    return {"machine": machine(), "cases": cases, "skipped": bench.skipped}
+            report({"group": group, **case})
+    report()

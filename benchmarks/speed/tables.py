@@ -28,7 +28,7 @@ def memory_of(side: Mapping[str, Any]) -> str:
 def ratio_of(case: Result) -> str:
     """With whatever else the case measured."""
     extras = [form.format(case[key]) for key, form in _EXTRAS.items() if key in case]
-    return ", ".join([f"{_figure(case['ratio'])}×"] * bool(case["ratio"]) + extras)
+    return ", ".join([f"{_figure(case['ratio'])}×", *extras]) if case["ratio"] else "no peer"
 
 
 def share_of(case: Result) -> str:

@@ -4,17 +4,11 @@ import re
 import numpy as np
 import pytest
 
-from weakshot.benchmarks import pairs
-
-
-def test_the_speed_benchmark_checks_and_times_both_heads(capsys, monkeypatch):
-    monkeypatch.setattr("weakshot.benchmarks.measure._LEAST_SECONDS", 0.01)
-    pairs.speed(size=9, width=5, hidden=7, rounds=1)
-    assert len(re.findall(r" s, \d+×", capsys.readouterr().out)) == 4
+from weakshot.benchmarks import pair_memory
 
 
 def test_the_memory_benchmark_reports_a_peak(capsys):
-    pairs.memory(size=40, width=5, hidden=7)
+    pair_memory.memory(size=40, width=5, hidden=7)
     before, peak = map(float, re.findall(r"([\d.]+) GiB", capsys.readouterr().out))
     assert 0 < before <= peak
 

@@ -1,0 +1,106 @@
+import importlib.util
+import json
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from weakshot.__main__ import app
+from weakshot.benchmarks.speed import gpu_check, publish
+from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, WrongResult
+from weakshot.data_pipes.decoders import installed
+
+ROOT = Path(__file__).parents[2]
+
+
+def bench(group, tmp_path):
+    arguments = ["bench", group, "--quick", "--rounds=1", f"--json={tmp_path / 'out.json'}"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return json.loads((tmp_path / "out.json").read_text()), result.stdout
+
+
+@pytest.mark.parametrize(
+    ("group", "cases"), [("pairs", 4), ("graph", 3), ("loader", 2), ("train", 2), ("startup", 2)]
+)
+def test_a_group_checks_times_and_records_its_cases(group, cases, tmp_path):
+    record, printed = bench(group, tmp_path)
+    assert len(record["cases"]) >= cases
+    assert record["machine"]["versions"]["torch"] in torch.__version__
+    for case in record["cases"]:
+        assert case["check"]["error"] <= case["check"]["limit"]
+        assert case["ceiling"]["share"] > 0
+        assert case["name"] in printed
+    if group == "loader":
+        named = any("webdataset" in entry["why"] for entry in record["skipped"])
+        assert named != installed("webdataset")
+
+
+def test_sides_take_turns_and_the_ratio_is_to_the_fastest_peer(tmp_path, monkeypatch):
+    clock, order = [0.0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    def side(name, *seconds):
+        turns = iter(seconds)
+
+        def call():
+            order.append(name)
+            clock[0] += next(turns)
+
+        return {name: call}
+
+    sides = side(OURS, 2, 9, 1) | side("slow", 20, 20, 20) | side("fast", 6, 6, 6)
+    case = Case("", "", Check("", 0, 0), sides, "bare", others=side("bare", 1, 1, 1))
+    result = Bench(torch.device("cpu"), tmp_path, 3).time(case)
+    assert order == [OURS, "slow", "fast", "bare"] * 3
+    assert (result["peer"], result["ratio"], result["ceiling"]["share"]) == ("fast", 3, 0.5)
+    assert result["sides"][OURS]["spread"] == 4
+
+
+def test_a_wrong_kernel_is_not_timed(tmp_path, monkeypatch):
+    from weakshot.core.pairwise import cpu
+
+    right = cpu.max_sums
+    monkeypatch.setattr("weakshot.benchmarks.speed.suite.local_gpus", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(cpu, "max_sums", lambda *inputs: 1.1 * right(*inputs))
+    with pytest.raises(WrongResult, match="logits"):
+        bench("pairs", tmp_path)
+    assert json.loads((tmp_path / "out.json").read_text())["cases"] == []
+
+
+def test_the_docs_show_the_stored_results():
+    made = publish.pages(ROOT / "benchmarks" / "results", ROOT / "docs" / "speed.md")
+    assert {path: path.read_text(encoding="utf-8") for path in made} == made, "make speed-docs"
+
+
+def test_gpu_check_lists_passes_skips_failures_and_overruns(tmp_path, monkeypatch):
+    (tmp_path / "test_a.py").write_text(
+        "import pytest\npytestmark = pytest.mark.cuda\n"
+        "def test_good(): assert 1\ndef test_bad(): assert 0\n"
+    )
+    (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('absent_package')\n")
+    monkeypatch.setattr(gpu_check, "PARTS", ("tests",))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+
+    def record(seconds):
+        with pytest.raises(SystemExit, match="True"):
+            gpu_check.check(tmp_path, tmp_path / "out.json", seconds, rehearse=True)
+        return json.loads((tmp_path / "out.json").read_text())
+
+    found = record(200)
+    assert found["tests_passed"] == 1
+    assert "absent_package" in found["skipped"][0]["why"]
+    assert found["failed"][-1]["what"].endswith("test_bad")
+    assert "stopped" in record(0)["failed"][0]["why"]
+
+
+def test_the_ceilings_kernel_does_one_multiply_add_a_step(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    spec = importlib.util.find_spec("weakshot.benchmarks.speed.ceiling_cuda")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    values = torch.full((module.BLOCK,), 0.01)
+    module.spin[(1,)](values, 64, module.BLOCK)
+    assert values.tolist() == pytest.approx([0.01 * 1.01**64] * module.BLOCK, rel=1e-4)
