@@ -4,6 +4,8 @@ A run leaves a receipt: digests of what was asked, of what it read, and of what 
 """
 
 import hashlib
+import os
+import platform
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
 from weakshot.jobs.inputs import Source, find_sources
 from weakshot.jobs.targets import exclusively
+from weakshot.jobs.versions import library_versions
 
 RUN_VERSION = 1
 RECEIPT = ".weakshot-finished"
@@ -73,14 +76,16 @@ def _receipt(out: Location, asked: str) -> dict[str, Any] | None:
 
 
 def _asked(config: Config) -> str:
-    """The settings, the files that they name besides sources, and the code."""
+    """The settings, the files that they name besides sources, the code, and where it runs."""
     code, package = hashlib.sha256(), Path(weakshot.__file__).parent
     for folder in ("core", "data_pipes", "distributed", "jobs"):
         for file in sorted((package / folder).rglob("*.*")):
             if file.suffix in (".py", ".html", ".css", ".js"):
                 code.update(file.read_bytes())
     named = [locate(name) for name in (config.reviewed, config.backbone) if name]
-    return fingerprint(config, [[*_stamps(place, 1)] for place in named], code.hexdigest())
+    # The decoder and the precision follow from the libraries and the hardware.
+    host = (library_versions(), platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return fingerprint(config, [[*_stamps(place, 1)] for place in named], code.hexdigest(), host)
 
 
 def _read(sources: Sequence[Source]) -> str:

@@ -31,7 +31,8 @@ def check(
 ) -> None:
     if not (rehearse or local_gpus()):
         sys.exit("Error: torch finds no GPU. On a CPU, run `weakshot bench all`.")
-    ends, record = time.monotonic() + seconds, new_record(quick=rehearse) | {"failed": []}
+    ends, record = time.monotonic() + seconds, new_record(quick=rehearse)
+    record["failed"] = []
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         for number, part in enumerate(PARTS):
             write_json(out, RESULTS_VERSION, record)
@@ -46,7 +47,10 @@ def check(
             if why := _run(command, scratch, allowed):
                 record["failed"].append({"what": part, "why": why})
             if file.exists():
-                _add(record, _test_results(file) if part == "tests" else read_json(file, RESULTS_VERSION))
+                _add(
+                    record,
+                    _test_results(file) if part == "tests" else read_json(file, RESULTS_VERSION),
+                )
     write_json(out, RESULTS_VERSION, record)
     for kind in ("skipped", "failed"):
         for entry in record[kind]:
@@ -59,12 +63,19 @@ def _run(module: list[str], folder: str, seconds: float) -> str:
     """What went wrong, if anything."""
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     offline = {"HF_HUB_OFFLINE": "1", "TMPDIR": folder}
-    env = os.environ | offline | {"PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in paths if p)}
+    env = (
+        os.environ
+        | offline
+        | {"PYTHONPATH": os.pathsep.join(str(Path(p).resolve()) for p in paths if p)}
+    )
     command = [sys.executable, "-m", *module]
     with subprocess.Popen(command, cwd=folder, env=env, start_new_session=True) as process:
         try:
             status = process.wait(seconds)
         except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)  # pytest then writes the results that it has.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(4)
             return f"it was stopped after {seconds:.0f} s"
         finally:
             with suppress(ProcessLookupError):
@@ -82,7 +93,9 @@ def _test_results(file: Path) -> dict[str, Any]:
         else:
             why = outcome.get("message", "")
             why = outcome.text or why if why.startswith("collection") else why
-            found["skipped" if outcome.tag == "skipped" else "failed"].append({"what": name, "why": why})
+            found["skipped" if outcome.tag == "skipped" else "failed"].append(
+                {"what": name, "why": why}
+            )
     return found
 
 

@@ -54,7 +54,8 @@ def measure(bench: Bench) -> Iterator[Result]:
         ours, peer = partial(classes.ours, method), partial(classes.looped, method)
         peer = partial(peer, searches[fastest], bench.device)
         check = Check("The mean difference in relevance", float(abs(ours() - peer()).mean()), 0.02)
-        sides: Sides = {OURS: ours, f"a loop over classes, with {fastest}": peer}
+        loop = f"a loop over classes, with {fastest}"
+        sides: Sides = {OURS: ours, loop: peer, f"{loop} and ÃV once": partial(peer, once=True)}
         yield bench.time(classes.case(bench, f"Graphs and {method}, a sample", check, sides))
     if bench.on_gpu:
         classes = _Classes(mixer, sample if bench.quick else sizes, bench.scratch / "all")
@@ -116,12 +117,14 @@ class _Classes:
         shutil.rmtree(self._folder / "neighbours")
         return relevance
 
-    def looped(self, method: str, find: Search, device: torch.device) -> np.ndarray:
+    def looped(
+        self, method: str, find: Search, device: torch.device, once: bool = False
+    ) -> np.ndarray:
         results = []
         for web, clean in self._shots.items():
             v = torch.cat([self._web.read(web, device), self._clean.read(clean, device)])
             affinity = reference.normalised_affinity(*reversed(find(v)))
-            results.append(reference.relevance(v, len(web), affinity, method, OPTIONS))
+            results.append(reference.relevance(v, len(web), affinity, method, OPTIONS, once=once))
         return torch.cat(results).cpu().numpy()
 
     def case(self, bench: Bench, name: str, check: Check, sides: Sides) -> Case:

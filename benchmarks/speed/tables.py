@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from weakshot.benchmarks.speed.timing import Result
+from weakshot.benchmarks.speed.timing import OURS, Result
 
 _EXTRAS = {"data_wait_percent": "{:.1f}% data wait", "efficiency_percent": "{:.0f}% efficiency"}
 
@@ -28,6 +28,12 @@ def memory_of(side: Mapping[str, Any]) -> str:
 def ratio_of(case: Result) -> str:
     """With whatever else the case measured."""
     extras = [form.format(case[key]) for key, form in _EXTRAS.items() if key in case]
+    seconds = {name: side["seconds"] for name, side in case["sides"].items()}
+    if tuned := seconds.get(f"{case['peer']}, with our malloc settings"):
+        extras.append(f"{_figure(tuned / seconds[OURS])}× if the peer has our malloc settings")
+    if packing := seconds.get("packing"):
+        first = seconds[case["peer"]] / (packing + seconds[OURS])
+        extras.append(f"{_figure(first)}× for one epoch with the packing")
     return ", ".join([f"{_figure(case['ratio'])}×", *extras]) if case["ratio"] else "no peer"
 
 

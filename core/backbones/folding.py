@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 def fold_norms(net: nn.Module, example: Tensor) -> int:
     """Change `net` in place, and return the number of pairs. It must stay in evaluation mode."""
-    pairs = _pairs(net, example) if any(map(_is_norm, net.modules())) else []
+    traceable = not any(parameter.is_inference() for parameter in net.parameters())
+    pairs = _pairs(net, example) if traceable and any(map(_is_norm, net.modules())) else []
     for conv, norm in pairs:
         vars(conv)["forward"] = partial(_scaled_convolution, conv, norm)
         vars(norm)["forward"] = partial(_after_norm, norm)

@@ -44,7 +44,7 @@ def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -
         r, result, groups = relevance[: len(v)], np.zeros_like(relevance), clusters
         if groups is None:
             share = (r - r.min()) / max(np.ptp(r), _TINY)
-            groups = np.minimum((share * count).astype(np.int64), count - 1)
+            groups = (share * count).astype(np.int64).clip(0, count - 1)  # A NaN casts to anything.
         kernels.group_sums(v, r, groups, cuts, parts)
         sums = parts.sum(0)
         prototypes = np.vstack([sums, sums.sum(0)])

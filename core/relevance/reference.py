@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, logsigmoid
@@ -9,6 +10,7 @@ from torch.nn.functional import cosine_similarity, logsigmoid
 from weakshot.core.relevance.gcn import Draws, learning_rate
 from weakshot.core.relevance.losses import group_weights
 from weakshot.core.relevance.scorers import Options
+from weakshot.core.transfer import to_device
 
 
 def normalised_affinity(index: Tensor, similarity: Tensor) -> Tensor:
@@ -34,8 +36,14 @@ def relevance(
     method: str,
     options: Options,
     clusters: Tensor | None = None,
+    *,
+    once: bool = False,
 ) -> Tensor:
-    """The raw relevance of the first `web` rows of v [N, D]. The other rows are clean."""
+    """The raw relevance of the first `web` rows of v [N, D]. The other rows are clean.
+
+    With `once`, ÃV is computed before the steps. The authors apply Ã to VΘ1 in each.
+    """
+    smoothed = torch.sparse.mm(affinity, v) if once else v
     draws = Draws(options.seed, torch.arange(len(v), device=v.device), v)
     first, first_bias, second, second_bias = parameters = [
         p.requires_grad_() for p in draws.parameters()
@@ -43,7 +51,8 @@ def relevance(
     optimizer = torch.optim.Adam(parameters, weight_decay=options.relevance.weight_decay)
 
     def logits(dropout: Tensor | float) -> Tensor:
-        hidden = (torch.sparse.mm(affinity, v @ first) + first_bias).relu() * dropout
+        hidden = smoothed @ first if once else torch.sparse.mm(affinity, v @ first)
+        hidden = (hidden + first_bias).relu() * dropout
         return torch.sparse.mm(affinity, hidden @ second[:, None])[:, 0] + second_bias
 
     for step in range(options.relevance.steps):
@@ -65,11 +74,14 @@ def _similarity_loss(
 ) -> Tensor:
     settings = options.simnoipro
     if groups is None:
-        edges = torch.linspace(r.min().item(), r.max().item(), settings.groups + 1, dtype=r.dtype)
-        groups = torch.bucketize(r.detach(), edges[1:-1].to(r.device), right=True)
+        (least, greatest), count = r.detach().aminmax(), settings.groups
+        inner = torch.arange(1, count, dtype=r.dtype, device=r.device) / count
+        groups = torch.bucketize(r.detach(), least + inner * (greatest - least), right=True)
     shares = torch.stack([r * (groups == t) for t in range(settings.groups)] + [r])
-    weights = r.new_tensor([*group_weights(settings), settings.beta])
-    filled = shares.sum(1) > 0
-    prototypes = shares[filled] @ v / shares[filled].sum(1, keepdim=True)
-    total = (weights[filled] * cosine_similarity(prototypes, clean[None])).sum()
+    totals = shares.sum(1, keepdim=True)
+    # An empty group's prototype is zero, and so is its cosine.
+    cosines = cosine_similarity(shares @ v / torch.where(totals > 0, totals, 1), clean[None])
+    total = (
+        to_device(np.array([*group_weights(settings), settings.beta]), r.device) * cosines
+    ).sum()
     return total if settings.minimise else -total

@@ -36,7 +36,7 @@ def again(tmp_path, task, small, timm_folder):
     return repeat
 
 
-def test_any_change_to_what_a_run_read_or_wrote_repeats_it(again, tmp_path):
+def test_any_change_to_what_a_run_read_or_wrote_repeats_it(again, tmp_path, monkeypatch):
     run, image = tmp_path / "run", tmp_path / "web" / "kind1" / "right1.jpg"
     changes = [
         lambda: os.utime(image),
@@ -48,6 +48,7 @@ def test_any_change_to_what_a_run_read_or_wrote_repeats_it(again, tmp_path):
         lambda: shutil.rmtree(run / "tensorboard"),
         lambda: shutil.rmtree(run / "store"),
         lambda: (run / RECEIPT).write_text("{"),
+        lambda: monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1"),
     ]
     assert not again()
     for change in changes:

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import weakshot
@@ -21,6 +22,13 @@ def test_predictions_agree_with_the_runs_own_scores(run_task, task, tmp_path):
     probabilities = model.probabilities(task / "web" / source for source in scores["source"])
     given = probabilities[np.arange(96), [model.classes.index(label) for label in scores["label"]]]
     assert given == pytest.approx(scores["score"], abs=1e-3)
+
+
+def test_a_model_loads_under_inference_mode(finished, task):
+    images = sorted(task.glob("test/*/right0.jpg"))
+    with torch.inference_mode():
+        inside = weakshot.load(finished.out).probabilities(images)
+    assert inside == pytest.approx(weakshot.load(finished.out).probabilities(images), abs=1e-4)
 
 
 def test_the_command_reads_folders_packs_and_lone_files(command, finished, task, tmp_path):
