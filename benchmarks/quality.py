@@ -18,13 +18,13 @@ import weakshot
 from weakshot.benchmarks import detection
 from weakshot.benchmarks.measure import print_machine, print_table
 from weakshot.benchmarks.quality_peers import Labelled, run_peers
-from weakshot.benchmarks.truth import wrong_labels, wrong_sources
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_table, write_json
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.run import open_job, plan_run
 from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.truth import for_sources, wrong_labels
 from weakshot.jobs.versions import library_versions
 
 Figures = dict[str, float]
@@ -46,7 +46,7 @@ def measure(
         shared = settings | {"out": Path(scratch, "run"), "store": store or Path(scratch, "store")}
         folders = {role: task / role for role in roles}
         sets, sources = _features(shared | folders)
-        wrong = wrong_sources(truth, sources)
+        wrong = for_sources(truth, sources)
         spotless = _saved(Path(scratch), sets | {"web": sets["web"].only(~wrong)})
         for seed in range(seeds):
             rows = dict(_ours(shared | {"seed": seed}, folders, spotless, truth))
@@ -92,7 +92,7 @@ def _ours(
         scores, baselines = read_table(run.out / "scores.parquet"), run.metrics.get("baselines", {})
         wrong = np.zeros(len(scores), bool)
         if sets is not spotless:
-            wrong = wrong_sources(truth, scores["source"].to_pylist())
+            wrong = for_sources(truth, scores["source"].to_pylist())
         yield name, {"top1": run.metrics["top1"]} | detection.of_scores(scores, wrong)
         if "plain" in baselines:
             yield name.replace("auto", "plain"), {"top1": baselines["plain"]}

@@ -21,7 +21,6 @@ import typer
 from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.measure import print_machine, print_table
-from weakshot.benchmarks.truth import wrong_labels, wrong_sources
 from weakshot.core.settings import SimNetSettings
 from weakshot.data_pipes.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
@@ -30,6 +29,7 @@ from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.finished import Run
 from weakshot.jobs.run import carry_out, plan_run
+from weakshot.jobs.truth import for_sources, wrong_labels
 
 BACKBONE, IMAGE_SIZE = "resnet18.a1_in1k", 128
 Out = Annotated[Path, typer.Option(help="Runs and their shared store. Reuse it to resume.")]
@@ -73,7 +73,7 @@ class Bench:
 def auroc(task: Path, run: Location) -> float:
     """Of `score`, with wrong labels as the positives, over all web images."""
     scores = read_table(run / "scores.parquet")
-    truth = wrong_sources(wrong_labels(task), scores["source"].to_pylist())
+    truth = for_sources(wrong_labels(task), scores["source"].to_pylist())
     return roc_auc_score(truth, -scores["score"].to_numpy())
 
 
@@ -146,8 +146,12 @@ def finetune(
 def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: int = 2) -> None:
     """Fine-tune with Eq. 3's similarities from stored features, and from the augmented views."""
     bench, rows = Bench(task, out), []
-    shared = {"finetune": True, "epochs": epochs, "image_size": image_size}
-    shared |= {"train.backbone_lr": 1e-3}
+    shared = {
+        "finetune": True,
+        "epochs": epochs,
+        "image_size": image_size,
+        "train.backbone_lr": 1e-3,
+    }
     for seed in range(seeds):
         for source in ("stored", "live"):
             run = bench.run(shared | {"seed": seed, "simtrans.graph_features": source})

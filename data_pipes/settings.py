@@ -29,7 +29,7 @@ class DuplicateSettings:
 
 @dataclass(frozen=True)
 class AugmentSettings:
-    rotation: float = 30
+    rotation: float = 30.0
     min_scale: float = 0.5
     flip: bool = True
 

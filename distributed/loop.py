@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
@@ -42,6 +42,8 @@ class Training:
     image_size: int | None = None
     trace: Location | None = None
     """Where rank 0 writes a profile of a few steps."""
+    also: Sequence[str] = ()
+    """Further networks to save, each in a folder of its name."""
 
     @property
     def images_per_step(self) -> int:
@@ -142,10 +144,11 @@ def train(training: Training, place: Place) -> Position:
                 peers.any(True)  # No rank may report the stop before the checkpoint is whole.
                 raise stopping.Stopped
             meter = Meter(done)
-        if peers.rank == 0:
-            network = getattr(objective, training.keep)
+        for name in (training.keep, *training.also) if peers.rank == 0 else ():
+            network = getattr(objective, name)
             spec = network.backbone.spec if network.backbone else None
-            save_network(folder, network.state_dict(), spec)
+            target = folder if name == training.keep else folder / name
+            save_network(target, network.state_dict(), spec)
     return at
 
 

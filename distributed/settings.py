@@ -13,7 +13,7 @@ class EngineSettings:
     decoder: Literal["auto", "dali", "torchvision"] = "auto"
     zero: int = 1
     compile: bool = False
-    checkpoint_seconds: float = 60
+    checkpoint_seconds: float = 60.0
     retries: int = 10
 
     def __post_init__(self) -> None:

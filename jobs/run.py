@@ -102,7 +102,8 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
     backbone = locate_backbone(plan.config) if plan.has_images else None
     config = _sized(plan.config, backbone) if backbone else plan.config
     assert config.workers is not None
-    display.say(describe_placement(config, plan.has_images))
+    if workers is None:
+        display.say(describe_placement(config, plan.has_images))
     with ExitStack() as stack:
         stack.enter_context(stopping.on_sigterm())
         lock = stack.enter_context(ExitStack())  # It outlasts the workers, which write too.

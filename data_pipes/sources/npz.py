@@ -1,5 +1,6 @@
 """An .npz of `features` [N, D] and `labels` [N] as a source. The features are streamed."""
 
+import hashlib
 import tempfile
 import unicodedata
 import zipfile
@@ -29,6 +30,14 @@ class Archive(Samples):
     path: Location
     width: int
     fingerprint: str
+    member: str
+    count: int
+    """The rows in the file, of which the table may hold only some."""
+
+    def only(self, kept: np.ndarray) -> "Archive":
+        digest = hashlib.sha256(kept.tobytes()).hexdigest()
+        table = self.table.filter(kept)
+        return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, digest))
 
     def renamed(self, renames: Mapping[str, str]) -> "Archive":
         if not renames:
@@ -37,35 +46,45 @@ class Archive(Samples):
         return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, renames))
 
     def chunks(self) -> Iterator[np.ndarray]:
+        kept, first = np.zeros(self.count, bool), 0
+        kept[self.table["source"].cast(pa.int64()).to_numpy()] = True
+        for chunk in self._all_chunks():
+            own, first = kept[first : first + len(chunk)], first + len(chunk)
+            if own.any():
+                yield chunk if own.all() else chunk[own]
+
+    def _all_chunks(self) -> Iterator[np.ndarray]:
         step = min(_CHUNK_ROWS, _CHUNK_VALUES // self.width)
-        with _reading(self.path) as archive, archive.open("features.npy") as member:
+        with _reading(self.path) as archive, archive.open(self.member) as member:
             _, by_columns, dtype = _header(member)
             if by_columns:
                 yield from self._by_columns(archive, step)
                 return
-            for first in range(0, len(self), step):
-                rows = min(step, len(self) - first)
+            for first in range(0, self.count, step):
+                rows = min(step, self.count - first)
                 data = member.read(rows * self.width * dtype.itemsize)
                 yield np.frombuffer(data, dtype).reshape(rows, self.width)
 
     def _by_columns(self, archive: zipfile.ZipFile, step: int) -> Iterator[np.ndarray]:
         """A transposed array or a data frame is saved by columns, so unpack it to read rows."""
         with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-            values = np.load(archive.extract("features.npy", scratch), mmap_mode="r")
-            for first in range(0, len(self), step):
+            values = np.load(archive.extract(self.member, scratch), mmap_mode="r")
+            for first in range(0, self.count, step):
                 yield np.ascontiguousarray(values[first : first + step])
 
 
 def open_archive(path: Location, *, labelled: bool = True) -> Archive:
     with _reading(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-        wanted = ["features", "labels"][: 1 + labelled]
+        ending = "_all" * ("features" not in keys)  # As Iscen et al. name them.
+        wanted = [f"features{ending}", f"labels{ending}"][: 1 + labelled]
         if not set(wanted) <= set(keys):
             raise UsageError(
                 f"{path} holds {', '.join(keys) or 'nothing'}. Save it with "
                 "numpy.savez(path, features=features, labels=labels)."
             )
-        with archive.open("features.npy") as member:
+        members = [archive.getinfo(f"{key}.npy") for key in wanted]
+        with archive.open(members[0]) as member:
             shape, _, dtype = _header(member)
         if (
             len(shape) != 2
@@ -76,10 +95,9 @@ def open_archive(path: Location, *, labelled: bool = True) -> Archive:
                 f"The features in {path} must be numbers of shape [N, D], with D up to "
                 f"{MOST_WIDTH:,}, not {dtype} of shape {list(shape)}."
             )
-        names, codes = (
-            _labels(archive, path, shape[0]) if labelled else ([""], np.zeros(shape[0], int))
-        )
-        members = [archive.getinfo(f"{key}.npy") for key in wanted]
+        names, codes = [""], np.zeros(shape[0], int)
+        if labelled:
+            names, codes = _labels(archive, members[1], path, shape[0])
     rows = np.arange(shape[0])
     # Each label starts at its own 63-bit hash, so ids survive rows being appended.
     ids = (np.array([sample_id(name) for name in names])[codes] + rows) & (2**63 - 1)
@@ -87,12 +105,15 @@ def open_archive(path: Location, *, labelled: bool = True) -> Archive:
     table = pa.table(
         {"id": ids, "source": pa.array(rows).cast(text), "label": pa.array(names, text).take(codes)}
     )
-    return Archive(table, path, shape[1], fingerprint([(m.CRC, m.file_size) for m in members]))
+    digest = fingerprint([(m.CRC, m.file_size) for m in members])
+    return Archive(table, path, shape[1], digest, members[0].filename, shape[0])
 
 
-def _labels(archive: zipfile.ZipFile, path: Location, count: int) -> tuple[list[str], np.ndarray]:
+def _labels(
+    archive: zipfile.ZipFile, name: zipfile.ZipInfo, path: Location, count: int
+) -> tuple[list[str], np.ndarray]:
     """The distinct labels as text, and each row's index among them."""
-    with archive.open("labels.npy") as member:
+    with archive.open(name) as member:
         shape, _, dtype = _header(member)
     if dtype.kind not in "fiubUS":
         raise UsageError(
@@ -103,7 +124,7 @@ def _labels(archive: zipfile.ZipFile, path: Location, count: int) -> tuple[list[
         raise UsageError(
             f"{path} has {count:,} rows of features, but labels of shape {list(shape)}."
         )
-    with archive.open("labels.npy") as member:
+    with archive.open(name) as member:
         values, codes = np.unique(npy.read_array(member).ravel(), return_inverse=True)
     if dtype.kind == "f":
         if len(odd := values[~np.isfinite(values) | (values != np.round(values))]):

@@ -1,17 +1,12 @@
 """Choosing what to export, and checking where it goes."""
 
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location, children
 from weakshot.jobs.display import Display
 from weakshot.jobs.export import writers
 from weakshot.jobs.export.cleaned import open_cleaned
 from weakshot.jobs.feature_model import find_model
+from weakshot.jobs.new_folder import staged
 from weakshot.jobs.targets import check_target
 
 SUFFIXES = {".csv": "table", ".parquet": "table", ".onnx": "onnx"}
@@ -37,7 +32,7 @@ def export(
         writers.write_list(cleaned, out)
     else:
         check_target("--out", out, [spec.location for spec in cleaned.specs])
-        with _staged(out) as folder, display.bar("export", len(cleaned)) as advance:
+        with staged(out) as folder, display.bar("export", len(cleaned)) as advance:
             FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
     return f"{cleaned.summary()}: {out}"
 
@@ -54,20 +49,3 @@ def _check_out(out: Location, form: str, implied: str | None) -> None:
         raise UsageError(
             f"--out {out} exists, and an export overwrites nothing. Choose a new name."
         )
-
-
-@contextmanager
-def _staged(out: Location) -> Iterator[Location]:
-    """A local folder appears whole or not at all. Object storage cannot rename."""
-    if not isinstance(out, Path):
-        yield out
-        return
-    out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".weakshot-", dir=out if out.is_dir() else out.parent))
-    try:
-        yield scratch
-        out.mkdir(exist_ok=True)
-        for part in scratch.iterdir():
-            part.rename(out / part.name)
-    finally:
-        shutil.rmtree(scratch)

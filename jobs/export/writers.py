@@ -2,10 +2,8 @@
 
 import json
 import posixpath
-import re
-import unicodedata
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
@@ -18,22 +16,20 @@ from weakshot.data_pipes.sources.listing import Listing, printable
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import Remote
 from weakshot.jobs.export.cleaned import COLUMNS, Cleaned
+from weakshot.jobs.new_folder import fresh_path, write_file
 from weakshot.jobs.tables import write_csv
-
-_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.]|[. ]$')
-_MOST_NAME_BYTES = 200
 
 
 def write_folders(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
     """labels.csv beside the folders holds the weights, and the names that no folder can have."""
     taken = {"labels.csv"}
-    folders = {name: _fresh("", name, "", taken) for name in _classes(cleaned)}
+    folders = {name: fresh_path("", name, "", taken) for name in _classes(cleaned)}
 
     def rows() -> Iterator[list[object]]:
         for row, data, extension in cleaned.images(originals=True):
             stem = posixpath.splitext(posixpath.basename(row["source"]))[0]
-            path = _fresh(f"{folders[row['label']]}/", stem, extension, taken)
-            _write_file(out / path, data)
+            path = fresh_path(f"{folders[row['label']]}/", stem, extension, taken)
+            write_file(out / path, data)
             advance()
             yield [path, *row.values()]
 
@@ -75,26 +71,3 @@ def write_shards(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -
 
 def _classes(cleaned: Cleaned) -> list[str]:
     return sorted(pc.unique(cleaned.table["label"]).to_pylist())
-
-
-def _fresh(folder: str, stem: str, extension: str, taken: set[str]) -> str:
-    """A path that any file system takes, and tells from the earlier ones."""
-    stem = stem.encode()[:_MOST_NAME_BYTES].decode(errors="ignore")
-    tried = (stem + (f"-{number}" if number > 1 else "") + extension for number in count(1))
-    paths = (folder + _UNSAFE.sub("_", name) for name in tried)
-    path = next(path for path in paths if _key(path) not in taken)
-    taken.add(_key(path))
-    return path
-
-
-def _key(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold()
-
-
-def _write_file(path: Location, data: bytes) -> None:
-    if isinstance(path, Path):
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(data)
-    else:
-        with replacing(path) as scratch:
-            scratch.write_bytes(data)

@@ -38,6 +38,7 @@ def training_stage(
     samples: Mapping[str, Sequence[Samples]],
     steps: int,
     backbone: Artifact | None,
+    also: Sequence[str] = (),
 ) -> Artifact:
     """Train `backbone` on all workers or, without one, a head on stored features in process.
 
@@ -68,6 +69,7 @@ def training_stage(
             config.seed,
             image_size,
             job.trace(title),
+            also,
         )
         try:
             end = workers.together(partial(train, training), listener)

@@ -18,7 +18,7 @@ from weakshot.jobs.store import Store
 from weakshot.jobs.submit.request import INPUTS, Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack
 
-_READ_BY_WORKERS = ("source", "metadata", "lists")
+_READ_BY_WORKERS = ("source", "metadata", "lists", "data", "task")
 
 
 def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:

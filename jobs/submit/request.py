@@ -10,7 +10,7 @@ from weakshot.jobs.config import DEFAULTS, ROLES, load_config, parse_overrides, 
 
 INPUTS = (
     *(*ROLES, "reviewed", "backbone", "space", "val_classes", "val_web", "source", "model", "run"),
-    *("metadata", "classes", "lists", "images", "task"),
+    *("metadata", "classes", "lists", "images", "task", "data", "groups", "recipes"),
 )
 OUTPUTS = ("out", "store", "json")
 """The parameters, of any command, that hold paths."""
@@ -82,9 +82,11 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _is_path(name: str, value: Any) -> bool:
-    """A backbone or a space may be a name instead."""
+    """A backbone, a space or a recipe may be a name instead."""
     if value == "":
         raise UsageError("A path is empty. Is a shell variable unset?")
+    if name == "recipes":
+        return value.endswith((".yaml", ".yml"))
     if name not in ("backbone", "space") or value.startswith("/") or "://" in value:
         return True
     return parse_spec(value).location.exists()

@@ -91,7 +91,7 @@ def _anchor(path: Path) -> Path:
 
 
 def _files(name: str, spec: Spec) -> Iterator[Path]:
-    table = name not in ("reviewed", "classes", "lists", "metadata", "val_classes")
+    table = name not in ("reviewed", "classes", "lists", "metadata", "val_classes", "groups")
     table &= spec.location.suffix.lower() in tables.SUFFIXES
     for anchor in anchors(spec):
         if not anchor.exists():

@@ -8,6 +8,7 @@ from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.search import Placement, Report, Suggestions, run_trials
 from weakshot.jobs.config import Config, to_yaml, with_settings
 from weakshot.jobs.display import Display
+from weakshot.jobs.fold import Fold
 from weakshot.jobs.job import Job
 from weakshot.jobs.methods import METHODS
 from weakshot.jobs.methods.verdict import choose_method
@@ -16,7 +17,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
 from weakshot.jobs.tune.space import MOST_TRIALS, Point, Space
-from weakshot.jobs.tune.trial import Fold, Trial, shapes_the_backbone, shapes_the_data
+from weakshot.jobs.tune.trial import Trial, shapes_the_backbone, shapes_the_data
 from weakshot.jobs.versions import library_versions
 
 TRIALS = 20

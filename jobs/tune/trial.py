@@ -4,24 +4,20 @@ import math
 import tempfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.storage.locations import locate
 from weakshot.distributed.search import BUDGETS
 from weakshot.distributed.workers import Workers
 from weakshot.jobs import checks
 from weakshot.jobs.config import Config, with_settings
 from weakshot.jobs.display import Display
-from weakshot.jobs.job import Job
+from weakshot.jobs.fold import Fold
 from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.run import open_job, plan_run, settle
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
-from weakshot.jobs.store import Artifact, Store
 from weakshot.jobs.tune.space import Point
 from weakshot.jobs.tune.validation import folds_of
 
@@ -30,22 +26,6 @@ _SHAPE_THE_DATA = (
     *("generalized", "pack.", "duplicates.", "network.pretrained", "engine.precision"),
     "engine.decoder",
 )
-
-
-class Fold(NamedTuple):
-    """What a trial needs of a settled job."""
-
-    sets: dict[str, Samples]
-    groups: dict[str, Samples]
-    withheld: np.ndarray
-    verified: dict[int, str | None]
-    backbone: Artifact | None
-    other: str | None
-
-    @classmethod
-    def of(cls, job: Job) -> "Fold":
-        other = job.config.other if job.config.other in job.sets["web"].classes else None
-        return cls(job.sets, job.groups, job.withheld, job.verified, job.backbone, other)
 
 
 def shapes_the_data(names: Sequence[str]) -> bool:
@@ -85,13 +65,11 @@ class Trial:
 
 
 def _accuracy(config: Config, fold: Fold, share: float, workers: Workers) -> dict[str, float]:
-    assert config.store is not None
-    sets = {role: samples for role, samples in fold.sets.items() if role != "val"}
-    checks.check_classes(config, {role: samples.classes for role, samples in sets.items()})
-    config = fit_to_data(replace(config, other=fold.other), sets)
-    config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
-    job = Job(config, Store(locate(config.store or "")), Display(quiet=True), workers, sets=sets)
-    job.groups, job.withheld, job.verified, job.backbone = fold[1:5]
+    job = fold.job(config, Display(quiet=True), workers)
+    val = job.sets.pop("val")
+    checks.check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
+    config = fit_to_data(job.config, job.sets)
+    job.config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
     classifier = train_classifier(job, judge(job).guidance)
-    sets["val"] = fold.sets["val"]
+    job.sets["val"] = val
     return evaluate_classifier(job, "val", classifier)

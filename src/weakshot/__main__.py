@@ -5,7 +5,7 @@ import sys
 from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
 from weakshot.distributed.stopping import Stopped, on_sigterm
-from weakshot.jobs.cluster_cli import app
+from weakshot.jobs.research_cli import app
 
 app.add_typer(bench.app, name="bench")
 

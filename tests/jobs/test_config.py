@@ -76,3 +76,10 @@ def test_a_saved_config_reads_back_equal(tmp_path_factory, name, rate, pairs):
 def test_the_docs_give_every_setting_and_no_other():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == set(DEFAULTS)
+
+
+def test_a_default_has_the_same_fingerprint_once_it_is_spelt_out():
+    from weakshot.data_pipes.files import fingerprint
+    from weakshot.jobs.config import Config, with_settings
+
+    assert fingerprint(Config()) == fingerprint(with_settings(Config(), {}))

@@ -1,0 +1,31 @@
+"""ProtoNets (Snell et al., NeurIPS 2017): episodes on the base classes, then the nearest mean."""
+
+from torch import Tensor
+
+from weakshot.core.objectives.base import Batch
+from weakshot.jobs.baselines.episodes import class_means, few_shot_layout, query_loss, split
+from weakshot.jobs.baselines.lab import Lab
+from weakshot.jobs.baselines.objective import Adapting
+
+LAYOUT = few_shot_layout()
+
+
+def nearness(queries: Tensor, means: Tensor) -> Tensor:
+    """Minus the squared distance, up to a constant for each query."""
+    return 2 * queries @ means.mT - means.square().sum(-1).unsqueeze(-2)
+
+
+class ProtoNets(Adapting):
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        support, queries = split(self.represent(batch.inputs), LAYOUT)
+        return query_loss(nearness(queries, support.mean(2)))
+
+
+def run(lab: Lab) -> Tensor:
+    """A class with clean images ignores its web images."""
+    (model,), trusted = lab.fit(ProtoNets, lab.base, layout=LAYOUT), lab.train.trusted
+    shots = [
+        rows[trusted[rows]] if trusted[rows].any() else rows for rows in lab.train.class_rows()
+    ]
+    means = class_means(lab.represent(model, lab.train), shots)
+    return nearness(lab.represent(model, lab.test), means)

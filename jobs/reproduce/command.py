@@ -1,0 +1,132 @@
+"""The reproduce command: plan every table, then prepare, search, run and write each."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+
+from weakshot.core.errors import UsageError
+from weakshot.distributed.place import Event
+from weakshot.distributed.workers import IN_PROCESS, open_workers
+from weakshot.jobs.config import Config
+from weakshot.jobs.display import Display
+from weakshot.jobs.host import fit_to_host
+from weakshot.jobs.reproduce.datasets import Library
+from weakshot.jobs.reproduce.estimate import estimate
+from weakshot.jobs.reproduce.ground import Ground, Site, ground_key, prepare
+from weakshot.jobs.reproduce.plan import Request, Run, Table, plan_table
+from weakshot.jobs.reproduce.recipe import Recipe
+from weakshot.jobs.reproduce.results import Results, figure_name
+from weakshot.jobs.reproduce.trial import Errand, Performer
+from weakshot.jobs.reproduce.writing import write_plot, write_tables
+from weakshot.jobs.targets import check_target, exclusively
+
+
+def reproduce(
+    recipes: Mapping[str, Recipe],
+    request: Request,
+    workers: int | None,
+    address: str | None,
+    display: Display,
+    echo: Callable[[str], object],
+    *,
+    dry_run: bool = False,
+) -> bool:
+    """Returns whether no run failed."""
+    library = Library(request.data)
+    tables = [plan_table(name, own, request, library) for name, own in recipes.items()]
+    if not any(table.runs for table in tables):
+        reasons = {cell.obstacle: None for table in tables for cell in table.cells.values()}
+        raise UsageError(
+            "\n".join(library.missing) or f"No cell can run: {'; '.join(filter(None, reasons))}."
+        )
+    for problem in library.missing:
+        display.say(f"Note: {problem}")
+    roles = _roles([run for table in tables for run in table.runs])
+    for flag, target in (("--out", request.out), ("--store", request.store)):
+        check_target(flag, target, library.folders)
+    library.show(display, {run.dataset: run.roles for table in tables for run in table.runs})
+    host = fit_to_host(Config(workers=workers, address=address))[0]
+    assert host.workers is not None
+    if dry_run:
+        echo(estimate(tables, library, host.workers, address))
+        return True
+    grounds: dict[str, Ground] = {}
+    whole = True
+    with closing(open_workers(host.workers, address, say=display.say)) as pool:
+        site = Site(request.store, address, pool, display)
+        for table in tables:
+            with exclusively(folder := request.out / table.name):
+                results = Results(folder)
+                for run in table.runs:
+                    if (key := ground_key(run)) not in grounds:
+                        grounds[key] = prepare(run, roles[key], library[run.dataset], site)
+                _Session(table, request, library, results, site, grounds).carry_out()
+                write_plot(table, results)
+                echo(write_tables(table, request, library, results))
+                echo(f"Written to {folder}\n")
+            whole &= not any("failed" in results[run] for run in table.runs)
+    return whole
+
+
+def _roles(runs: Sequence[Run]) -> dict[str, set[str]]:
+    roles: dict[str, set[str]] = {}
+    for run in runs:
+        roles.setdefault(ground_key(run), set()).update(run.roles)
+    return roles
+
+
+class _Session:
+    """Every chosen run is made again. The store spares it the stages that it has finished."""
+
+    def __init__(
+        self,
+        table: Table,
+        request: Request,
+        library: Library,
+        results: Results,
+        site: Site,
+        grounds: Mapping[str, Ground],
+    ) -> None:
+        self._table, self._results, self._site = table, results, site
+        self._write = lambda: write_tables(table, request, library, results)
+        used = {key: grounds[key] for key in map(ground_key, table.runs)}
+        self._performer = Performer(used, aloud=site.workers is IN_PROCESS)
+        self._titles: dict[str, str] = {}
+        self._figures = {}
+        for (row, column), cell in table.cells.items():
+            for run in cell.runs:
+                self._titles.setdefault(run.key, f"{row} | {column} | trial {run.config.seed + 1}")
+            if (kind := table.recipe.figure) and cell.runs:
+                file = results.folder / figure_name(table, row, column)
+                self._figures[cell.runs[0].key] = (kind, table.recipe.show, file)
+
+    def carry_out(self) -> None:
+        self._write()
+        runs, tried = self._table.runs, {}
+        for search in (run.search for run in runs if run.search):
+            for point, run in zip(search.points, search.runs, strict=True):
+                tried[run.key] = Errand(run.key, run)
+                values = " ".join(f"{name}={value}" for name, value in point.items())
+                self._titles[run.key] = f"validate {values} | {run.data.shots or 'all'} shots"
+        self._spread([*tried.values()], {})
+        chosen = {run.key: self._results.best(run.search) for run in runs if run.search}
+        errands = [
+            Errand(run.key, run.at(chosen.get(run.key, {})), self._figures.get(run.key))
+            for run in runs
+        ]
+        self._spread(errands, chosen)
+
+    def _spread(self, errands: list[Errand], chosen: Mapping[str, Mapping[str, float]]) -> None:
+        done = 0
+
+        def listen(event: Event) -> None:
+            nonlocal done
+            if event.note:
+                (key, result), done = json.loads(event.note), done + 1
+                self._results.add(key, result | ({"chosen": chosen[key]} if key in chosen else {}))
+                top1 = result.get("metrics", {}).get("top1")
+                outcome = result.get("failed") or ("done" if top1 is None else f"top-1 {top1:.1f}")
+                self._site.display.say(f"run {done}/{len(errands)}: {self._titles[key]}: {outcome}")
+                self._write()
+
+        self._site.workers.map(self._performer, errands, listen)

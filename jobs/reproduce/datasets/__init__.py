@@ -1,0 +1,73 @@
+"""Readers of the papers' data sets, with their splits. They read in place, and write nothing."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.display import Display
+from weakshot.jobs.reproduce.datasets import cifar, fine_grained, imagenet, low_shot, task
+from weakshot.jobs.reproduce.datasets.layout import Dataset, Layout, Missing
+
+TASK = "task"
+READERS: dict[str, Callable[[Layout], Dataset]] = {
+    "cub": fine_grained.cub,
+    "aircraft": fine_grained.aircraft,
+    "cars": fine_grained.cars,
+    "imagenet": imagenet.with_webvision,
+    "cifar100": cifar.cifar100,
+    "lowshot-imagenet": low_shot.imagenet,
+    "places365": low_shot.places365,
+    TASK: task.read_task,
+}
+_BY_BACKBONE = ("lowshot-imagenet", "places365")
+
+
+class Library:
+    """The data sets under one folder, each opened once."""
+
+    def __init__(self, root: Location) -> None:
+        if not root.is_dir():
+            raise UsageError(f"{root} is not a folder.")
+        self._root = root
+        self._found: dict[str, Dataset | Missing] = {}
+
+    def open(self, name: str, backbone: str) -> str:
+        """Returns its key, or raises `Missing`."""
+        if name not in READERS:
+            raise UsageError(f"Unknown dataset {name!r}. Choose from {', '.join(READERS)}.")
+        key = f"{name} in {self._root}" + f" for {backbone}" * (name in _BY_BACKBONE)
+        if key not in self._found:
+            try:
+                self._found[key] = READERS[name](Layout(self._root, backbone))
+            except Missing as error:
+                self._found[key] = error
+        if isinstance(found := self._found[key], Missing):
+            raise found
+        return key
+
+    def __getitem__(self, key: str) -> Dataset:
+        found = self._found[key]
+        assert isinstance(found, Dataset)
+        return found
+
+    @property
+    def missing(self) -> list[str]:
+        return [*{str(own): None for own in self._found.values() if isinstance(own, Missing)}]
+
+    @property
+    def folders(self) -> list[Location]:
+        """Those whose every file counts as an image."""
+        return [f for own in self._found.values() if isinstance(own, Dataset) for f in own.folders]
+
+    def show(self, display: Display, used: Mapping[str, Collection[str]]) -> None:
+        """What was found, against the papers' counts."""
+        rows = []
+        for key, roles in used.items():
+            dataset = self[key]
+            for role in filter(dataset.roles.__contains__, roles):
+                counts, wanted = dataset.counts(role), dataset.expected.get(role, ())
+                numbers = (f"{n:,}" for n in (len(counts), counts.total(), *wanted))
+                rows.append([dataset.title, role, *numbers, *("", "")[len(wanted) :]])
+        header = ("data", "set", "classes", "images", "paper's classes", "paper's images")
+        width = 6 if any(row[-1] for row in rows) else 4
+        display.table(header[:width], [row[:width] for row in rows])

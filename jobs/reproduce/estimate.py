@@ -1,0 +1,195 @@
+"""--dry-run: each run's time and disk, from assumed rates. A shared stage counts once."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from weakshot.core.backbones import Backbone
+from weakshot.core.settings import NetworkSettings
+from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.sources.npz import Archive
+from weakshot.distributed.place import local_gpus
+from weakshot.jobs.baselines import BASELINES
+from weakshot.jobs.config import Config
+from weakshot.jobs.reproduce.datasets import Library
+from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset
+from weakshot.jobs.reproduce.ground import ground_key, pretraining_of
+from weakshot.jobs.reproduce.plan import PROBES, Run, Table
+from weakshot.jobs.schedules import BATCH_SIZE, FINETUNE_EPOCHS, LEAST_HEAD_STEPS
+from weakshot.jobs.stages.backbone import locate_backbone
+
+GPU_RATE, CORE_RATE = 34e12, 16e9
+"""Multiply-adds a second. The first is ResNet-50 training at 2,800 images a second."""
+MOST_IMAGES, PACKED_IMAGES, PACKED_BYTES = 7000, 400, 35_000
+STEP_SECONDS, ROW_SECONDS, RUN_SECONDS = 2e-3, 5e-6, 1
+
+
+class Cost(NamedTuple):
+    stage: object
+    """What tells it from other stages."""
+    seconds: float
+    disk: float
+
+
+class Network(NamedTuple):
+    multiply_adds: float
+    weights: int
+    width: int
+
+
+def estimate(tables: Sequence[Table], library: Library, workers: int, address: str | None) -> str:
+    on_gpus = bool(address or local_gpus())
+    rate = GPU_RATE if on_gpus else CORE_RATE * max(1, available_cores() / workers)
+    counted, lines, totals = set[str](), [], [0.0, 0.0, 0]
+    for table in tables:
+        lines.append(f"{table.name}: {table.recipe.title}")
+        for (row, column), cell in table.cells.items():
+            runs = cell.runs if row in table.chosen else []
+            runs = [*(runs[0].search.runs if runs and runs[0].search else ()), *runs]
+            costs = {
+                fingerprint(c.stage): c
+                for run in runs
+                for c in _costs(run, library[run.dataset], rate)
+            }
+            new = [cost for key, cost in costs.items() if key not in counted]
+            counted |= costs.keys()
+            own = [
+                sum(c.seconds for c in new),
+                sum(c.disk for c in new),
+                len({run.key for run in runs} - counted),
+            ]
+            counted |= {run.key for run in runs}
+            totals = [a + b for a, b in zip(totals, own, strict=True)]
+            figures = f"{own[2]:4} runs{_time(own[0]):>10}{_size(own[1]):>10}"
+            if row in table.chosen:
+                lines.append(
+                    f"  {f'{row} | {column}':52}{figures if runs else f'not run: {cell.obstacle}'}"
+                )
+    kind = "an H100 each" if on_gpus else "this host's cores"
+    return "\n".join(
+        [
+            *lines,
+            f"{totals[2]:,} runs: about {_time(totals[0] / workers)} on {workers} "
+            f"worker{'s' * (workers > 1)} with {kind}, and {_size(totals[1])} of store.",
+            "These are rough estimates for an empty store. A shared stage counts where it is first "
+            "needed. Nothing was written.",
+        ]
+    )
+
+
+def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
+    config, data, ground = run.config, run.data, ground_key(run)
+    sizes = {role: dataset.counts(role) for role in dataset.roles & {*run.roles}}
+    limits = {"web": data.web_images, "base": data.base_images, "clean": data.shots}
+    rows = {
+        role: sum(min(n, limits.get(role) or n) for n in own.values())
+        for role, own in sizes.items()
+    }
+    if dataset.known.phases:
+        rows = {role: count // (1 if role == "base" else 2) for role, count in rows.items()}
+    if data.base_classes:
+        rows["base"] = (
+            rows["base"] * min(data.base_classes, len(sizes["base"])) // len(sizes["base"])
+        )
+    source = {"base": ["base"], "web": ["web"], "both": ["base", "web"]}[data.similarity_from]
+    base, trial = (
+        sum(rows.get(role, 0) for role in source),
+        (ground, data, config.seed, run.validates),
+    )
+    train = rows["web"] + rows.get("clean", 0) + rows.get("base", 0) * config.generalized
+    content = dataset.source("web")[0].content
+    net = Network(0, 0, content.width) if isinstance(content, Archive) else _network(config)
+
+    def passes(images: float, own: Network = net) -> float:
+        return images * max(own.multiply_adds / rate, bool(own.multiply_adds) / MOST_IMAGES)
+
+    def training(stage: object, count: int, times: float, epochs: int | None) -> Cost:
+        size = config.train.batch_size or BATCH_SIZE
+        if config.finetune:
+            seconds = passes(3 * times * count * (epochs or FINETUNE_EPOCHS) + count)
+            return Cost((trial, stage), seconds, 4 * net.weights + 2 * net.width * count)
+        steps = times * (epochs * count / size if epochs else LEAST_HEAD_STEPS)
+        return Cost(
+            (trial, stage),
+            steps * (STEP_SECONDS + size * ROW_SECONDS),
+            4 * net.width * len(sizes["web"]),
+        )
+
+    for role, own in sizes.items():
+        total = own.total()
+        if not dataset.is_features:
+            yield Cost(
+                (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES
+            )
+        if not config.finetune or run.method == "auto":
+            stage = (run.dataset, role, config.backbone, config.image_size)
+            yield Cost(stage, passes(total) + total * ROW_SECONDS, 4 * net.width * total)
+    if pretraining := pretraining_of(run):
+        images = 3 * dataset.counts("base").total() * (pretraining.epochs or 0)
+        yield Cost((run.dataset, config.backbone), passes(images), 8 * net.weights)
+    yield Cost(run.key, RUN_SECONDS, 0)
+    if run.method in BASELINES:
+        for name in BASELINES[run.method].parts or [run.method]:
+            yield training((name, "own"), train, BASELINES[name].passes, config.epochs)
+            yield training((name, "base"), base, BASELINES[name].base_passes, config.epochs)
+        return
+    if config.method == "simtrans":
+        simnet, domains = config.simnet, 1 + config.simnet.adversarial
+        steps = (simnet.head_steps or 300) * (simnet.head_steps != 0)
+        if config.finetune:
+            steps += simnet.epochs * base // simnet.batch_size
+            yield training("warm-up", rows["web"], simnet.warmup != "none", simnet.warmup_epochs)
+            yield training((simnet, "backbone"), base, domains, simnet.epochs or 1)
+        seen = (
+            simnet.batch_size**2 if simnet.adversarial_pairs == "all" else simnet.adversarial_pairs
+        )
+        step = (
+            8
+            * simnet.hidden
+            * (simnet.batch_size * net.width + (domains - 1) * seen * simnet.hidden)
+        )
+        yield Cost(
+            (trial, simnet), steps * (step / rate + STEP_SECONDS), 8 * net.width * simnet.hidden
+        )
+    elif config.method != "plain":
+        pairs = sum(count**2 for count in sizes["web"].values()) / 2
+        yield Cost((ground, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())
+        fitting = 2 * 32 * config.relevance.steps * rows["web"] * net.width / rate
+        yield Cost((run.key, "scores"), fitting, 30 * rows["web"])
+    if run.method not in PROBES:
+        live = config.method == "simtrans" and config.simtrans.graph_features == "live"
+        times = (config.train.classifier != "prototype") * (1 + live * config.simtrans.graph / 3)
+        yield training(run.key, train, times, config.epochs)
+
+
+def _network(config: Config) -> Network:
+    return _measured(config.backbone_name.removeprefix(BASE_ONLY), config.image_size)
+
+
+@cache
+def _measured(name: str, image_size: int | None) -> Network:
+    """ResNet-10 counts as half a ResNet-18."""
+    if name == "resnet10":
+        whole = _measured("resnet18", image_size)
+        return Network(whole.multiply_adds / 2, whole.weights // 2, whole.width)
+    config = Config(backbone=name, image_size=image_size, network=NetworkSettings(pretrained=False))
+    backbone = Backbone(spec := locate_backbone(config).spec)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        features = backbone(torch.zeros(1, 3, spec.image_size, spec.image_size))
+    weights = sum(own.numel() for own in backbone.parameters())
+    return Network(counter.get_total_flops() / 2, weights, features.shape[1])
+
+
+def _time(seconds: float) -> str:
+    for unit, length in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

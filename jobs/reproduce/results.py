@@ -1,0 +1,98 @@
+"""The results of a table's runs, and what they say of its cells and claims."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, product
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+
+from scipy.stats import t as student
+
+from weakshot.data_pipes.files import read_json, write_json
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.reproduce.plan import Cell, Point, Run, Search, Table
+from weakshot.jobs.reproduce.recipe import Claim
+
+RESULTS_VERSION = 1
+
+
+class Results:
+    """By the key of each run, which covers its settings. So rows can be filled in one by one."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder, self._file = folder, folder / "results.json"
+        self._runs = read_json(self._file, RESULTS_VERSION)["runs"] if self._file.exists() else {}
+
+    def __getitem__(self, run: Run) -> dict[str, Any]:
+        return self._runs.get(run.key, {})
+
+    def add(self, key: str, result: dict[str, Any]) -> None:
+        self._runs[key] = result
+        write_json(self._file, RESULTS_VERSION, {"runs": self._runs})
+
+    def value(self, run: Run, metric: str) -> float | None:
+        found = self[run].get("metrics", {})
+        for part in metric.split("."):
+            found = found.get(part) if isinstance(found, dict) else None
+        return found if isinstance(found, int | float) else None
+
+    def values(self, cell: Cell, metric: str = "") -> dict[int, float]:
+        """By trial."""
+        found = {run.config.seed: self.value(run, metric or cell.metric) for run in cell.runs}
+        return {trial: value for trial, value in found.items() if value is not None}
+
+    def best(self, search: Search) -> Point:
+        """A tie goes to the earlier point."""
+        scores = [self.value(run, search.metric) or 0 for run in search.runs]
+        return {name: search.points[scores.index(max(scores))][name] for name in search.taken}
+
+
+class Mean(NamedTuple):
+    value: float
+    reach: float | None
+    """Half of Student's 95% interval, which takes two trials."""
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Mean":
+        count = len(values)
+        if count < 2:
+            return cls(values[0], None)
+        return cls(
+            fmean(values), float(student.ppf(0.975, count - 1)) * stdev(values) / math.sqrt(count)
+        )
+
+
+class Comparison(NamedTuple):
+    lower: str
+    higher: str
+    where: str
+    gap: Mean
+    """Between the same trials. The claim is that it is positive."""
+
+    @property
+    def is_clear(self) -> bool:
+        return self.gap.reach is not None and abs(self.gap.value) > self.gap.reach
+
+
+def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Comparison]:
+    """Of each tier with the next, where both have run."""
+    recipe = table.recipe
+    titles = {[*recipe.columns][place]: title for title, place in table.columns.items()}
+    of_rows = claim.order[0][0] in recipe.rows
+    places = claim.within or [*(recipe.columns if of_rows else recipe.rows)]
+
+    def values(name: str, where: str) -> dict[int, float]:
+        row, column = (name, where) if of_rows else (where, name)
+        return results.values(table.cells[row, titles[column]]) if column in titles else {}
+
+    for (lows, highs), where in product(pairwise(claim.order), places):
+        for lower, higher in product(lows, highs):
+            low, high = values(lower, where), values(higher, where)
+            if gaps := [high[trial] - low[trial] for trial in low if trial in high]:
+                yield Comparison(lower, higher, titles.get(where, where), Mean.of(gaps))
+
+
+def figure_name(table: Table, row: str, column: str) -> str:
+    words = "-".join(re.findall("[a-z0-9]+", f"{row} {column}".lower()))[:60]
+    return f"figure-{[*table.cells].index((row, column)) + 1}-{words}.svg"

@@ -1,0 +1,137 @@
+"""One run on one worker: vary the data, apply a method, and measure it."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.metrics import roc_auc_score
+
+from weakshot.core.draws import generator
+from weakshot.core.errors import UsageError
+from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.data_pipes.samplers import ClassBatches
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.place import Event, Place
+from weakshot.jobs import checks
+from weakshot.jobs.baselines import BASELINES
+from weakshot.jobs.baselines.lab import Lab
+from weakshot.jobs.display import Display
+from weakshot.jobs.job import Job
+from weakshot.jobs.methods.verdict import judge
+from weakshot.jobs.reproduce import figures
+from weakshot.jobs.reproduce.ground import Ground, ground_key
+from weakshot.jobs.reproduce.plan import PROBES, Run
+from weakshot.jobs.reproduce.variations import draw_shots, true_numbers, vary
+from weakshot.jobs.schedules import fit_to_data
+from weakshot.jobs.stages import evaluate
+from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.stages.simnet import train_simnet
+from weakshot.jobs.stages.subsets import keep_only
+
+Result = dict[str, Any]
+"""`metrics`, `notes`, `seconds` and maybe `chosen`; or `failed`, with the reason."""
+
+
+class Errand(NamedTuple):
+    key: str
+    run: Run
+    figure: tuple[str, list[str], Location] | None = None
+    """Its kind, the preferred classes and its file."""
+
+
+@dataclass(frozen=True)
+class Performer:
+    grounds: Mapping[str, Ground]
+    aloud: bool
+
+    def __call__(self, errand: Errand, place: Place) -> None:
+        """The result travels as an event, so that the table grows while other runs go on."""
+        began = time.monotonic()
+        try:
+            result = self._perform(errand) | {"seconds": time.monotonic() - began}
+        except UsageError as error:  # Such as a loss that diverged: the other cells still count.
+            result = {"failed": str(error)}
+        place.report(Event(note=json.dumps([errand.key, result])))
+
+    def _perform(self, errand: Errand) -> Result:
+        run, ground = errand.run, self.grounds[ground_key(errand.run)]
+        job = _job(run, ground, Display(quiet=not self.aloud))
+        notes = [*ground.notes, *job.notes]
+        if run.method in PROBES:
+            probe = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method]
+            return {"metrics": probe(job), "notes": notes}
+        keep_only(
+            job, "test", job.sets["test"].labels(checks.trained_classes(job.config, job.sets)) >= 0
+        )
+        if run.method in BASELINES:
+            return {"metrics": _baseline(job, run.method), "notes": notes}
+        verdict = judge(job)
+        found = evaluate.evaluate_classifier(job, "test", train_classifier(job, verdict.guidance))
+        metrics = {k: v for k, v in found.items() if k != "per_class"} | verdict.metrics
+        if ground.known.truth is not None:
+            scores = verdict.scores
+            right = true_numbers(scores, ground.known) == scores.labels(scores.classes)
+            if 0 < right.sum() < len(right):
+                metrics["auroc"] = float(roc_auc_score(right, scores.column("score")))
+        if errand.figure:
+            notes += figures.draw(job, verdict.scores, ground.images, *errand.figure)
+        return {"metrics": metrics, "notes": notes}
+
+
+def _job(run: Run, ground: Ground, display: Display) -> Job:
+    filled = ("backbone", "image_size", "pack", "engine", "store")
+    config = replace(run.config, **{name: getattr(ground.config, name) for name in filled})
+    job = ground.folds[run.validates and True in ground.folds].job(config, display)
+    val = job.sets.get("val")
+    job.sets = {role: own for role, own in job.sets.items() if role in run.roles}
+    stands_in = run.validates and True not in ground.folds
+    if stands_in and val is not None:
+        job.sets["test"] = val
+    vary(job, run.data, ground.known)
+    if "clean" in job.sets:
+        draw_shots(job, run.data.shots, ground.known, hold_out=stands_in and val is None)
+    checks.check_base(config, job.sets.get("base"))
+    job.config = fit_to_data(config, job.sets)
+    return job
+
+
+def _baseline(job: Job, name: str) -> dict[str, float]:
+    keep_only(job, "web", ~job.sets["web"].among(job.withheld))
+    module, _, function = BASELINES[name].function.partition(".")
+    logits = getattr(import_module(f"weakshot.jobs.baselines.{module}"), function)(lab := Lab(job))
+    labels = torch.from_numpy(job.sets["test"].labels(lab.train.classes))
+    # A class whose images were all withheld is never predicted.
+    ranks = torch.where(labels < 0, 1 << 30, label_ranks(logits.cpu(), labels.clamp_min(0))).numpy()
+    return {"top1": top_k(ranks, 1), "top5": top_k(ranks, 5), "images": len(ranks)}
+
+
+def _count(job: Job) -> dict[str, Any]:
+    counts = {}
+    for part, role in (("base", "base"), ("novel", "web")):
+        classes = job.sets[role].classes
+        tested = int((job.sets["test"].labels(classes) >= 0).sum())
+        means = {"train": len(job.sets[role]) / len(classes), "test": tested / len(classes)}
+        counts[part] = {"classes": len(classes), **means}
+    return counts
+
+
+def _simnet(job: Job) -> dict[str, Any]:
+    return {"pairs": evaluate.evaluate_pairs(job, "test", train_simnet(job))}
+
+
+def _guess(job: Job) -> dict[str, Any]:
+    labels, rng = (
+        job.sets["test"].labels(job.sets["web"].classes),
+        generator(job.config.seed, "guess"),
+    )
+    sampler = ClassBatches(labels, evaluate.PAIR_BATCH, evaluate.PAIR_CLASSES, 0, "pairs")
+    counts = torch.zeros(2, 2, dtype=torch.int64)
+    for rows in map(sampler.rows, range(evaluate.PAIR_BATCHES)):
+        coins = rng.standard_normal((len(rows), len(rows)), np.float32)
+        counts += pair_counts(*map(torch.from_numpy, (coins, labels[rows], rows)))
+    return {"pairs": {"novel": pair_metrics(counts)}}

@@ -1,0 +1,195 @@
+"""A table as Markdown, as CSV and as a plot, with the published figures beside the measured."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from weakshot.data_pipes.files import write_text
+from weakshot.jobs.display import inert
+from weakshot.jobs.reproduce import plots
+from weakshot.jobs.reproduce.datasets import Library
+from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY
+from weakshot.jobs.reproduce.plan import Cell, Request, Table
+from weakshot.jobs.reproduce.results import Comparison, Mean, Results, comparisons, figure_name
+from weakshot.jobs.tables import write_csv
+
+NOT_RUN = "not run"
+CSV_COLUMNS = (
+    *("row", "column", "metric", "state", "mean", "low", "high", "trials", "published", "auroc"),
+    "backbone_saw_novel_classes",
+)
+_MOST_EXCEPTIONS, _MOST_PADDING = 6, 48
+
+
+def write_tables(table: Table, request: Request, library: Library, results: Results) -> str:
+    """Returns the Markdown, without its pictures."""
+    seen = {key for key, cell in table.cells.items() if _may_have_seen(cell, library)}
+    rows = [[*_record(table, key, results), key in seen] for key in table.cells]
+    write_csv(results.folder / "table.csv", CSV_COLUMNS, rows)
+    parts = [f"# {_text(table.recipe.title)}"]
+    if seen:
+        parts.append(
+            "**The backbone may have seen the novel classes,** since it was not trained on the "
+            "base classes alone. These figures cannot be compared with the published ones."
+        )
+    parts += [_setup(table, request), _figures(table, results)]
+    parts += _section("Wrong labels found, as AUROC", _aurocs(table, results))
+    parts += _section("The paper's orderings", _claims(table, results))
+    parts += _section("Notes", _bullets(_notes(table, results)))
+    names = ["plot.svg", *(figure_name(table, *key) for key in table.cells if table.recipe.figure)]
+    pictures = [f"![{name}]({name})" for name in names if (results.folder / name).exists()]
+    write_text(results.folder / "table.md", "\n\n".join([*parts, *pictures]) + "\n")
+    return "\n\n".join(parts)
+
+
+def write_plot(table: Table, results: Results) -> None:
+    found = {key: [*results.values(cell).values()] for key, cell in table.cells.items()}
+    means = {key: Mean.of(values) for key, values in found.items() if values}
+    figures = {key: own for key in table.cells if (own := _published(table, key)) is not None}
+    plots.plot_table(table, means, figures, results.folder / "plot.svg")
+
+
+def _may_have_seen(cell: Cell, library: Library) -> bool:
+    return any(
+        library[run.dataset].wants_base_only
+        and not (run.config.backbone or "").startswith(BASE_ONLY)
+        for run in cell.runs[:1]
+    )
+
+
+def _published(table: Table, key: tuple[str, str]) -> float | None:
+    figures = table.recipe.published.get(key[0])
+    return figures[table.columns[key[1]]] if figures else None
+
+
+def _state(cell: Cell, results: Results) -> str:
+    if any("failed" in results[run] for run in cell.runs):
+        return "failed"
+    count = len(results.values(cell))
+    return NOT_RUN if not count else "measured" if count == len(cell.runs) else "partly run"
+
+
+def _record(table: Table, key: tuple[str, str], results: Results) -> list[object]:
+    cell = table.cells[key]
+    values, aurocs = ([*results.values(cell, own).values()] for own in ("", "auroc"))
+    mean, reach = Mean.of(values) if values else (None, None)
+    bounds = [None, None] if mean is None or reach is None else [mean - reach, mean + reach]
+    numbers = [mean, *bounds, len(values), _published(table, key)]
+    numbers.append(Mean.of(aurocs).value if aurocs else None)
+    return [*key, cell.metric, _state(cell, results), *(x and round(x, 4) for x in numbers)]
+
+
+def _setup(table: Table, request: Request) -> str:
+    cells = [cell for cell in table.cells.values() if cell.runs]
+    trials = max((len(cell.runs) for cell in cells), default=0)
+    metrics = {cell.metric for cell in cells}
+    what = {"top1": "Top-1 in percent", "top5": "Top-5 in percent"}.get("".join(metrics), "Figures")
+    how = f"means of {trials} trials, ± Student's 95% interval" if trials > 1 else "from one trial"
+    changes = ["--quick"] * request.quick + ["--defaults"] * request.defaults
+    changes += [f"{name}={value}" for name, value in request.settings.items()]
+    lines = [f"{what}: {how}.", table.recipe.note]
+    if request.is_task:
+        lines.append(f"Measured on {request.data.name}, and published for the paper's data.")
+    if changes:
+        lines.append(f"Changed from the paper's setup: {', '.join(changes)}.")
+    return _text(" ".join(filter(None, lines)))
+
+
+def _figures(table: Table, results: Results) -> str:
+    def measured(cell: Cell) -> str:
+        values, state = [*results.values(cell).values()], _state(cell, results)
+        if not values:
+            return state
+        mean, reach = Mean.of(values)
+        part = f" ({len(values)} of {len(cell.runs)} trials)" * (state != "measured")
+        return f"{mean:.1f}" + ("" if reach is None else f" ± {reach:.1f}") + part
+
+    def cells(row: str, column: str) -> list[str]:
+        figure = _published(table, (row, column))
+        beside = ["" if figure is None else str(figure)] * bool(table.recipe.published)
+        return [measured(table.cells[row, column]), *beside]
+
+    beside = ["Published"] * bool(table.recipe.published)
+    header = ["", *(title for column in table.columns for title in (column, *beside))]
+    rows = (
+        [row, *(x for column in table.columns for x in cells(row, column))] for row in table.rows
+    )
+    return _markdown(header, rows)
+
+
+def _aurocs(table: Table, results: Results) -> str:
+    rows = []
+    for row in table.rows:
+        found = [[*results.values(table.cells[row, c], "auroc").values()] for c in table.columns]
+        if any(found):
+            rows.append([row, *(f"{Mean.of(own).value:.3f}" if own else "" for own in found)])
+    return _markdown(["", *table.columns], rows) if rows else ""
+
+
+def _claims(table: Table, results: Results) -> str:
+    def gap(own: Comparison) -> str:
+        where = f" at {own.where}" * (min(len(table.columns), len(table.recipe.rows)) > 1)
+        clearly = ", clearly" * own.is_clear
+        return f"{own.higher} {own.gap.value:+.1f} against {own.lower}{where}{clearly}"
+
+    rows = []
+    for claim in table.recipe.claims:
+        found = [*comparisons(claim, table, results)]
+        held = [own for own in found if own.gap.value > 0]
+        broken = sorted((own for own in found if own not in held), key=lambda own: own.gap.value)
+        verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
+        counts = f"{len(held)} of {len(found)}, {sum(own.is_clear for own in held)} clearly"
+        more = ["and more"] * (len(broken) > _MOST_EXCEPTIONS)
+        exceptions = "; ".join([*map(gap, broken[:_MOST_EXCEPTIONS]), *more])
+        rows.append([claim.says, verdict, counts * bool(found), exceptions])
+    legend = "A gap is clear if its own 95% interval, over paired trials, leaves out 0.\n\n"
+    header = ["Claim", "Holds", "Comparisons that agree", "Those that do not"]
+    return legend + _markdown(header, rows) if rows else ""
+
+
+def _notes(table: Table, results: Results) -> Iterator[str]:
+    reasons: dict[str, list[tuple[str, str]]] = {}
+    for key, cell in table.cells.items():
+        found = [results[run] for run in cell.runs]
+        own = [f"failed: {result['failed']}" for result in found if "failed" in result][:1]
+        if cell.obstacle:
+            own.append(f"{NOT_RUN}, since {cell.obstacle}.")
+        elif any("metrics" in result for result in found) and not results.values(cell):
+            own.append(f"{NOT_RUN}, since this data gives no such figure.")
+        for chosen in [result["chosen"] for result in found if "chosen" in result][:1]:
+            values = ", ".join(f"{name}={value}" for name, value in chosen.items())
+            own.append(f"{values}, chosen on validation data.")
+        for reason in own:
+            reasons.setdefault(reason, []).append(key)
+        yield from (note for result in found for note in result.get("notes", ()))
+    for reason, keys in reasons.items():
+        yield f"{_cells_named(table, keys)}: {reason}"
+
+
+def _cells_named(table: Table, keys: list[tuple[str, str]]) -> str:
+    rows, columns = (dict.fromkeys(key[axis] for key in keys) for axis in (0, 1))
+    if len(keys) == len(rows) * len(table.columns):
+        return "; ".join(rows)
+    if len(keys) == len(columns) * len(table.rows):
+        return "; ".join(columns)
+    return "; ".join(f"{row} at {column}" for row, column in keys)
+
+
+def _section(title: str, body: str) -> list[str]:
+    return [f"## {title}", body] if body else []
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {_text(line)}" for line in dict.fromkeys(lines))
+
+
+def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Padded, so that it reads in a terminal too."""
+    lines = [[*map(_text, row)] for row in (header, *rows)]
+    widths = [min(_MOST_PADDING, max(3, *map(len, column))) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _text(text: str) -> str:
+    """Names from data and recipes must not become markup."""
+    return re.sub(r"[\\`*\[\]<>|&#~$]|\b_|_\b", r"\\\g<0>", inert(" ".join(text.split())))
