@@ -143,7 +143,7 @@ def finetune(
 
 
 @app.command()
-def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: int = 2) -> None:
+def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: int = 1) -> None:
     """Fine-tune with Eq. 3's similarities from stored features, and from the augmented views."""
     bench, rows = Bench(task, out), []
     shared = {

@@ -46,7 +46,8 @@ def _machines(records: Iterable[Record]) -> str:
     groups: dict[str, dict[str, None]] = {}
     for record in records:
         about = record["machine"]
-        cores = f"{about['cores']} cores of an {about['cpu']}, with {about['vectors']}"
+        threads = f"{about['cores']} thread{'s' * (about['cores'] > 1)} a process"
+        cores = f"{about['cpu']}, with {about['vectors']} and {threads}"
         own = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
         own |= {f"`{case['group']}`": None for case in record["cases"]}
     return "\n".join(f"- {', '.join(own)}: {machine}." for machine, own in groups.items())
