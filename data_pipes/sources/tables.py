@@ -40,12 +40,7 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
             skipped.append(Skipped(path, "no label"))
         elif wanted.setdefault((path, label), line) != line:
             skipped.append(Skipped(path, "listed more than once"))
-    entries = []
-    for (path, label), found in zip(wanted, look_up(root, [p for p, _ in wanted]), strict=True):
-        if isinstance(found, str):
-            skipped.append(Skipped(path, found))
-        else:
-            entries.append(Entry(path, label, *found[0], found[1]))
+    entries = entries_of(root, [*wanted], skipped)
     if not entries:
         cause = f" ({skipped[-1].source}: {skipped[-1].reason})" if skipped else ""
         raise UsageError(
@@ -53,6 +48,19 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
             f"folder, give {file}#root=FOLDER."
         )
     return sorted_listing(root, entries, skipped)
+
+
+def entries_of(
+    root: Location, wanted: Sequence[tuple[str, str]], skipped: list[Skipped]
+) -> list[Entry]:
+    """Of paths and labels. Those that have no file are added to `skipped`."""
+    entries = []
+    for (path, label), found in zip(wanted, look_up(root, [p for p, _ in wanted]), strict=True):
+        if isinstance(found, str):
+            skipped.append(Skipped(path, found))
+        else:
+            entries.append(Entry(path, label, *found[0], found[1]))
+    return entries
 
 
 def _tidied(path: str) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from weakshot.core.backbones import Backbone
 from weakshot.core.losses import class_balance
 from weakshot.data_pipes.features import FeatureStore, JoinedFeatures, pooled_mean
 from weakshot.data_pipes.loader import Column, Images, Stream, epochs_over
-from weakshot.data_pipes.manifest import join
+from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samplers import Epochs, Sampler, steps_for
 from weakshot.data_pipes.weights import load_head, load_spec
 from weakshot.distributed.place import local_device
@@ -101,7 +101,8 @@ class Lab:
 
         depends = (
             (VERSION, objective.__name__, config.train, config.features, layout),
-            [own.fingerprint for own in (*data.sets.values(), *self.train.sets.values())],  # type: ignore[attr-defined]
+            [own.fingerprint for own in self._read(data)],
+            None if shape.centre is None else (shape.centre + 0).tolist(),  # -0 is 0.
             {name: hashlib.sha256(own.tobytes()).hexdigest() for name, own in columns.items()},
             start and start.fingerprint,
         )
@@ -141,6 +142,12 @@ class Lab:
         head.requires_grad_(False).eval().to(local_device())
         backbone = trained if self.job.config.finetune else self.job.backbone
         return Model(backbone, head, data.classes, trained.fingerprint)
+
+    def _read(self, data: Data) -> Sequence[Manifest | FeatureStore]:
+        finetune = self.job.config.finetune
+        return (
+            [manifest_of(self.job, role) for role in data.sets] if finetune else self._stores(data)
+        )
 
     def _stores(self, data: Data) -> list[FeatureStore]:
         return [embed(self.job, role, self.job.backbone) for role in data.sets]

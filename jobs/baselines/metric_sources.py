@@ -44,7 +44,10 @@ class CosineSource(Baseline):
         weights, (alpha, unit) = extras["weights"] * extras["trust"], extras["graph"][0]
         fit = mean_cross_entropy(self.head.linear(x), batch.labels, weights)
         x = torch.where(unit > 0, normalize(x - x.mean(0), dim=1, eps=1e-6), x)
+        # A metric has no scale of its own. SimNet's mean is about the share of similar pairs.
         similarity = self.metric(extras["source"], extras["source"])
+        similar = (batch.labels[:, None] == batch.labels).float().mean()
+        similarity = similarity * similar / similarity.mean().clamp_min(1e-12)
         return fit + alpha * graph_regulariser(similarity, x, x) / len(x) ** 2
 
 
@@ -62,7 +65,8 @@ def euclidean(lab: Lab) -> Tensor:
 
 def _run(lab: Lab, objective: type[CosineSource]) -> Tensor:
     (source,), settings = lab.fit(Adapting, lab.base), lab.job.config.simtrans
-    x, trust = normalize(lab.represent(source, lab.train)), np.ones(len(lab.train), np.float32)
+    x, trust = lab.represent(source, lab.train), np.ones(len(lab.train), np.float32)
+    x = normalize(x - x.mean(0))
     for rows in lab.train.class_rows():
         trust[rows] = class_weights(objective.metric, x[rows]).cpu().numpy()
     graph = np.tile(np.array([settings.alpha, settings.unit_features], np.float32), (len(x), 1))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.baselines.episodes import class_means, few_shot_layout, query_loss, split
-from weakshot.jobs.baselines.lab import Lab
+from weakshot.jobs.baselines.lab import Data, Lab
 from weakshot.jobs.baselines.objective import Adapting
 
 LAYOUT = few_shot_layout()
@@ -22,10 +22,9 @@ class ProtoNets(Adapting):
 
 
 def run(lab: Lab) -> Tensor:
-    """A class with clean images ignores its web images."""
-    (model,), trusted = lab.fit(ProtoNets, lab.base, layout=LAYOUT), lab.train.trusted
-    shots = [
-        rows[trusted[rows]] if trusted[rows].any() else rows for rows in lab.train.class_rows()
-    ]
-    means = class_means(lab.represent(model, lab.train), shots)
+    """The web images are ignored, unless some class has no clean one."""
+    (model,), shots = lab.fit(ProtoNets, lab.base, layout=LAYOUT), lab.train
+    if "clean" in lab.job.sets and lab.job.sets["clean"].classes == shots.classes:
+        shots = Data(lab.job, "clean")
+    means = class_means(lab.represent(model, shots), shots.class_rows())
     return nearness(lab.represent(model, lab.test), means)

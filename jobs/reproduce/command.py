@@ -109,10 +109,19 @@ class _Session:
                 values = " ".join(f"{name}={value}" for name, value in point.items())
                 self._titles[run.key] = f"validate {values} | {run.data.shots or 'all'} shots"
         self._spread([*tried.values()], {})
-        chosen = {run.key: self._results.best(run.search) for run in runs if run.search}
+        chosen, ready = {}, []
+        for run in runs:
+            if run.search is None:
+                ready.append(run)
+            elif best := self._results.best(run.search):
+                chosen[run.key] = best
+                ready.append(run)
+            else:
+                why = self._results[run.search.runs[0]]["failed"]
+                self._results.add(run.key, {"failed": f"No validation run finished. {why}"})
         errands = [
             Errand(run.key, run.at(chosen.get(run.key, {})), self._figures.get(run.key))
-            for run in runs
+            for run in ready
         ]
         self._spread(errands, chosen)
 

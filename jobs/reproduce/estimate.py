@@ -33,6 +33,8 @@ class Cost(NamedTuple):
     """What tells it from other stages."""
     seconds: float
     disk: float
+    spread: bool = False
+    """Whether all the workers share it."""
 
 
 class Network(NamedTuple):
@@ -44,37 +46,34 @@ class Network(NamedTuple):
 def estimate(tables: Sequence[Table], library: Library, workers: int, address: str | None) -> str:
     on_gpus = bool(address or local_gpus())
     rate = GPU_RATE if on_gpus else CORE_RATE * max(1, available_cores() / workers)
-    counted, lines, totals = set[str](), [], [0.0, 0.0, 0]
+    stages, keys, lines, seconds = dict[str, Cost](), set[str](), [], 0.0
     for table in tables:
         lines.append(f"{table.name}: {table.recipe.title}")
+        earlier, longest = len(stages), 0.0
         for (row, column), cell in table.cells.items():
-            runs = cell.runs if row in table.chosen else []
-            runs = [*(runs[0].search.runs if runs and runs[0].search else ()), *runs]
-            costs = {
-                fingerprint(c.stage): c
-                for run in runs
-                for c in _costs(run, library[run.dataset], rate)
-            }
-            new = [cost for key, cost in costs.items() if key not in counted]
-            counted |= costs.keys()
-            own = [
-                sum(c.seconds for c in new),
-                sum(c.disk for c in new),
-                len({run.key for run in runs} - counted),
+            if row not in table.chosen:
+                continue
+            search = cell.runs[0].search if cell.runs else None
+            runs = [
+                run for run in (*(search.runs if search else ()), *cell.runs) if run.key not in keys
             ]
-            counted |= {run.key for run in runs}
-            totals = [a + b for a, b in zip(totals, own, strict=True)]
-            figures = f"{own[2]:4} runs{_time(own[0]):>10}{_size(own[1]):>10}"
-            if row in table.chosen:
-                lines.append(
-                    f"  {f'{row} | {column}':52}{figures if runs else f'not run: {cell.obstacle}'}"
-                )
+            keys.update(run.key for run in runs)
+            new: list[Cost] = []
+            for run in runs:
+                costs = {fingerprint(c.stage): c for c in _costs(run, library[run.dataset], rate)}
+                own = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
+                longest, new = max(longest, sum(c.seconds for c in own if not c.spread)), new + own
+            figures = f"{len(runs):4} runs{_time(_seconds(new)):>10}{_size(new):>10}"
+            lines.append(f"  {f'{row} | {column}':52}{cell.obstacle or figures}")
+        made = [*stages.values()][earlier:]
+        shared = _seconds([cost for cost in made if cost.spread])
+        seconds += shared / workers + max(longest, (_seconds(made) - shared) / workers)
     kind = "an H100 each" if on_gpus else "this host's cores"
     return "\n".join(
         [
             *lines,
-            f"{totals[2]:,} runs: about {_time(totals[0] / workers)} on {workers} "
-            f"worker{'s' * (workers > 1)} with {kind}, and {_size(totals[1])} of store.",
+            f"{len(keys):,} runs: about {_time(seconds)} on {workers} worker{'s' * (workers > 1)} "
+            f"with {kind}, and {_size([*stages.values()])} of store.",
             "These are rough estimates for an empty store. A shared stage counts where it is first "
             "needed. Nothing was written.",
         ]
@@ -123,14 +122,14 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         total = own.total()
         if not dataset.is_features:
             yield Cost(
-                (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES
+                (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES, True
             )
         if not config.finetune or run.method == "auto":
             stage = (run.dataset, role, config.backbone, config.image_size)
-            yield Cost(stage, passes(total) + total * ROW_SECONDS, 4 * net.width * total)
+            yield Cost(stage, passes(total) + total * ROW_SECONDS, 4 * net.width * total, True)
     if pretraining := pretraining_of(run):
         images = 3 * dataset.counts("base").total() * (pretraining.epochs or 0)
-        yield Cost((run.dataset, config.backbone), passes(images), 8 * net.weights)
+        yield Cost((run.dataset, config.backbone), passes(images), 8 * net.weights, True)
     yield Cost(run.key, RUN_SECONDS, 0)
     if run.method in BASELINES:
         for name in BASELINES[run.method].parts or [run.method]:
@@ -191,5 +190,10 @@ def _time(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def _size(count: float) -> str:
+def _seconds(costs: Sequence[Cost]) -> float:
+    return sum(cost.seconds for cost in costs)
+
+
+def _size(costs: Sequence[Cost]) -> str:
+    count = sum(cost.disk for cost in costs)
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

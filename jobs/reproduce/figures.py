@@ -33,8 +33,7 @@ def draw(
     kind: str,
     preferred: Sequence[str],
     file: Location,
-) -> list[str]:
-    """Returns notes for the table."""
+) -> None:
     classes = sorted(
         scores.classes, key=lambda c: not any(folded(p) in folded(c) for p in preferred)
     )
@@ -48,12 +47,11 @@ def draw(
             file,
         )
     elif not (isinstance(web, Manifest) and isinstance(test, Manifest)):
-        return ["The pictures were not drawn, since the data holds features and no images."]
+        job.note("The pictures were not drawn, since the data holds features and no images.")
     elif kind == "groups":
         _groups(job, Samples(scores.table.take(rows[0])), web, file)
     else:
         _weights(job, Samples(scores.table.take(rows[0])), web, test, file)
-    return []
 
 
 def windows(relevance: np.ndarray, count: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What many runs share, made once on all the workers: packs, a base-only backbone, features."""
 
 import json
+import re
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,7 +60,16 @@ def ground_key(run: Run) -> str:
 
 def shared_settings(config: Config) -> Config:
     """Those that shape the data."""
-    names = ("backbone", "image_size", "finetune", "generalized", "pack", "duplicates", "engine")
+    names = (
+        "backbone",
+        "image_size",
+        "finetune",
+        "generalized",
+        "other",
+        "pack",
+        "duplicates",
+        "engine",
+    )
     network = replace(Config().network, pretrained=config.network.pretrained)
     return Config(method="plain", network=network, **{k: getattr(config, k) for k in names})
 
@@ -68,7 +78,11 @@ def pretraining_of(run: Run) -> Config | None:
     """The settings of the base classifier whose backbone the run wants."""
     if not (name := run.config.backbone or "").startswith(BASE_ONLY):
         return None
-    settings = PRETRAINING | {"backbone": name.removeprefix(BASE_ONLY), "generalized": False}
+    settings = PRETRAINING | {
+        "backbone": name.removeprefix(BASE_ONLY),
+        "generalized": False,
+        "other": None,
+    }
     return with_settings(
         shared_settings(run.config), settings | ({"epochs": 1} if run.quick else {})
     )
@@ -94,10 +108,9 @@ def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> G
         folds = {False: Fold.of(job)}
         if phases := dataset.known.phases:
             folds = {True: _narrowed(job, phases[0]), False: _narrowed(job, phases[1])}
-        notes = [
-            f"{len(job.skipped):,} files were left out, as unreadable or as copies of test images."
-        ]
-        return Ground(job.config, folds, images, dataset.known, notes if job.skipped else [])
+        # A run's lists of duplicates and of skipped files are not written here.
+        notes = [re.sub(r"(?<=\.) (See )?\w+\.csv.*", "", note) for note in job.notes]
+        return Ground(job.config, folds, images, dataset.known, notes)
 
 
 def _narrowed(whole: Job, classes: Sequence[str]) -> Fold:

@@ -91,6 +91,8 @@ class Cell(NamedTuple):
     metric: str = ""
     obstacle: str = ""
     """Why it cannot run."""
+    published_metric: str = ""
+    remark: str = ""
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,9 @@ class _Planner:
         self.asked = checked(request.settings, Path.cwd(), "")
         if reserved := self.asked.keys() & {*_RESERVED, "method"}:
             raise UsageError(f"A recipe decides {some(reserved)} itself. Leave that out of --set.")
+        for own in (recipe.set, *recipe.rows.values(), *recipe.columns.values()):
+            if reserved := own.keys() & {*_RESERVED}:
+                raise UsageError(f"A recipe cannot set {some(reserved)}. The command does that.")
         usual = recipe.trials or self.paper.trials
         self.trials = request.trials or (min(usual, QUICK_TRIALS) if request.quick else usual)
 
@@ -161,20 +166,27 @@ class _Planner:
         ours = str(row.get("ours")).lower() == "true"
         own = _problem_of(column) | dict(row) if ours else {**column, **row}
         usual = "top1" if self.request.is_task else self.paper.metric
-        metric = ".".join(filter(None, (row.get("metric"), column.get("metric")))) or usual
+        named = ".".join(
+            filter(None, (own.get("metric") for own in (self.recipe.set, row, column)))
+        )
         try:
             run = self._run(own, ours=ours)
         except Missing as error:
             return Cell([], obstacle=error.brief)
         if obstacle := _obstacle(run, self.library[run.dataset]):
             return Cell([], obstacle=obstacle)
+        if self.request.is_task and own.get("backbone") and not run.config.backbone:
+            return Cell([], obstacle="this task cannot have that backbone")
+        remark = ""
         if not ours and (space := self.paper.search.get(run.method)):
             plain = self._run(_problem_of(own) | {"method": run.method}, ours=False)
             run = replace(run, search=self._search(plain, space, own, usual))
+            if run.search is None and (unset := space.keys() - {*own, *self.asked}):
+                remark = f"nothing was searched, so our defaults stand for {some(unset)}."
         runs = [replace(run, config=replace(run.config, seed=n)) for n in range(self.trials)]
         if self.trials > (fixed := len(self.library[run.dataset].known.shots) or self.trials):
             raise UsageError(f"This benchmark has the shots of {fixed} trials. Lower --trials.")
-        return Cell(runs, metric)
+        return Cell(runs, named or usual, "", named or self.paper.metric, remark)
 
     def _run(self, own: Mapping[str, Any], *, ours: bool) -> Run:
         """Later layers win: the paper, its rules, the recipe, --quick, the user, the cell."""
@@ -191,14 +203,17 @@ class _Planner:
             above |= {"finetune": False, "backbone": None}
         elif request.is_task and str(values.get("backbone")).startswith(BASE_ONLY):
             above |= {"backbone": None}
+        if request.is_task and self.asked.get("backbone") and above["backbone"] is None:
+            raise UsageError(
+                f"--backbone {self.asked['backbone']} cannot be used on this task: features take "
+                f"none, and `{BASE_ONLY}` is for the papers' data. Leave it out."
+            )
         facts = paper.problem | above | {"backbone": values.get("backbone")}
         facts |= {"given": "features" if self.library[key].is_features else "images"}
         below = {} if ours or request.defaults else paper.settings | dict(self._ruled(facts))
         values = paper.problem | below | above
         data = {k.removeprefix("data."): values.pop(k) for k in [*values] if k.startswith("data.")}
-        values = {
-            k: v for k, v in values.items() if k not in ("dataset", "metric", "ours", *_RESERVED)
-        }
+        values = {k: v for k, v in values.items() if k not in ("dataset", "metric", "ours")}
         values["method"] = method if method in METHODS else PROBES.get(method, "plain")
         needs = ["base"] * (method in BASELINES and needs_base(method))
         roles = tuple(dict.fromkeys([*paper.roles, *needs]))
@@ -236,6 +251,8 @@ def _obstacle(run: Run, dataset: Dataset) -> str:
     needs |= run.data.needs | ({"base"} if run.config.generalized else set())
     if missing := needs - (dataset.roles & {*run.roles}):
         return f"there is no {' or '.join(sorted(missing))} set"
+    if run.config.generalized and dataset.counts("base").keys().isdisjoint(dataset.counts("test")):
+        return "the test set has no base class"
     if run.data.flips is not None and dataset.known.truth is None:
         return "flips need the true labels, in truth.csv"
     if run.method == "simtrans" and not (run.config.finetune or run.config.simtrans.weights):

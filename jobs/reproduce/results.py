@@ -42,9 +42,11 @@ class Results:
         found = {run.config.seed: self.value(run, metric or cell.metric) for run in cell.runs}
         return {trial: value for trial, value in found.items() if value is not None}
 
-    def best(self, search: Search) -> Point:
-        """A tie goes to the earlier point."""
-        scores = [self.value(run, search.metric) or 0 for run in search.runs]
+    def best(self, search: Search) -> Point | None:
+        """A tie goes to the earlier point. None if every run failed."""
+        found = [self.value(run, search.metric) for run in search.runs]
+        if max(scores := [-1 if own is None else own for own in found]) < 0:
+            return None
         return {name: search.points[scores.index(max(scores))][name] for name in search.taken}
 
 
@@ -75,12 +77,12 @@ class Comparison(NamedTuple):
         return self.gap.reach is not None and abs(self.gap.value) > self.gap.reach
 
 
-def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Comparison]:
-    """Of each tier with the next, where both have run."""
+def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Comparison | None]:
+    """Of each tier with the next. None stands for one that lacks a result."""
     recipe = table.recipe
     titles = {[*recipe.columns][place]: title for title, place in table.columns.items()}
     of_rows = claim.order[0][0] in recipe.rows
-    places = claim.within or [*(recipe.columns if of_rows else recipe.rows)]
+    places = claim.within or [*(titles if of_rows else recipe.rows)]
 
     def values(name: str, where: str) -> dict[int, float]:
         row, column = (name, where) if of_rows else (where, name)
@@ -89,8 +91,10 @@ def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Compar
     for (lows, highs), where in product(pairwise(claim.order), places):
         for lower, higher in product(lows, highs):
             low, high = values(lower, where), values(higher, where)
-            if gaps := [high[trial] - low[trial] for trial in low if trial in high]:
-                yield Comparison(lower, higher, titles.get(where, where), Mean.of(gaps))
+            gaps = [high[trial] - low[trial] for trial in low if trial in high]
+            yield (
+                Comparison(lower, higher, titles.get(where, where), Mean.of(gaps)) if gaps else None
+            )
 
 
 def figure_name(table: Table, row: str, column: str) -> str:

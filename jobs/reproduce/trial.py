@@ -26,7 +26,7 @@ from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.reproduce import figures
 from weakshot.jobs.reproduce.ground import Ground, ground_key
 from weakshot.jobs.reproduce.plan import PROBES, Run
-from weakshot.jobs.reproduce.variations import draw_shots, true_numbers, vary
+from weakshot.jobs.reproduce.variations import UNKNOWN, draw_shots, true_numbers, vary
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages import evaluate
 from weakshot.jobs.stages.classifier import train_classifier
@@ -56,31 +56,38 @@ class Performer:
             result = self._perform(errand) | {"seconds": time.monotonic() - began}
         except UsageError as error:  # Such as a loss that diverged: the other cells still count.
             result = {"failed": str(error)}
+        except (torch.OutOfMemoryError, MemoryError):
+            result = {"failed": "It ran out of memory. Lower the batch sizes or --image-size."}
         place.report(Event(note=json.dumps([errand.key, result])))
 
     def _perform(self, errand: Errand) -> Result:
         run, ground = errand.run, self.grounds[ground_key(errand.run)]
         job = _job(run, ground, Display(quiet=not self.aloud))
-        notes = [*ground.notes, *job.notes]
         if run.method in PROBES:
-            probe = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method]
-            return {"metrics": probe(job), "notes": notes}
-        keep_only(
-            job, "test", job.sets["test"].labels(checks.trained_classes(job.config, job.sets)) >= 0
-        )
-        if run.method in BASELINES:
-            return {"metrics": _baseline(job, run.method), "notes": notes}
-        verdict = judge(job)
-        found = evaluate.evaluate_classifier(job, "test", train_classifier(job, verdict.guidance))
-        metrics = {k: v for k, v in found.items() if k != "per_class"} | verdict.metrics
-        if ground.known.truth is not None:
-            scores = verdict.scores
-            right = true_numbers(scores, ground.known) == scores.labels(scores.classes)
-            if 0 < right.sum() < len(right):
-                metrics["auroc"] = float(roc_auc_score(right, scores.column("score")))
-        if errand.figure:
-            notes += figures.draw(job, verdict.scores, ground.images, *errand.figure)
-        return {"metrics": metrics, "notes": notes}
+            metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](job)
+        else:
+            trained = checks.trained_classes(job.config, job.sets)
+            keep_only(job, "test", job.sets["test"].labels(trained) >= 0)
+            metrics = (
+                _baseline(job, run.method)
+                if run.method in BASELINES
+                else _method(job, ground, errand)
+            )
+        return {"metrics": metrics, "notes": [*ground.notes, *job.notes]}
+
+
+def _method(job: Job, ground: Ground, errand: Errand) -> dict[str, Any]:
+    verdict = judge(job)
+    found = evaluate.evaluate_classifier(job, "test", train_classifier(job, verdict.guidance))
+    metrics, scores = {k: v for k, v in found.items() if k != "per_class"}, verdict.scores
+    if ground.known.truth is not None:
+        true = true_numbers(job, scores, ground.known)
+        right = (true == scores.labels(scores.classes))[true != UNKNOWN]
+        if 0 < right.sum() < len(right):
+            metrics["auroc"] = float(roc_auc_score(right, scores.column("score")[true != UNKNOWN]))
+    if errand.figure:
+        figures.draw(job, scores, ground.images, *errand.figure)
+    return metrics | verdict.metrics
 
 
 def _job(run: Run, ground: Ground, display: Display) -> Job:

@@ -15,8 +15,8 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.noise import class_ranks, flipped, group_numbers
 from weakshot.jobs.reproduce.datasets.layout import Known
 from weakshot.jobs.stages.subsets import Part, assemble, keep_only
-from weakshot.jobs.truth import for_sources
 
+OUTLIER, UNKNOWN = -1, -2
 _COUNTS = ("base_classes", "base_images", "web_images", "shots", "test_base_classes")
 
 
@@ -86,12 +86,19 @@ def draw_shots(job: Job, count: int | None, known: Known, *, hold_out: bool) -> 
     keep_only(job, "clean", kept)
 
 
-def true_numbers(web: Samples, known: Known) -> np.ndarray:
-    """Each web image's true class among the web's, or -1."""
+def true_numbers(job: Job, web: Samples, known: Known) -> np.ndarray:
+    """Each web image's true class among the web's, OUTLIER or UNKNOWN."""
     assert known.truth is not None
-    names, codes = np.unique(for_sources(known.truth, web.column("source")), return_inverse=True)
-    found = (spellings(name, web.classes) if name else [] for name in names.tolist())
-    return np.array([web.classes.index(own[0]) if own else -1 for own in found])[codes]
+    names = [known.truth.get(f"web/{source}") for source in web.column("source")]
+    if None in names:
+        job.note(
+            f"truth.csv lacks {names.count(None):,} web images. AUROC and flips leave them out."
+        )
+    found = {name: spellings(name, web.classes) for name in {*names} if name}
+    numbers: dict[str | None, int] = {
+        name: web.classes.index(own[0]) for name, own in found.items() if own
+    }
+    return np.array([numbers.get(name, UNKNOWN if name is None else OUTLIER) for name in names])
 
 
 def _ranks(job: Job, role: str) -> np.ndarray:
@@ -103,7 +110,7 @@ def _ranks(job: Job, role: str) -> np.ndarray:
 
 
 def _first(job: Job, role: str, ranks: np.ndarray, count: int) -> np.ndarray:
-    if ranks.max() < count - 1:
+    if ranks[np.isfinite(ranks)].max() < count - 1:
         job.note(f"No {role} class has {count:,} images, so all are used.")
     return ranks < count
 
@@ -119,7 +126,9 @@ def _keep_base_classes(job: Job, role: str, count: int) -> None:
 
 def _flip(job: Job, share: float, known: Known) -> None:
     web = job.sets["web"]
-    true, classes = true_numbers(web, known), np.array(web.classes, object)
+    true, classes = true_numbers(job, web, known), np.array(web.classes, object)
+    if len(np.unique(true[true >= 0])) < len(classes):
+        raise UsageError("Flips need truth.csv to give every class some web images.")
     order = np.argsort(web.column("id"))
     order, given = order[true[order] >= 0], true.copy()
     groups, rng = group_numbers(web.classes, known.groups), generator(job.config.seed, "flips")

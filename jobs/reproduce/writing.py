@@ -15,6 +15,7 @@ from weakshot.jobs.tables import write_csv
 NOT_RUN = "not run"
 CSV_COLUMNS = (
     *("row", "column", "metric", "state", "mean", "low", "high", "trials", "published", "auroc"),
+    "published_metric",
     "backbone_saw_novel_classes",
 )
 _MOST_EXCEPTIONS, _MOST_PADDING = 6, 48
@@ -23,7 +24,10 @@ _MOST_EXCEPTIONS, _MOST_PADDING = 6, 48
 def write_tables(table: Table, request: Request, library: Library, results: Results) -> str:
     """Returns the Markdown, without its pictures."""
     seen = {key for key, cell in table.cells.items() if _may_have_seen(cell, library)}
-    rows = [[*_record(table, key, results), key in seen] for key in table.cells]
+    rows = [
+        [*_record(table, key, results), cell.published_metric, key in seen]
+        for key, cell in table.cells.items()
+    ]
     write_csv(results.folder / "table.csv", CSV_COLUMNS, rows)
     parts = [f"# {_text(table.recipe.title)}"]
     if seen:
@@ -31,7 +35,7 @@ def write_tables(table: Table, request: Request, library: Library, results: Resu
             "**The backbone may have seen the novel classes,** since it was not trained on the "
             "base classes alone. These figures cannot be compared with the published ones."
         )
-    parts += [_setup(table, request), _figures(table, results)]
+    parts += [_setup(table, request, library), _figures(table, results)]
     parts += _section("Wrong labels found, as AUROC", _aurocs(table, results))
     parts += _section("The paper's orderings", _claims(table, results))
     parts += _section("Notes", _bullets(_notes(table, results)))
@@ -44,7 +48,8 @@ def write_tables(table: Table, request: Request, library: Library, results: Resu
 def write_plot(table: Table, results: Results) -> None:
     found = {key: [*results.values(cell).values()] for key, cell in table.cells.items()}
     means = {key: Mean.of(values) for key, values in found.items() if values}
-    figures = {key: own for key in table.cells if (own := _published(table, key)) is not None}
+    alike = (key for key, cell in table.cells.items() if cell.metric == cell.published_metric)
+    figures = {key: own for key in alike if (own := _published(table, key)) is not None}
     plots.plot_table(table, means, figures, results.folder / "plot.svg")
 
 
@@ -78,17 +83,22 @@ def _record(table: Table, key: tuple[str, str], results: Results) -> list[object
     return [*key, cell.metric, _state(cell, results), *(x and round(x, 4) for x in numbers)]
 
 
-def _setup(table: Table, request: Request) -> str:
+def _setup(table: Table, request: Request, library: Library) -> str:
     cells = [cell for cell in table.cells.values() if cell.runs]
     trials = max((len(cell.runs) for cell in cells), default=0)
     metrics = {cell.metric for cell in cells}
     what = {"top1": "Top-1 in percent", "top5": "Top-5 in percent"}.get("".join(metrics), "Figures")
     how = f"means of {trials} trials, ± Student's 95% interval" if trials > 1 else "from one trial"
     changes = ["--quick"] * request.quick + ["--defaults"] * request.defaults
+    changes += [f"--search {request.search}"] * (request.search is not None)
     changes += [f"{name}={value}" for name, value in request.settings.items()]
     lines = [f"{what}: {how}.", table.recipe.note]
     if request.is_task:
-        lines.append(f"Measured on {request.data.name}, and published for the paper's data.")
+        runs = [cell.runs[0] for cell in cells if not library[cell.runs[0].dataset].is_features]
+        used = ", ".join({run.config.backbone_name: None for run in runs}) or "its own features"
+        lines.append(
+            f"Measured on {request.data.name} with {used}; published for the paper's data."
+        )
     if changes:
         lines.append(f"Changed from the paper's setup: {', '.join(changes)}.")
     return _text(" ".join(filter(None, lines)))
@@ -108,7 +118,8 @@ def _figures(table: Table, results: Results) -> str:
         beside = ["" if figure is None else str(figure)] * bool(table.recipe.published)
         return [measured(table.cells[row, column]), *beside]
 
-    beside = ["Published"] * bool(table.recipe.published)
+    differs = any(cell.metric != cell.published_metric for cell in table.cells.values())
+    beside = ["Published" + " top-5" * differs] * bool(table.recipe.published)
     header = ["", *(title for column in table.columns for title in (column, *beside))]
     rows = (
         [row, *(x for column in table.columns for x in cells(row, column))] for row in table.rows
@@ -133,11 +144,17 @@ def _claims(table: Table, results: Results) -> str:
 
     rows = []
     for claim in table.recipe.claims:
-        found = [*comparisons(claim, table, results)]
+        wanted = [*comparisons(claim, table, results)]
+        found = [own for own in wanted if own]
         held = [own for own in found if own.gap.value > 0]
         broken = sorted((own for own in found if own not in held), key=lambda own: own.gap.value)
         verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
         counts = f"{len(held)} of {len(found)}, {sum(own.is_clear for own in held)} clearly"
+        if 0 < len(found) < len(wanted):
+            verdict, counts = (
+                f"{verdict}, so far",
+                f"{counts}; {len(wanted) - len(found)} {NOT_RUN}",
+            )
         more = ["and more"] * (len(broken) > _MOST_EXCEPTIONS)
         exceptions = "; ".join([*map(gap, broken[:_MOST_EXCEPTIONS]), *more])
         rows.append([claim.says, verdict, counts * bool(found), exceptions])
@@ -158,15 +175,17 @@ def _notes(table: Table, results: Results) -> Iterator[str]:
         for chosen in [result["chosen"] for result in found if "chosen" in result][:1]:
             values = ", ".join(f"{name}={value}" for name, value in chosen.items())
             own.append(f"{values}, chosen on validation data.")
-        for reason in own:
+        own += [note for result in found for note in result.get("notes", ())]
+        for reason in dict.fromkeys([*own, *filter(None, [cell.remark])]):
             reasons.setdefault(reason, []).append(key)
-        yield from (note for result in found for note in result.get("notes", ()))
     for reason, keys in reasons.items():
         yield f"{_cells_named(table, keys)}: {reason}"
 
 
 def _cells_named(table: Table, keys: list[tuple[str, str]]) -> str:
     rows, columns = (dict.fromkeys(key[axis] for key in keys) for axis in (0, 1))
+    if len(keys) == len(table.cells):
+        return "Every cell"
     if len(keys) == len(rows) * len(table.columns):
         return "; ".join(rows)
     if len(keys) == len(columns) * len(table.rows):

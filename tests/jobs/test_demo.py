@@ -1,18 +1,13 @@
 import re
 
-import pytest
+from weakshot.jobs import demo
 
 
-@pytest.mark.ray
-@pytest.mark.timeout(600)
-def test_the_demo_trains_on_two_deepspeed_workers_and_denoising_wins(command, tmp_path):
-    import torch
-
-    if torch.cuda.is_available():
-        pytest.skip("the demo's worker count follows the GPUs")
-    status, out, err = command("demo", "--out", tmp_path)
+def test_denoising_wins_in_the_demo(command, tmp_path, monkeypatch):
+    # Two workers are slow beside other tests. test_ray_workers.py compares them with one.
+    monkeypatch.setitem(demo.SETTINGS, "workers", 1)
+    status, out, _ = command("demo", "--out", tmp_path)
     assert status == 0
-    assert "on 2 Ray workers with DeepSpeed" in err
     without, denoised = map(float, re.findall(r"denoising \(\w+\): ([\d.]+)%", out))
     assert denoised > without + 3 > 50
     assert f"Report: {tmp_path / 'simtrans' / 'report.html'}" in out

@@ -212,6 +212,8 @@ def test_a_run_with_everything_in_a_bucket_gives_the_local_result(
     stored = there.out.descendants()
     assert any(name.startswith("tensorboard/") for name in stored)
     assert not any(s3.secret.encode() in (there.out / name).read_bytes() for name in stored)
+    assert run_task(there.out, **remote, **options).metrics == there.metrics
+    (there.out / "report.html").unlink()
     again = run_task(there.out, **remote, **options)
     assert all(stage["reused"] for stage in again.metrics["stages"].values())
     assert json.loads((there.out / "metrics.json").read_bytes())["top1"] == here.metrics["top1"]

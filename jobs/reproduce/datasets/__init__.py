@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.display import Display
 from weakshot.jobs.reproduce.datasets import cifar, fine_grained, imagenet, low_shot, task
@@ -29,35 +30,39 @@ class Library:
         if not root.is_dir():
             raise UsageError(f"{root} is not a folder.")
         self._root = root
-        self._found: dict[str, Dataset | Missing] = {}
+        self._keys: dict[tuple[str, str], str | Missing] = {}
+        self._datasets: dict[str, Dataset] = {}
 
     def open(self, name: str, backbone: str) -> str:
-        """Returns its key, or raises `Missing`."""
+        """Returns a key that changes with its files, or raises `Missing`."""
         if name not in READERS:
             raise UsageError(f"Unknown dataset {name!r}. Choose from {', '.join(READERS)}.")
-        key = f"{name} in {self._root}" + f" for {backbone}" * (name in _BY_BACKBONE)
-        if key not in self._found:
+        asked = (name, backbone * (name in _BY_BACKBONE))
+        if asked not in self._keys:
             try:
-                self._found[key] = READERS[name](Layout(self._root, backbone))
+                dataset = READERS[name](Layout(self._root, backbone))
+                # A paper's large base set is listed only if it is needed, and a task's always is.
+                roles = sorted(dataset.roles) if name == TASK else ("web", "test")
+                contents = [own.content.fingerprint for r in roles for own in dataset.source(r)]
+                key = self._keys[asked] = fingerprint(asked, contents, dataset.known)
+                self._datasets[key] = dataset
             except Missing as error:
-                self._found[key] = error
-        if isinstance(found := self._found[key], Missing):
+                self._keys[asked] = error
+        if isinstance(found := self._keys[asked], Missing):
             raise found
-        return key
+        return found
 
     def __getitem__(self, key: str) -> Dataset:
-        found = self._found[key]
-        assert isinstance(found, Dataset)
-        return found
+        return self._datasets[key]
 
     @property
     def missing(self) -> list[str]:
-        return [*{str(own): None for own in self._found.values() if isinstance(own, Missing)}]
+        return [*{str(own): None for own in self._keys.values() if isinstance(own, Missing)}]
 
     @property
     def folders(self) -> list[Location]:
         """Those whose every file counts as an image."""
-        return [f for own in self._found.values() if isinstance(own, Dataset) for f in own.folders]
+        return [folder for own in self._datasets.values() for folder in own.folders]
 
     def show(self, display: Display, used: Mapping[str, Collection[str]]) -> None:
         """What was found, against the papers' counts."""

@@ -11,10 +11,10 @@ from typing import Any
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.sources.folders import list_folder
 from weakshot.data_pipes.sources.kinds import Content, open_source
-from weakshot.data_pipes.sources.listing import Entry, Listing, Skipped, sorted_listing
-from weakshot.data_pipes.sources.lookup import look_up
+from weakshot.data_pipes.sources.listing import Listing, Skipped, sorted_listing
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.spec import Spec
+from weakshot.data_pipes.sources.tables import entries_of
 from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.locations import Location, children
 from weakshot.jobs.class_names import folded
@@ -154,13 +154,8 @@ def named(names: Mapping[Any, str], key: object, file: Location) -> str:
 
 def listed(root: Location, rows: Iterable[tuple[str, str]]) -> list[Content]:
     """From paths and labels. A file that is absent is counted, as a table's would be."""
-    wanted, entries, skipped = [*rows], [], []
-    for (path, label), found in zip(wanted, look_up(root, [p for p, _ in wanted]), strict=True):
-        if isinstance(found, str):
-            skipped.append(Skipped(path, found))
-        else:
-            entries.append(Entry(path, label, *found[0], found[1]))
-    if not entries:
+    skipped: list[Skipped] = []
+    if not (entries := entries_of(root, [*rows], skipped)):
         such = f", such as {skipped[0].source}" if skipped else ""
         raise UsageError(
             f"{root} has none of the images that the split lists{such}. Unpack them there."

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -128,7 +128,7 @@ def test_only_a_backbone_of_the_base_classes_is_unmarked(
     command, miniatures, tmp_path, backbone, marked
 ):
     options = ("--data", miniatures / "images", "--out", tmp_path, f"--backbone={backbone}", *SMALL)
-    status, printed, log = command(
+    status, printed, _ = command(
         "reproduce", "simnoipro/pictures", *options, "--search=0", "--only=SimNoiPro"
     )
     assert (status, "may have seen the novel classes" in printed) == (0, marked)
@@ -161,10 +161,39 @@ def test_a_task_is_filled_in_row_by_row_and_resumes(command, feature_task, tmp_p
     assert all(float(row["low"]) <= float(row["mean"]) <= float(row["high"]) for row in measured)
     assert float(measured[0]["mean"]) >= float(measured[3]["mean"])
     assert float(measured[4]["auroc"]) > 0.9
-    assert "More flips hurt" in printed
+    assert re.search(r"More flips hurt .*so far .*; 9 not run", printed)
     log = command("reproduce", *options, "--only=auto")[2]
     assert (log.count("train classifier: reused"), "images/s" in log) == (8, False)
     assert rows_of(tmp_path / "out/simtrans/noise/table.csv") == rows
+    truth = (feature_task / "truth.csv").read_text().splitlines()
+    (feature_task / "truth.csv").write_text("\n".join(truth[:-3]))
+    assert "truth.csv lacks 3 web images" in command("reproduce", *options, "--only=auto")[1]
+    assert rows_of(tmp_path / "out/simtrans/noise/table.csv")[0]["state"] == "not run"
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["simtrans/generalized"], "the test set has no base class"),
+        (["simtrans/backbones"], "cannot have that backbone"),
+        (["simtrans/ablation", "--backbone=resnet18"], "cannot be used on this task"),
+        (["simtrans/ablation", "--only=Weight + Reg"], "Reg: The backbone is frozen"),
+        (["simnoipro/terms", "--only=Rising α", "--search=0"], "nothing was searched"),
+        (["simnoipro/imagenet", "--only=Class prototype"], "Published top-5"),
+    ],
+)
+def test_a_task_says_where_it_cannot_follow_the_paper(command, feature_task, tmp_path, words, said):
+    options = ("--task", feature_task, "--out", tmp_path / "out", "--quick", "--trials=1")
+    status, printed, log = command("reproduce", *words, *options)
+    assert said in (log if status else printed)
+
+
+def test_a_table_goes_from_object_storage_to_object_storage(command, miniatures, s3):
+    for file in miniatures.glob("features/cifar-100-binary/*"):
+        (s3.bucket / f"data/cifar-100-binary/{file.name}").upload(file)
+    options = ("--data", s3.bucket / "data", "--out", s3.bucket / "out", "--only=Cls Loss")
+    assert command("reproduce", "simtrans/noise", *options, *TINY)[0] == 0
+    assert (s3.bucket / "out/simtrans/noise/table.csv").read_bytes().count(b"measured") == 4
 
 
 def test_test_labels_choose_nothing_on_a_task(command, feature_task, tmp_path):
