@@ -26,7 +26,6 @@ SMALL = (
     "--quick",
     "--image-size=32",
     "--set=network.pretrained=false",
-    "--set=simnet.batch_size=40",
 )
 _rng = np.random.default_rng(0)
 

@@ -32,7 +32,7 @@ BASELINES = {
     "maml": Entry("maml.run", 1, 1),
     "snail": Entry("snail.run", 0, 2),
     "distillation": Entry("distillation.run", 1, 1),
-    "finetune": Entry("finetune.run", 2, 1),
+    "finetune": Entry("finetune.run", 1, 0.5),
     "fusion1": Entry("fusion.first", 0, 0, ("somnet", "metabaseline")),
     "fusion2": Entry("fusion.second", 0, 0, ("dividemix", "metabaseline")),
     "protonets": Entry("protonets.run", 0, 1),

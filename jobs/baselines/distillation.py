@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.baselines.lab import Lab
-from weakshot.jobs.baselines.objective import Adapting, Head, Shape, divergence, mean_cross_entropy
+from weakshot.jobs.baselines.objective import Adapting, Head, Shape, Transferring, divergence
 
 TEMPERATURE = 2
 
@@ -15,17 +15,17 @@ class TwoTaskHead(Head):
         self.base = nn.Linear(shape.width, shape.base_classes)
 
 
-class Distillation(Adapting):
+class Distillation(Transferring):
     HEAD = TwoTaskHead
 
     def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
         x = self.represent(batch.inputs)
         both = (batch.extras["teacher"], self.head.base(x))
         gap = divergence(*((logits / TEMPERATURE).log_softmax(1) for logits in both)).mean()
-        fit = mean_cross_entropy(self.head.linear(x), batch.labels, batch.extras["weights"])
-        return fit + TEMPERATURE**2 * gap
+        return self.fit(x, batch) + TEMPERATURE**2 * gap
 
 
 def run(lab: Lab) -> Tensor:
     teacher = lab.logits(lab.fit(Adapting, lab.base)[0], lab.train).half().cpu().numpy()
-    return lab.logits(lab.fit(Distillation, extras={"teacher": teacher})[0])
+    extras = {"teacher": teacher, "trusted": lab.train.trusted}
+    return lab.logits(lab.fit(Distillation, extras=extras)[0])

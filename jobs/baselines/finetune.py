@@ -3,9 +3,15 @@
 from torch import Tensor
 
 from weakshot.jobs.baselines.lab import Data, Lab
-from weakshot.jobs.baselines.objective import Adapting
+from weakshot.jobs.baselines.objective import Transferring
+
+SHARE = 0.5
+"""Of the epochs, for each stage, so that web labels are seen as often as in plain training."""
 
 
 def run(lab: Lab) -> Tensor:
-    (start,) = lab.fit(Adapting, Data(lab.job, *dict.fromkeys([*lab.train.sets, "base"])))
-    return lab.logits(lab.fit(Adapting, start=start)[0])
+    both = Data(lab.job, *dict.fromkeys([*lab.train.sets, "base"]))
+    (start,) = lab.fit(Transferring, both, share=SHARE, extras={"trusted": both.trusted})
+    return lab.logits(
+        lab.fit(Transferring, start=start, share=SHARE, extras={"trusted": lab.train.trusted})[0]
+    )

@@ -9,7 +9,7 @@ from torch import Tensor
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.baselines.episodes import few_shot_layout, query_loss, split
 from weakshot.jobs.baselines.lab import Lab
-from weakshot.jobs.baselines.objective import Adapting
+from weakshot.jobs.baselines.objective import Adapting, Transferring
 
 INNER_STEPS, INNER_RATE = 5, 0.01
 LAYOUT = few_shot_layout(queries=2, tasks=4)
@@ -33,4 +33,4 @@ class MAML(Adapting):
 
 def run(lab: Lab) -> Tensor:
     (start,) = lab.fit(MAML, lab.base, layout=LAYOUT)
-    return lab.logits(lab.fit(Adapting, start=start)[0])
+    return lab.logits(lab.fit(Transferring, start=start, extras={"trusted": lab.train.trusted})[0])

@@ -116,6 +116,21 @@ class Adapting(Baseline):
     ADAPTS = True
 
 
+class Transferring(Adapting):
+    """On a frozen backbone, only the rows with the extra `trusted` teach the map their labels.
+
+    Web labels would make it memorise their noise, which `plain` has no such means to do.
+    """
+
+    def fit(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.head.adapter is not None:
+            x = torch.where(batch.extras["trusted"][:, None], x, x.detach())
+        return mean_cross_entropy(self.head.linear(x), batch.labels, batch.extras["weights"])
+
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        return self.fit(self.represent(batch.inputs), batch)
+
+
 class TwoNetworks(Baseline):
     NETWORKS = ("classifier", "other")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event
 from weakshot.distributed.workers import IN_PROCESS, open_workers
 from weakshot.jobs.config import Config
@@ -92,13 +93,13 @@ class _Session:
         used = {key: grounds[key] for key in map(ground_key, table.runs)}
         self._performer = Performer(used, aloud=site.workers is IN_PROCESS)
         self._titles: dict[str, str] = {}
-        self._figures = {}
+        self._figures: dict[str, tuple[str, list[str], Location]] = {}
         for (row, column), cell in table.cells.items():
             for run in cell.runs:
                 self._titles.setdefault(run.key, f"{row} | {column} | trial {run.config.seed + 1}")
             if (kind := table.recipe.figure) and cell.runs:
                 file = results.folder / figure_name(table, row, column)
-                self._figures[cell.runs[0].key] = (kind, table.recipe.show, file)
+                self._figures.setdefault(cell.runs[0].key, (kind, table.recipe.show, file))
 
     def carry_out(self) -> None:
         self._write()

@@ -33,7 +33,7 @@ from weakshot.jobs.baselines import (
 )
 from weakshot.jobs.baselines.episodes import Episodes, Layout
 from weakshot.jobs.baselines.lab import Lab
-from weakshot.jobs.baselines.objective import Baseline, Setup, Shape
+from weakshot.jobs.baselines.objective import Adapting, Baseline, Setup, Shape, Transferring
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.run import open_job, plan_run, settle
@@ -261,17 +261,26 @@ def test_snails_keys_are_causal():
     assert moved.tolist() == [[False] * 5 + [True] * 11, [False] * 16]
 
 
+def test_web_labels_do_not_train_a_transferred_map():
+    objective, moved = taught(built(Transferring)), []
+    for trusted in (False, True):
+        objective.loss(0, batch_of(cloud([0]), [1], trusted=torch.tensor([trusted]))).backward()
+        moved.append(objective.head.adapter.weight.grad.any().item())
+    assert moved == [False, True]
+
+
 def test_distillation_learns_the_base_classifiers_answers_too(lab):
-    teacher = lab.logits(lab.fit(finetune.Adapting, lab.base)[0], lab.train)
-    (model,) = lab.fit(distillation.Distillation, extras={"teacher": teacher.half().numpy()})
+    teacher = lab.logits(lab.fit(Adapting, lab.base)[0], lab.train)
+    extras = {"teacher": teacher.half().cpu().numpy(), "trusted": lab.train.trusted}
+    (model,) = lab.fit(distillation.Distillation, extras=extras)
     answers = model.head.base(lab.represent(model, lab.train)).argmax(1)
     assert (answers == teacher.argmax(1)).float().mean() > 0.8
     assert accuracy(lab, distillation.run(lab)) > 0.8
 
 
 def test_finetune_goes_on_from_a_classifier_of_both_sets(lab):
-    (both,) = lab.fit(finetune.Adapting, finetune.Data(lab.job, "web", "base"))
-    (started,) = lab.fit(finetune.Adapting, start=both, share=0)
+    (both,) = lab.fit(Adapting, finetune.Data(lab.job, "web", "base"))
+    (started,) = lab.fit(Adapting, start=both, share=0)
     assert len(both.classes) == 24
     kept = [both.classes.index(name) for name in lab.train.classes]
     torch.testing.assert_close(lab.logits(started), lab.logits(both)[:, kept])
