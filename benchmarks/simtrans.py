@@ -1,18 +1,11 @@
-"""SimTrans beside plain training, on a task whose wrong labels are known.
+"""What SimTrans's two shortcuts cost in accuracy, on a task whose wrong labels are known.
 
-python -m weakshot.benchmarks.simtrans frozen|finetune|stored|pair-f1 TASK --out DIR
+python -m weakshot.benchmarks.simtrans stored|pair-f1 TASK --out DIR
 
-TASK holds web/, base/, clean/, test/ and truth.csv, whose columns are `path` (from TASK), `given`
-and `true`. Learning rates are chosen on clean/, which no run trains on. Test labels and truth.csv
-are read only to report.
+TASK holds web/, base/, clean/, test/ and truth.csv. No run trains on clean/, which validates.
 """
 
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +17,6 @@ from weakshot.benchmarks.measure import print_machine, print_table
 from weakshot.core.settings import SimNetSettings
 from weakshot.data_pipes.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.workers import IN_PROCESS, Workers, open_workers
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.finished import Run
@@ -41,7 +33,6 @@ app = typer.Typer(add_completion=False)
 class Bench:
     task: Path
     out: Path
-    workers: Workers = IN_PROCESS
 
     def run(self, settings: Mapping[str, Any]) -> Run:
         flags = {role: self.task / role for role in ("web", "base", "test")} | {
@@ -49,20 +40,11 @@ class Bench:
             "out": self.out / fingerprint(settings),
             "store": self.out / "store",
         }
-        shared = {"backbone": BACKBONE, "image_size": IMAGE_SIZE, "workers": self.workers.count}
+        shared = {"backbone": BACKBONE, "image_size": IMAGE_SIZE, "workers": 1}
         shared |= {"method": "simtrans", "report.baselines": False}
         display = Display()
         plan = plan_run(load_config(None, flags, shared | dict(settings)), display)
-        return carry_out(plan, display, self.workers)
-
-    def tune(
-        self, settings: Mapping[str, Any], name: str, rates: Sequence[float]
-    ) -> tuple[float, list[Run]]:
-        """The rate with the best validation top-1 (the first of a tie), and every rate's run."""
-        runs = [self.run({**settings, name: rate}) for rate in rates]
-        return max(zip(rates, runs, strict=True), key=lambda pair: pair[1].metrics["val"]["top1"])[
-            0
-        ], runs
+        return carry_out(plan, display)
 
     def figures(self, run: Run) -> list[str]:
         """Validation top-1, test top-1 and AUROC."""
@@ -75,71 +57,6 @@ def auroc(task: Path, run: Location) -> float:
     scores = read_table(run / "scores.parquet")
     truth = for_sources(wrong_labels(task), scores["source"].to_pylist())
     return roc_auc_score(truth, -scores["score"].to_numpy())
-
-
-@app.command()
-def frozen(task: Path, out: Out, seeds: int = 3) -> None:
-    """Time the command with its defaults from an empty store, then give more seeds and plain."""
-    bench = Bench(task, out)
-
-    def rows() -> Iterator[list[object]]:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out) as cold:
-            sets = [f"--{role}={task / role}" for role in ("web", "base", "test")]
-            options = [f"--out={cold}", f"--backbone={BACKBONE}", f"--image-size={IMAGE_SIZE}"]
-            began = time.perf_counter()
-            command = [
-                sys.executable,
-                "-m",
-                "weakshot",
-                "run",
-                "--method=simtrans",
-                *sets,
-                *options,
-            ]
-            subprocess.run(command, check=True, stdout=sys.stderr)
-            seconds = time.perf_counter() - began
-            run = Run.open(Path(cold))
-            yield [f"simtrans, seed 0, in {seconds:.0f} s", *bench.figures(run)]
-        for seed in range(1, seeds):
-            yield [f"simtrans, seed {seed}", *bench.figures(bench.run({"seed": seed}))]
-        rates = (5e-4, 1e-3, 2e-3, 4e-3)
-        best, runs = bench.tune({"method": "plain"}, "train.lr", rates)
-        for rate, run in zip(rates, runs, strict=True):
-            yield [f"plain, lr {rate}" + " (chosen)" * (rate == best), *bench.figures(run)]
-
-    print_machine()
-    print_table(["Frozen backbone", "Validation top-1", "Test top-1", "AUROC"], list(rows()))
-
-
-@app.command()
-def finetune(
-    task: Path,
-    out: Out,
-    epochs: int = 5,
-    workers: int = 2,
-    rate: Annotated[list[float] | None, typer.Option(help="The backbone rates to try.")] = None,
-) -> None:
-    """Tune plain and SimTrans over the same rates, then switch off each of SimTrans's parts."""
-    rates, name = rate or [3e-4, 1e-3], "train.backbone_lr"
-    shared, rows = {"finetune": True, "epochs": epochs}, []
-    with closing(open_workers(workers, None)) as pool:
-        bench = Bench(task, out, pool)
-        for method in ("plain", "simtrans"):
-            best, runs = bench.tune(shared | {"method": method}, name, rates)
-            for tried, run in zip(rates, runs, strict=True):
-                rows.append(
-                    [method, f"{tried}" + " (chosen)" * (tried == best), *bench.figures(run)]
-                )
-        for title, off in (
-            ("weights only", "simtrans.graph"),
-            ("regulariser only", "simtrans.weights"),
-        ):
-            rows.append(
-                [title, f"{best}", *bench.figures(bench.run(shared | {name: best, off: False}))]
-            )
-    print_machine()
-    print_table(["Fine-tuned", "Backbone rate", "Validation top-1", "Test top-1", "AUROC"], rows)
 
 
 @app.command()

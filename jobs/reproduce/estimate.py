@@ -63,7 +63,8 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
                 costs = {fingerprint(c.stage): c for c in _costs(run, library[run.dataset], rate)}
                 own = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
                 longest, new = max(longest, sum(c.seconds for c in own if not c.spread)), new + own
-            figures = f"{len(runs):4} {'run ' if len(runs) == 1 else 'runs'}{_time(_seconds(new)):>10}{_size(new):>10}"
+            noun = "run" if len(runs) == 1 else "runs"
+            figures = f"{len(runs):4} {noun:4}{_time(_seconds(new)):>10}{_size(new):>10}"
             lines.append(f"  {f'{row} | {column}':52}{cell.obstacle or figures}")
         made = [*stages.values()][earlier:]
         shared = _seconds([cost for cost in made if cost.spread])
