@@ -175,7 +175,9 @@ def _notes(table: Table, results: Results) -> Iterator[str]:
         for chosen in [result["chosen"] for result in found if "chosen" in result][:1]:
             values = ", ".join(f"{name}={value}" for name, value in chosen.items())
             own.append(f"{values}, chosen on validation data.")
-        own += [note for result in found for note in result.get("notes", ())]
+        # Trials repeat a note with other names and counts, and one example is enough.
+        said = [note for result in found for note in result.get("notes", ())]
+        own += {re.split(r"['\d]", note.lstrip("0123456789,"))[0]: note for note in said}.values()
         for reason in dict.fromkeys([*own, *filter(None, [cell.remark])]):
             reasons.setdefault(reason, []).append(key)
     for reason, keys in reasons.items():
