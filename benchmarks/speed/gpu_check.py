@@ -3,6 +3,7 @@
 Each part is a process of its own, so a crash or a hang costs that part alone.
 """
 
+import argparse
 import os
 import signal
 import subprocess
@@ -11,24 +12,31 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 from xml.etree import ElementTree
 
-import typer
-
-from weakshot.benchmarks.speed.suite import RESULTS_VERSION, new_record
+from weakshot.benchmarks.speed.suite import RESULTS_VERSION, new_record, run_groups
 from weakshot.data_pipes.files import read_json, write_json
 from weakshot.distributed.place import local_gpus
 
 PARTS = ("tests", "pairs", "train", "graph", "loader", "scaling")
 
 
-def check(
-    tests: Path,
-    out: Path,
-    seconds: Annotated[int, typer.Option(help="The deadline.")] = 450,
-    rehearse: Annotated[bool, typer.Option(help="Toy sizes, and no GPU needed.")] = False,
-) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser()  # Recent versions of typer need pydantic.
+    parser.add_argument("tests", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--seconds", type=int, default=450, help="The deadline.")
+    parser.add_argument("--rehearse", action="store_true", help="Toy sizes, and no GPU needed.")
+    parser.add_argument("--group", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.group:
+        run_groups([given.group], given.out, print, rounds=3, quick=given.rehearse)
+    else:
+        check(given.tests, given.out, given.seconds, rehearse=given.rehearse)
+
+
+def check(tests: Path, out: Path, seconds: int, *, rehearse: bool) -> None:
     if not (rehearse or local_gpus()):
         sys.exit("Error: torch finds no GPU. On a CPU, run `weakshot bench all`.")
     ends, record = time.monotonic() + seconds, new_record(quick=rehearse)
@@ -37,8 +45,8 @@ def check(
         for number, part in enumerate(PARTS):
             write_json(out, RESULTS_VERSION, record)
             file, left = Path(scratch, part), ends - time.monotonic()
-            command = ["weakshot", "bench", part, "--rounds=3", f"--json={file}"]
-            command += ["--quick"] * rehearse
+            command = [f"{__package__}.gpu_check", str(tests), str(file), f"--group={part}"]
+            command += ["--rehearse"] * rehearse
             if part == "tests":
                 command = ["pytest", str(tests.resolve()), "-q", "-m", "cuda", f"--junitxml={file}"]
                 command += ["-p", "no:cacheprovider", "--continue-on-collection-errors"]
@@ -105,4 +113,4 @@ def _add(record: dict[str, Any], found: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    typer.run(check)
+    main()

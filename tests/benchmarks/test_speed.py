@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
-from weakshot.__main__ import app
 from weakshot.benchmarks.speed import gpu_check, publish
+from weakshot.benchmarks.speed.suite import run_groups
 from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, WrongResult
 from weakshot.data_pipes.decoders import installed
 
@@ -16,9 +15,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def bench(group, tmp_path):
-    arguments = ["bench", group, "--quick", "--rounds=1", f"--json={tmp_path / 'out.json'}"]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    return json.loads((tmp_path / "out.json").read_text()), result.stdout
+    run_groups([group], tmp_path / "out.json", (said := []).append, rounds=1, quick=True)
+    return json.loads((tmp_path / "out.json").read_text()), "".join(said)
 
 
 @pytest.mark.parametrize(

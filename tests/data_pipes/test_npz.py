@@ -21,7 +21,7 @@ FEATURES, LABELS = np.arange(50.0).reshape(10, 5), np.arange(10) % 3
 def test_arrays_as_people_save_them_read_the_same_in_chunks(
     tmp_path, save, features, labels, monkeypatch
 ):
-    monkeypatch.setattr(npz, "CHUNK_ROWS", 4)
+    monkeypatch.setattr(npz, "_CHUNK_ROWS", 4)
     save(tmp_path / "a.npz", labels=labels, features=features, other=[1])
     archive = open_archive(tmp_path / "a.npz")
     chunks = list(archive.chunks())

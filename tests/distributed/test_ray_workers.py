@@ -120,7 +120,7 @@ def test_a_map_runs_on_actors_then_on_the_training_group(workers):
             *workers.map(report_process, range(9), events.append), strict=True
         )
         assert squares == tuple(item * item for item in range(9))
-        assert sorted(event.images for event in events) == list(range(9))
+        assert sorted(event.images for event in events if not event.peak) == list(range(9))
         assert os.getpid() not in processes
         assert set(counts) == {1}
         assert workers.together(lambda place: (place.peers.count, place.deepspeed)) == (2, True)

@@ -156,5 +156,6 @@ def test_pictures_shrink_to_fit_the_size_limit(run, run_task, settings, tmp_path
     monkeypatch.setattr(report_page, "MOST_BYTES", size - 10_000)
     assert (run_task(tmp_path, **settings).out / "report.html").stat().st_size <= size - 10_000
     monkeypatch.setattr(sheets, "MOST_PICTURES", 9)
+    (tmp_path / "report.html").unlink()
     text = (run_task(tmp_path, **settings).out / "report.html").read_text()
     assert (text.count("<figure"), "Only the 3 lowest scored classes" in text) == (9, True)
