@@ -72,5 +72,5 @@ def _note_flat_classes(job: Job, scores: Scores, classes: dict[str, range]) -> N
     if flat:
         job.note(
             f"All web images of {some(flat)} got the same score. Are they copies of one picture, "
-            "such as a dead link's placeholder?"
+            "such as a dead link's placeholder? If not, try a lower relevance.lr."
         )
