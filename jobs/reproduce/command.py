@@ -61,7 +61,7 @@ def reproduce(
                 for run in table.runs:
                     if (key := ground_key(run)) not in grounds:
                         grounds[key] = prepare(run, roles[key], library[run.dataset], site)
-                _Session(table, request, library, results, site, grounds).carry_out()
+                _Runner(table, request, library, results, site, grounds).carry_out()
                 write_plot(table, results)
                 echo(write_tables(table, request, library, results))
                 echo(f"Written to {folder}\n")
@@ -76,7 +76,7 @@ def _roles(runs: Sequence[Run]) -> dict[str, set[str]]:
     return roles
 
 
-class _Session:
+class _Runner:
     """Every chosen run is made again. The store spares it the stages that it has finished."""
 
     def __init__(
