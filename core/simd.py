@@ -61,6 +61,12 @@ def _splat(builder: Any, scalar: Any, width: int) -> Any:
     return builder.shuffle_vector(first, empty, lane_zero)
 
 
+def _lanes(builder: Any, low: Any, high: Any, start: int, count: int) -> Any:
+    """Some consecutive lanes of the two vectors joined."""
+    places = ir.Constant(ir.VectorType(ir.IntType(32), count), [*range(start, start + count)])
+    return builder.shuffle_vector(low, high, places)
+
+
 def _multiply_add(builder: Any, vector: Vector, *operands: Any) -> Any:
     name = f"llvm.fmuladd.v{vector.width}f{vector.dtype.bitwidth}"
     kind = ir.FunctionType(operands[0].type, [operands[0].type] * 3)
@@ -117,6 +123,44 @@ def add_scaled(typing: Any, total: Any, array: Any, index: Any, vector: Any) -> 
         return _multiply_add(builder, total, factor, args[3], args[0])
 
     return total(total, array, types.intp, vector), emit
+
+
+@intrinsic
+def add_outer(typing: Any, total: Any, array: Any, start: Any, stride: Any, vector: Any) -> Any:
+    """`total` as rows of `vector`'s width. Row r gains array.flat[start + r × stride] × vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data, rows = context.make_array(array)(context, builder, args[1]).data, []
+        for row in range(total.width // vector.width):
+            at = builder.add(args[2], builder.mul(args[3], args[3].type(row)))
+            factor = _splat(builder, builder.load(builder.gep(data, [at])), vector.width)
+            own = _lanes(builder, args[0], args[0], row * vector.width, vector.width)
+            rows.append(_multiply_add(builder, vector, factor, args[4], own))
+        while len(rows) > 1:
+            pairs = zip(rows[::2], rows[1::2], strict=True)
+            rows = [_lanes(builder, low, high, 0, 2 * low.type.count) for low, high in pairs]
+        return rows[0]
+
+    return total(total, array, types.intp, types.intp, vector), emit
+
+
+@intrinsic
+def times(typing: Any, left: Any, right: Any) -> Any:
+    """Lane by lane."""
+    return left(left, left), lambda context, builder, signature, args: builder.fmul(*args)
+
+
+@intrinsic
+def lane_sum(typing: Any, values: Any) -> Any:
+    """In pairs, for a width that is a power of two."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest = args[0]
+        while half := rest.type.count // 2:
+            rest = builder.fadd(*(_lanes(builder, rest, rest, at, half) for at in (0, half)))
+        return builder.extract_element(rest, ir.IntType(32)(0))
+
+    return values.dtype(values), emit
 
 
 @intrinsic

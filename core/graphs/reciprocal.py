@@ -10,6 +10,8 @@ from torch import Tensor
 from weakshot.core.graphs.search import Neighbours, merge, search, search_between
 from weakshot.core.tiles import row_tiles
 
+_NEAR_TIE = 1e-3  # A pair's two similarities differ by rounding at most, which is far less.
+
 
 class Graph(NamedTuple):
     """A symmetric affinity matrix without its diagonal, in compressed rows."""
@@ -49,13 +51,15 @@ def with_clean(web: Tensor, found: Neighbours, clean: Tensor) -> Neighbours:
 
 def reciprocal_graph(found: Neighbours) -> Graph:
     """a_ij = max(cos, 0) where i and j are each among the other's neighbours (SimNoiPro Eq. 1)."""
-    count, k = found.index.shape
-    numbers = torch.arange(count, dtype=torch.int32, device=found.index.device)
+    (count, k), floors = found.index.shape, found.similarity[:, -1].contiguous()
     counts, columns, weights = [], [], []
-    for rows in row_tiles(count, 16 * k * k):
+    for rows in row_tiles(count, k * k):
         index, similarity = found.rows(rows)
-        theirs = found.index.index_select(0, index.clamp_min(0).flatten()).view(-1, k, k)
-        mutual = theirs.sub_(numbers[rows, None, None]).abs_().amin(2) == 0
+        # A list holds all that beat its last entry, so only a near tie has to be looked up in it.
+        lead = similarity - floors.index_select(0, index.clamp_min(0).flatten()).view_as(index)
+        row, place = (lead.abs() <= _NEAR_TIE).nonzero().T
+        mutual = lead > 0
+        mutual[row, place] = (found.index[index[row, place]] == rows.start + row[:, None]).any(1)
         kept = mutual & (similarity > 0)
         counts.append(kept.sum(1))
         columns.append(index[kept])

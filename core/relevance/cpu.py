@@ -11,6 +11,7 @@ from torch import Tensor
 
 from weakshot.core.graphs.reciprocal import Graph, block_diagonal
 from weakshot.core.relevance import cpu_kernels as kernels
+from weakshot.core.relevance.cpu_kernels import HIDDEN
 from weakshot.core.relevance.episodes import Episode
 from weakshot.core.relevance.gcn import KEPT, Draws, learning_rate
 from weakshot.core.relevance.losses import loss_weights, ranked_clusters
@@ -71,14 +72,10 @@ def fit_class(
     smoothed = _summed_with_neighbours(episode, affinity).numpy()
     smoothed *= inverse_degree[:, None]
     cuts, draws = _cuts(count, kernels.STEP), Draws(seed, torch.arange(count), web)
-    first, *rest = draws.parameters()
-    first = torch.nn.functional.pad(first, (0, 0, 0, -len(first) % kernels.STEP))
-    flat = torch.cat([parameter.flatten() for parameter in (first, *rest)]).numpy()
-    theta = flat[:-1].reshape(-1, kernels.HIDDEN)
-    hidden, parts = (
-        web.new_empty(count, kernels.HIDDEN).numpy(),
-        web.new_empty(len(cuts) - 1, *theta.shape).numpy(),
-    )
+    flat = torch.cat([parameter.flatten() for parameter in draws.parameters()]).numpy()
+    theta, hidden = flat[:-1].reshape(-1, HIDDEN), web.new_empty(count, HIDDEN).numpy()
+    wide = web.new_empty(len(cuts) - 1, HIDDEN, smoothed.shape[1] - kernels.LINE).numpy()
+    narrow = web.new_empty(len(cuts) - 1, 2, HIDDEN).numpy()
     column, of_logits = web.new_zeros(2, count).numpy()
 
     def relevance(masks: np.ndarray, step: int) -> Tensor:
@@ -90,16 +87,18 @@ def fit_class(
     for step in range(settings.steps):
         of_logits[real] = slope(relevance(draws.masks.numpy(), step).numpy()[real])
         of_column = with_neighbours(of_logits * inverse_degree)
-        kernels.backward(smoothed, hidden, of_column, KEPT * theta[-1], cuts, parts)
-        gradient = np.append(parts.sum(0), of_logits.sum())
+        kernels.backward(smoothed, hidden, of_column, cuts, wide, narrow)
+        sums = np.vstack([wide.sum(0).T[: web.shape[1]], narrow.sum(0)])
+        sums[:-1] *= KEPT * theta[-1]
+        gradient = np.append(sums, of_logits.sum())
         adam.step(gradient + settings.weight_decay * flat, learning_rate(step, settings))
     return relevance(np.ones_like(draws.masks.numpy()), 0)[: len(web)]
 
 
 def _summed_with_neighbours(episode: Episode, affinity: Tensor) -> Tensor:
-    """(A + I) V in an odd number of cache lines a row, or a column would fall in one cache set."""
+    """(A + I) V in whole strips and a spare cache line, or a column would fall in one cache set."""
     web, width = episode.web.shape
-    rows = episode.web.new_zeros(len(affinity), width + (16 - width) % 32)
+    rows = episode.web.new_zeros(len(affinity), width + -width % kernels.STRIP + kernels.LINE)
     rows[:web, :width], rows[web : len(episode), :width] = episode.web, episode.clean
     return torch.addmm(rows, affinity, rows)
 

@@ -7,12 +7,28 @@ chunks of rows whose bounds depend on the class's size alone, so sums do not dep
 import numpy as np
 from numba import njit, prange
 
-from weakshot.core.simd import LANES, add_scaled, load, prefetch, store, where_positive
+from weakshot.core.simd import (
+    LANES,
+    add_outer,
+    add_scaled,
+    lane_sum,
+    lanes_above,
+    load,
+    lowest_bit,
+    prefetch,
+    store,
+    times,
+    where_positive,
+)
 
 HIDDEN = 16
-STEP = 8
-"""The rows of a chunk, and those of Θ1, come in multiples of this."""
-_BLOCK_ROWS = 64
+STRIP = 8 * LANES
+"""The sums that are kept in registers. The backward pass takes columns in multiples of this."""
+STEP = STRIP // HIDDEN
+"""The rows of a chunk come in multiples of this."""
+LINE = 16
+"""The float32 values in a cache line."""
+_BLOCK_ROWS = 64  # A bit for each in an int64.
 _SUMS = {"reassoc", "contract"}
 
 
@@ -40,14 +56,18 @@ def backward(
     smoothed: np.ndarray,
     hidden: np.ndarray,
     of_column: np.ndarray,
-    second: np.ndarray,
     cuts: np.ndarray,
-    parts: np.ndarray,
+    wide: np.ndarray,
+    narrow: np.ndarray,
 ) -> None:
-    """Each chunk's part of theta's gradient. `second` is Θ2 times a kept unit's mask."""
+    """Each chunk's sums of `of_column` times three things, for each unit over its active rows.
+
+    `wide` [chunks, 16, D] takes the rows of ÃV, and `narrow` [chunks, 2, 16] takes 1 and `hidden`.
+    ReLU and dropout leave a quarter of the units active, so this skips most of a dense product.
+    """
     for chunk in prange(len(cuts) - 1):
         rows = slice(cuts[chunk], cuts[chunk + 1])
-        _backward(smoothed[rows], hidden[rows], of_column[rows], second, parts[chunk])
+        _backward(smoothed[rows], hidden[rows], of_column[rows], wide[chunk], narrow[chunk])
 
 
 @njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
@@ -75,7 +95,7 @@ def group_dots(v: np.ndarray, vectors: np.ndarray, groups: np.ndarray, dots: np.
         dots[row] = total
 
 
-@njit(cache=True, fastmath=_SUMS)
+@njit(cache=True)
 def _forward(
     smoothed: np.ndarray,
     theta: np.ndarray,
@@ -84,16 +104,21 @@ def _forward(
     hidden: np.ndarray,
     column: np.ndarray,
 ) -> None:
-    bias, second, zero = theta[-2], theta[-1], hidden.dtype.type(0)
-    for row in range(len(hidden)):
-        store(hidden, row * HIDDEN, load(bias, 0, HIDDEN))
-    _add_product(smoothed, smoothed.shape[1], 1, theta[:-2], hidden)
-    for row in range(len(hidden)):
-        total, mask = zero, np.uint64(chosen[row])
-        for h in range(hidden.shape[1]):
-            hidden[row, h] = max(hidden[row, h], zero) * masks[mask, h]
-            total += hidden[row, h] * second[h]
-        column[row] = total
+    stride, bias, second = smoothed.shape[1], load(theta[-2], 0, HIDDEN), load(theta[-1], 0, HIDDEN)
+    for first in range(0, len(hidden), STEP):
+        for row in range(first, first + STEP):
+            store(hidden, row * HIDDEN, bias)
+        sums, at = load(hidden, first * HIDDEN, STRIP), first * stride
+        for k in range(len(theta) - 2):
+            # The hardware misses these strides, so fetch what follows as fast as this is used.
+            prefetch(smoothed, at + STEP * (stride + k))
+            sums = add_outer(sums, smoothed, at + k, stride, load(theta, k * HIDDEN, HIDDEN))
+        store(hidden, first * HIDDEN, sums)
+        for row in range(first, first + STEP):
+            units = load(hidden, row * HIDDEN, HIDDEN)
+            units = times(units, where_positive(units, load(masks, chosen[row] * HIDDEN, HIDDEN)))
+            store(hidden, row * HIDDEN, units)
+            column[row] = lane_sum(times(units, second))
 
 
 @njit(cache=True)
@@ -101,50 +126,38 @@ def _backward(
     smoothed: np.ndarray,
     hidden: np.ndarray,
     of_column: np.ndarray,
-    second: np.ndarray,
-    out: np.ndarray,
+    wide: np.ndarray,
+    narrow: np.ndarray,
 ) -> None:
-    slopes, one = np.empty((_BLOCK_ROWS, HIDDEN), hidden.dtype), np.ones(1, hidden.dtype)
-    out[:] = 0
-    of_bias = of_second = zero = load(out, 0, HIDDEN)
-    for first in range(0, len(hidden), _BLOCK_ROWS):  # A block is read by columns, so it is small.
-        count = min(_BLOCK_ROWS, len(hidden) - first)
-        for row in range(first, first + count):
+    wide[:], narrow[:] = 0, 0
+    ones, rows_of = load(np.ones(HIDDEN, hidden.dtype), 0, HIDDEN), np.empty(HIDDEN, np.int64)
+    of_bias = of_second = load(narrow, 0, HIDDEN)
+    for first in range(0, len(hidden), _BLOCK_ROWS):
+        rows_of[:] = 0
+        for row in range(first, min(first + _BLOCK_ROWS, len(hidden))):
             units = load(hidden, row * HIDDEN, HIDDEN)
-            slope = add_scaled(zero, of_column, row, where_positive(units, load(second, 0, HIDDEN)))
-            store(slopes, (row - first) * HIDDEN, slope)
-            of_bias = add_scaled(of_bias, one, 0, slope)
+            of_bias = add_scaled(of_bias, of_column, row, where_positive(units, ones))
             of_second = add_scaled(of_second, of_column, row, units)
-        block = smoothed[first : first + count]
-        _add_product(block, 1, smoothed.shape[1], slopes[:count], out[:-2])
-    store(out[-2], 0, of_bias)
-    store(out[-1], 0, of_second)
+            active = lanes_above(units, hidden.dtype.type(0))
+            for h in range(HIDDEN):
+                rows_of[h] |= (active >> h & 1) << (row - first)
+        _add_rows(smoothed[first:], of_column[first:], rows_of, wide)
+    store(narrow[0], 0, of_bias)
+    store(narrow[1], 0, of_second)
 
 
 @njit(inline="always")
-def _add_product(
-    left: np.ndarray, down: int, across: int, right: np.ndarray, out: np.ndarray
-) -> None:
-    """out += L right, where L[i, k] is left.flat[i × down + k × across]. STEP rows at a time."""
-    for i in range(0, len(out), STEP):
-        # The hardware misses these strides, so fetch what follows as fast as this is used.
-        ahead = STEP * down + len(right) * across + i * max(down, len(right))
-        for h in range(0, HIDDEN, LANES):
-            to = i * HIDDEN + h
-            s0, s1 = load(out, to, LANES), load(out, to + HIDDEN, LANES)
-            s2, s3 = load(out, to + 2 * HIDDEN, LANES), load(out, to + 3 * HIDDEN, LANES)
-            s4, s5 = load(out, to + 4 * HIDDEN, LANES), load(out, to + 5 * HIDDEN, LANES)
-            s6, s7 = load(out, to + 6 * HIDDEN, LANES), load(out, to + 7 * HIDDEN, LANES)
-            for k in range(len(right)):
-                row, at = load(right, k * HIDDEN + h, LANES), i * down + k * across
-                prefetch(left, ahead + STEP * k)
-                s0 = add_scaled(s0, left, at, row)
-                s1 = add_scaled(s1, left, at + down, row)
-                s2 = add_scaled(s2, left, at + 2 * down, row)
-                s3 = add_scaled(s3, left, at + 3 * down, row)
-                s4 = add_scaled(s4, left, at + 4 * down, row)
-                s5 = add_scaled(s5, left, at + 5 * down, row)
-                s6 = add_scaled(s6, left, at + 6 * down, row)
-                s7 = add_scaled(s7, left, at + 7 * down, row)
-            for offset, total in enumerate((s0, s1, s2, s3, s4, s5, s6, s7)):
-                store(out, to + offset * HIDDEN, total)
+def _add_rows(x: np.ndarray, scales: np.ndarray, rows_of: np.ndarray, out: np.ndarray) -> None:
+    """out[h] += scales[i] x[i], for each bit i of rows_of[h]. A strip stays in the L1 cache."""
+    stride, width = x.shape[1], out.shape[1]
+    ahead = _BLOCK_ROWS * stride
+    for start in range(0, width, STRIP):
+        for h in range(HIDDEN):
+            total, rows = load(out, h * width + start, STRIP), rows_of[h]
+            while rows:
+                row, rows = lowest_bit(rows), rows & (rows - 1)
+                total = add_scaled(total, scales, row, load(x, row * stride + start, STRIP))
+                for _ in range(STRIP // 64):  # At a quarter active, this fetches the next block.
+                    prefetch(x, ahead)
+                    ahead += LINE
+            store(out, h * width + start, total)

@@ -70,3 +70,11 @@ def test_a_trials_graph_equals_one_built_from_scratch(web, clean, k, device):
     directed = torch.zeros_like(cosines).scatter(1, nearest, 1)
     wanted = cosines.clamp_min(0) * directed * directed.T
     torch.testing.assert_close(derived.matrix().to_dense().double(), wanted, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-6, 1e-3, 1])
+def test_an_edge_is_kept_if_both_ends_list_it_even_among_ties(jitter, small_tiles, device):
+    copies = unit(12, device=device).repeat(15, 1)
+    found = search(normalize(copies + jitter * torch.randn_like(copies), dim=1), 20)
+    listed = copies.new_zeros(180, 180).scatter(1, found.index.long(), found.similarity) > 0
+    assert torch.equal(reciprocal_graph(found).matrix().to_dense() > 0, listed & listed.T)

@@ -15,9 +15,9 @@ K = 8
 SIZES = [(200, 5), (127, 1), (3, 2), (61, 20)]
 
 
-def make(web, clean, dtype=torch.float64, device="cpu"):
+def make(web, clean, dtype=torch.float64, device="cpu", width=21):
     """A class whose first third of web rows, and its clean ones, lie about one direction."""
-    v = torch.randn(web + clean, 21, dtype=dtype)
+    v = torch.randn(web + clean, width, dtype=dtype)
     v[: web // 3, 0] += 5
     v[web:, 0] += 5
     v = normalize(v, dim=1).to(device)
@@ -67,6 +67,13 @@ def test_the_gcn_equals_a_literal_one_for_each_class(
         episodes = [Episode(episode.web, episode.clean) for episode in episodes]
     wanted = [literal(episode, method, settings) for episode in episodes]
     torch.testing.assert_close(relevance_of(method, episodes, settings), wanted, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("width", [5, 128, 300])
+def test_the_gcn_equals_a_literal_one_at_any_width(width):
+    episode, settings = make(1100, 5, width=width), options(10)
+    wanted = [literal(episode, "gcn", settings)]
+    torch.testing.assert_close(relevance_of("gcn", [episode], settings), wanted, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("method", SCORERS)
