@@ -43,8 +43,9 @@ def share_of(case: Result) -> str:
 
 def lines_of(case: Result) -> str:
     lines = [": ".join(filter(None, (case["name"], case["size"])))]
+    width = max(map(len, case["sides"]))
     for name, side in case["sides"].items():
-        lines.append(f"  {name:46}{speed_of(case, name):>24}{memory_of(side):>12}")
+        lines.append(f"  {name:{width}}{speed_of(case, name):>24}{memory_of(side):>12}")
     lines += [f"  Ratio to {case['peer']}: {ratio_of(case)}"] * bool(case["peer"])
     lines.append(f"  Share of the ceiling, {case['ceiling']['what']}: {share_of(case)}")
     return "\n".join(
