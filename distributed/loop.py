@@ -16,7 +16,7 @@ from weakshot.data_pipes.weights import save_network
 from weakshot.distributed import checkpoints, stopping
 from weakshot.distributed.checkpoints import Checkpoint, Position
 from weakshot.distributed.engine import Engine
-from weakshot.distributed.memory import keeping_freed_memory
+from weakshot.distributed.memory import freeing_cycles, keeping_freed_memory
 from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Event, Place, prepare
 from weakshot.distributed.settings import EngineSettings
@@ -104,6 +104,7 @@ class Trainer:
             self.objective.end_epoch(epoch, self._peers)
 
 
+@freeing_cycles()
 def train(training: Training, place: Place) -> Position:
     """Run, or resume, to the last step. Every rank calls this."""
     peers, folder = place.peers, training.folder

@@ -1,6 +1,7 @@
 """This process's memory: its peak over a stretch of work, and what becomes of freed blocks."""
 
 import ctypes
+import gc
 import platform
 import resource
 import sys
@@ -72,6 +73,20 @@ def keeping_freed_memory() -> Iterator[None]:
         # Tuning stops glibc adapting its thresholds, so leave them where it would have ended.
         _tune({_MMAP_MAX: 65_536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20})
         release_freed_memory()
+
+
+@contextmanager
+def freeing_cycles() -> Iterator[None]:
+    """Free the reference cycles that the block made, which may hold a network and its optimiser.
+
+    Older objects are set aside meanwhile, since a pass over all of torch's takes half a second.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.unfreeze()
 
 
 def release_freed_memory() -> None:

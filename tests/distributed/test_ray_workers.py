@@ -1,5 +1,6 @@
 """Two real Ray Train workers on DeepSpeed against the in-process loop. They share one cluster."""
 
+import gc
 import os
 import signal
 import sys
@@ -159,6 +160,23 @@ def test_bfloat16_follows_float32(workers, packed, tmp_path):
     got = change(make(tmp_path / "two", precision="bfloat16"), workers)
     got, wanted = (torch.cat([value.flatten() for value in run.values()]) for run in (got, wanted))
     assert 1e-4 < (got - wanted).norm() / wanted.norm() < 0.1
+
+
+def values_left_behind(training, place):
+    def held():
+        found = [own for own in gc.get_objects() if issubclass(type(own), torch.Tensor)]
+        return {id(own): own.numel() for own in found}
+
+    before = held()
+    train(training, place)
+    return sum(count for key, count in held().items() if key not in before)
+
+
+@pytest.mark.parametrize("zero", [None, 0, 2])
+def test_a_finished_training_holds_no_tensor(workers, packed, tmp_path, zero):
+    training = make_training("simnet", "test_resnet", packed, tmp_path, 1, {}, zero=zero or 0)
+    on = IN_PROCESS if zero is None else workers
+    assert on.together(partial(values_left_behind, training)) < 1000
 
 
 def train_compiled(training, place):
