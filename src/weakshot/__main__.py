@@ -1,5 +1,7 @@
 """The `weakshot` command."""
 
+import atexit
+import gc
 import sys
 
 from weakshot.benchmarks import cli as bench
@@ -11,6 +13,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Or Python spends a second on torch's objects as it leaves.
     try:
         with on_sigterm():
             app(prog_name="weakshot")
