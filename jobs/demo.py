@@ -19,13 +19,13 @@ SETTINGS = {
     "image_size": digits.SIZE,
     "finetune": True,
     "workers": min(2, local_gpus() or 2),  # Where there are GPUs, each worker needs its own.
-    "epochs": 40,
+    "epochs": 20,
     "report": {"baselines": False},
     "network": {"pretrained": False, "batch_statistics": True},
     "engine": {"precision": "float32"},
     "augment": {"rotation": 5, "min_scale": 0.9, "flip": False},
     "train": {"lr": 3e-3, "backbone_lr": 3e-3},
-    "simnet": {"hidden": 256, "warmup_epochs": 20, "warmup_lr": 3e-3},
+    "simnet": {"hidden": 256, "warmup_epochs": 6, "warmup_lr": 3e-3},
 }
 
 

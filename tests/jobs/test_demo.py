@@ -9,6 +9,6 @@ def test_denoising_wins_in_the_demo(command, tmp_path, monkeypatch):
     status, out, _ = command("demo", "--out", tmp_path)
     assert status == 0
     without, denoised = map(float, re.findall(r"denoising \(\w+\): ([\d.]+)%", out))
-    assert denoised > without + 3 > 50
+    assert 100 - denoised < (100 - without) / 2 < 10
     assert f"Report: {tmp_path / 'simtrans' / 'report.html'}" in out
     assert (tmp_path / "simtrans" / "report.html").exists()
