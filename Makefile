@@ -23,8 +23,9 @@ $(VENV)/img2dataset/bin/img2dataset: | install
 	$(PYTHON) -m venv $(VENV)/img2dataset
 	$(VENV)/img2dataset/bin/pip install img2dataset
 
+# The tests start about a hundred Pythons, which should not each compile the source.
 test: install $(VENV)/img2dataset/bin/img2dataset
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # It installs nothing. -P keeps the checkout's root off sys.path.
 gpu-check:

@@ -17,6 +17,15 @@ SMALL = {
 }
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _short_schedules():
+    """These floors suit real data, and would be half of a small run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("weakshot.jobs.schedules.LEAST_HEAD_STEPS", 250)
+        patch.setattr("weakshot.jobs.stages.evaluate.PAIR_BATCHES", 20)
+        yield
+
+
 @pytest.fixture(scope="session")
 def small():
     """Settings that make a run take about a second, with no download."""

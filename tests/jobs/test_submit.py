@@ -89,10 +89,10 @@ def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write
 
 
 def test_a_benchmark_runs_on_a_worker_and_leaves_its_file_in_storage(world, submit, s3):
-    options = ["--quick", "--rounds=1", "--json", s3.bucket / "graph.json"]
-    status, log, said = submit("--", "bench", "graph", *options)
-    assert (status, "kNN graph of 200" in log) == (0, True), log + said
-    assert len(json.loads((s3.bucket / "graph.json").read_bytes())["cases"]) == 3
+    options = ["--quick", "--rounds=1", "--json", s3.bucket / "loader.json"]
+    status, log, said = submit("--", "bench", "loader", *options)
+    assert (status, "decoding alone" in log) == (0, True), log + said
+    assert len(json.loads((s3.bucket / "loader.json").read_bytes())["cases"]) == 2
 
 
 def test_what_cannot_work_is_refused_before_a_job_starts(world, submit, s3, monkeypatch):
