@@ -1,6 +1,7 @@
-"""A linear layer whose float32 CPU products go to oneDNN.
+"""A linear layer whose float32 CPU products go to oneDNN where the CPU has AVX-512.
 
-PyTorch sends them to MKL, which runs at less than half of oneDNN's speed on AMD processors.
+PyTorch sends them to MKL, which runs at less than half of oneDNN's speed on AMD processors
+that have it. With AVX2 alone, MKL is up to 30% faster.
 """
 
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+BOTH_LIBRARIES = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+_ONEDNN = BOTH_LIBRARIES and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, *, in_bfloat16: bool = False) -> Tensor:

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from weakshot.core import tiles
+from weakshot.core import matmul, tiles
 from weakshot.core.classifier import Network
 from weakshot.core.losses import domain_loss
 from weakshot.core.matmul import linear
@@ -136,7 +136,8 @@ def test_a_step_makes_no_tensor_with_three_large_sides():
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 3), (33, 17, 65)])
-def test_the_onednn_linear_layer(shape):
+def test_the_onednn_linear_layer(shape, monkeypatch):
+    monkeypatch.setattr(matmul, "_ONEDNN", matmul.BOTH_LIBRARIES)
     rows, width, hidden = shape
     x = torch.randn(rows, 2 * width)[:, ::2].requires_grad_()
     weight = torch.randn(hidden, width, requires_grad=True)
