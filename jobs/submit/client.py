@@ -99,7 +99,10 @@ def _ask(jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request)
     state = jobs.follow(job, parts.append)
     log, mark, line = "".join(parts).partition(probe.MARK)
     if state.status or not mark:
-        raise UsageError(f"The cluster could not run a Python job. {state.problem or log[-2000:]}")
+        raise UsageError(
+            "The cluster could not run a Python job. It takes `python` from the PATH that "
+            f"`ray start` had, so activate Ray's environment first. {state.problem or log[-2000:]}"
+        )
     jobs.forget(job)
     answer: Answer = json.loads(line.partition("\n")[0])
     if answer["refusal"]:
