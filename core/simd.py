@@ -48,10 +48,14 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(element, vector.width))
 
 
+def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    """A pointer to array.flat[index]."""
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
 def _address(context: Any, builder: Any, array_type: Any, args: Any, vector: Vector) -> Any:
-    data = context.make_array(array_type)(context, builder, args[0]).data
     pointer = context.get_value_type(vector).as_pointer()
-    return builder.bitcast(builder.gep(data, [args[1]]), pointer)
+    return builder.bitcast(_element(context, builder, array_type, *args[:2]), pointer)
 
 
 def _splat(builder: Any, scalar: Any, width: int) -> Any:
@@ -100,11 +104,8 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Ask for array.flat[index] to be brought into the cache. It may lie past the end."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[0]).data
-        address, word = (
-            builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t),
-            ir.IntType(32),
-        )
+        address = builder.bitcast(_element(context, builder, array, *args), cgutils.voidptr_t)
+        word = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, word(0), word(2), word(1)])  # To read, into L2, as data.
@@ -118,8 +119,8 @@ def add_scaled(typing: Any, total: Any, array: Any, index: Any, vector: Any) -> 
     """total + array.flat[index] × vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(array)(context, builder, args[1]).data
-        factor = _splat(builder, builder.load(builder.gep(data, [args[2]])), total.width)
+        scalar = builder.load(_element(context, builder, array, args[1], args[2]))
+        factor = _splat(builder, scalar, total.width)
         return _multiply_add(builder, total, factor, args[3], args[0])
 
     return total(total, array, types.intp, vector), emit
@@ -130,10 +131,11 @@ def add_outer(typing: Any, total: Any, array: Any, start: Any, stride: Any, vect
     """`total` as rows of `vector`'s width. Row r gains array.flat[start + r × stride] × vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data, rows = context.make_array(array)(context, builder, args[1]).data, []
+        rows = []
         for row in range(total.width // vector.width):
             at = builder.add(args[2], builder.mul(args[3], args[3].type(row)))
-            factor = _splat(builder, builder.load(builder.gep(data, [at])), vector.width)
+            scalar = builder.load(_element(context, builder, array, args[1], at))
+            factor = _splat(builder, scalar, vector.width)
             own = _lanes(builder, args[0], args[0], row * vector.width, vector.width)
             rows.append(_multiply_add(builder, vector, factor, args[4], own))
         while len(rows) > 1:
