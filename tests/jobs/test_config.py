@@ -64,7 +64,7 @@ def test_later_layers_win(tmp_path):
     )
 
 
-@settings(max_examples=30, deadline=None, derandomize=True, database=None)
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(name=st.text(min_size=1), rate=st.floats(0, 10), pairs=st.sampled_from([1, 256, "all"]))
 def test_a_saved_config_reads_back_equal(tmp_path_factory, name, rate, pairs):
     config = load_config(
