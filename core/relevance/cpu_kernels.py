@@ -63,7 +63,7 @@ def backward(
     """Each chunk's sums of `of_column` times three things, for each unit over its active rows.
 
     `wide` [chunks, 16, D] takes the rows of ÃV, and `narrow` [chunks, 2, 16] takes 1 and `hidden`.
-    ReLU and dropout leave a quarter of the units active, so this skips most of a dense product.
+    ReLU and dropout leave about 30% of the units active, so this skips most of a dense product.
     """
     for chunk in prange(len(cuts) - 1):
         rows = slice(cuts[chunk], cuts[chunk + 1])
