@@ -166,14 +166,29 @@ class NoiseModel:
 
         rates, pulls, scales = self._flips()
         flips = pad(pulls, (0, 1), value=1) * scales[:, None]
-        flips = torch.cat([_at(flips.flatten(), places), scales.mean().expand_as(labels)], 1)
+        flips = _at(flips.flatten(), places)
+        strays = self._from_the_rest(evidence.classes, flips, pulls, scales)
         outliers = self._sizes.log() + v["outlier_label"] + v["catch_all"] * self._other
         given = [
             1 - _at(rates, labels),
             flips * self._sizes[labels],
+            (strays * self._sizes[labels]).clamp(0, MOST_FLIPPED),
             _at(outliers.softmax(0), labels),
         ]
         return truth.softmax(1), torch.cat(given, 1)
+
+    def _from_the_rest(
+        self, classes: Tensor, flips: Tensor, pulls: Tensor, scales: Tensor
+    ) -> Tensor:
+        """[n, 1]: the mean flip to the label of the classes that are no candidates, by their size.
+
+        `flips` [n, T - 1] are those of the candidates.
+        """
+        spread, sizes = self._sizes * scales, self._sizes[classes]
+        listed = (spread[:, None] * (pulls - 1)).flatten()
+        inflows = (spread.sum() - spread).index_add(0, self._near.flatten(), listed)
+        rest = _at(inflows, classes[:, 0]) - (sizes[:, 1:] * flips).sum(1)
+        return (rest / (1 - sizes.sum(1)).clamp_min(1e-9))[:, None]
 
     def _to_labels(self, evidence: Evidence) -> Tensor:
         """[n, T - 1]: the place of each candidate's flip to the label."""

@@ -23,7 +23,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
 from weakshot.jobs.stages.scores import Scored, score_stage
 
-VERSION = 3
+VERSION = 4
 MOST_CONFUSIONS = 3
 
 

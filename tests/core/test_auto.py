@@ -78,6 +78,30 @@ def test_the_labels_of_any_row_have_a_total_probability_of_one(world, monkeypatc
     assert total.numpy() == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.parametrize(("destinations", "pair"), [(4, 0.0), (24, 0.0), (24, -9.0)])
+def test_some_other_class_flips_as_the_classes_that_are_no_candidates_do(
+    world, monkeypatch, destinations, pair
+):
+    monkeypatch.setattr(noise, "DESTINATIONS", destinations)
+    x, labels, folds, parts, weights = world
+    model = fitted(x, folds, parts, weights)
+    priors = Priors.of(torch.rand(COUNT) * 9, model.means[0], CLASSES, None)
+    evidence = model.evidence(priors, 15.0, x, folds, labels)
+    uneven = labelling(torch.cat([labels, labels % 3]))
+    twice = evidence.rows(torch.arange(2 * ROWS) % ROWS)
+    errors = NoiseModel(uneven, model.means[0, :CLASSES], twice, CLUSTERS)
+    for value in errors._values.values():
+        value.data += 0.3 * torch.randn_like(value)
+    errors._values["pair"].data += pair
+    with torch.no_grad():
+        got = errors._factors(evidence, errors._to_labels(evidence), priors, 0.5)[1][:, -2]
+        (rates, pulls, _), sizes = errors._flips(), errors._sizes
+    flips = (1 - torch.eye(CLASSES).double()).scatter(1, errors._near, pulls) * sizes
+    flips = rates[:, None] * normalize(flips, p=1)
+    rest = normalize(sizes.repeat(ROWS, 1).scatter(1, evidence.classes.long(), 0), p=1)
+    assert got.numpy() == pytest.approx((rest * flips.T[labels]).sum(1).numpy(), rel=1e-6)
+
+
 def test_the_probe_sharpens_a_folds_classes_from_the_other_folds_alone(world):
     x, labels, folds, parts, weights = world
     model, shares = fitted(x, folds, parts, weights), Shares(parts, weights)

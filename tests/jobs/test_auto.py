@@ -67,6 +67,13 @@ def test_the_score_is_a_probability_where_classes_overlap(monkeypatch):
     assert np.abs(gaps).sum() / len(score) < 0.05
 
 
+def test_the_noise_is_measured_where_three_in_four_images_are_outliers():
+    true, given = pools(25, 200, flips=0.05, outliers=0.75)
+    score = scored(true, given, spread=2.0)["score"]
+    assert score.mean() == pytest.approx(np.mean(true == given), abs=0.1)
+    assert roc_auc_score(true == given, score) > 0.85
+
+
 @pytest.mark.parametrize("spread", [1.0, 2.5])
 def test_data_without_noise_is_left_alone(spread):
     true, given = pools(8, 150)
