@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from weakshot.core.errors import UsageError
 from weakshot.data_pipes.features import FeatureStore
 from weakshot.data_pipes.files import read_table, write_table
 from weakshot.data_pipes.samples import IDENTITY, Samples
@@ -50,6 +51,11 @@ def score_stage(
 ) -> Scores:
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         table, scored = web.table.select(IDENTITY), compute(listener)
+        if lost := np.count_nonzero(~np.isfinite(scored.score + scored.weight)):
+            raise UsageError(
+                f"{job.config.method} diverged: {lost:,} of {len(web):,} images got no finite "
+                "score. Lower any rate that you raised, or choose another --method."
+            )
         own = {name: pa.array(getattr(scored, name), pa.float32()) for name in ("score", "weight")}
         for name, values in (own | dict(scored.more)).items():
             table = table.append_column(name, values)

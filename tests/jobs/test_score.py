@@ -36,6 +36,13 @@ def test_scores_come_in_the_rows_order_with_the_labels_as_given():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_scorer_that_diverges_gives_an_error_and_no_scores():
+    shots = {"clean_features": CENTRES[:4], "clean_labels": np.arange(4)}
+    with pytest.raises(weakshot.UsageError, match=r"gcn diverged: 200 of 200 images"):
+        weakshot.score(FEATURES, LABELS, **shots, method="gcn", settings={"relevance.lr": 1e30})
+
+
 @pytest.mark.parametrize("scale", [2.0**-40, 2.0**30])
 def test_scale_container_and_grad_mode_do_not_matter(scale):
     with torch.no_grad():
