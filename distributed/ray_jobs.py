@@ -21,6 +21,7 @@ STOP_SECONDS = 120
 _POLL_SECONDS = 1
 _SILENT_SECONDS = 300
 _LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
+_NO_LOG = "Ray gave no log. Look for job-driver-{}.log among Ray's logs on each node."
 
 
 class State(NamedTuple):
@@ -29,7 +30,7 @@ class State(NamedTuple):
     status: int | None
     """As a shell would give it. None until the job has ended."""
     problem: str
-    """Why it failed, where its log cannot say."""
+    """What went wrong, where its log cannot say."""
     lost: bool
     """Whether its process or its node was killed."""
 
@@ -76,25 +77,30 @@ class RayJobs:
 
     def log(self, job: str) -> str:
         """Without Ray's own lines at its start."""
+        return self._from_its_command(job).partition("\n")[2]
+
+    def _from_its_command(self, job: str) -> str:
+        """Empty until the job has started, or if Ray cannot find the log."""
         with self._explained(job):
-            text = self._client.get_job_logs(job)
-        return text.partition("Running entrypoint for job ")[2].partition("\n")[2]
+            return self._client.get_job_logs(job).partition("Running entrypoint for job ")[2]
 
     def follow(self, job: str, write: Callable[[str], object]) -> State:
         """Pass the log on as it grows, until the job ends. A brief outage is waited out."""
-        shown, heard_at = 0, time.monotonic()
+        shown, heard_at, command = 0, time.monotonic(), ""
         while True:
             state = None
             try:
                 state = self.state(job)
-                heard_at, log = time.monotonic(), self.log(job)
+                heard_at = time.monotonic()
+                command, _, log = self._from_its_command(job).partition("\n")
                 write(log[shown:])
                 shown = max(shown, len(log))
             except ConnectionError:  # A log is lost with its node.
                 if time.monotonic() - heard_at > _SILENT_SECONDS:
                     raise
             if state and state.status is not None:
-                return state
+                explained = command or shown or state.problem or state.name == "STOPPED"
+                return state if explained else state._replace(problem=_NO_LOG.format(job))
             time.sleep(_POLL_SECONDS)
 
     def stop(self, job: str) -> None:

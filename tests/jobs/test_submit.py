@@ -118,6 +118,11 @@ def test_a_job_is_left_running_then_asked_about_and_gives_its_status(world, subm
     status, log, said = submit("--logs", job.strip())
     assert (status, log.count("read and write"), log.count("FAIL storage")) == (1, 2, 2), log + said
     assert submit("--status", job.strip())[1] == "FAILED (exit status 1)\n"
+    assert "no log" not in said
+    for file in world.cluster.home.glob(f"*/session_2*/logs/job-driver-{job.strip()}.log"):
+        file.unlink()
+    status, log, said = submit("--logs", job.strip())
+    assert (status, log, f"job-driver-{job.strip()}.log" in said) == (1, "", True), said
     assert "has no job" in submit("--status", "absent")[2]
 
 
