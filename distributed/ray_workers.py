@@ -20,7 +20,7 @@ from weakshot.distributed.cluster import ANYWHERE, Cluster, beside_us, connect
 from weakshot.distributed.errands import WorkerLost
 from weakshot.distributed.mailbox import Mailbox
 from weakshot.distributed.place import Event, Listener, Place, ignore, local_gpus
-from weakshot.distributed.train_group import run_group
+from weakshot.distributed.train_group import Host
 from weakshot.distributed.workers import Item, Result, Workers, unheard
 
 _POLL_SECONDS = 1  # A letter ends the wait at once, and each poll takes time from the workers.
@@ -40,6 +40,7 @@ class RayWorkers(Workers):
         """A given `cluster` is one that this process has joined, and has a share of."""
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
         self._say, self._stack = say, ExitStack()
+        self._host: Any = None
         self._group: ray.ObjectRef | None = None
         self._hands: list[Any] = []
         self._free: list[int] = []
@@ -139,7 +140,7 @@ class RayWorkers(Workers):
                 if gently:
                     mailbox.post.remote(b"")
                     ray.wait([group], timeout=_PARTING_SECONDS)
-                ray.cancel(group, force=True)
+                ray.kill(self._host)
             ray.kill(mailbox)
 
     def _dismiss_hands(self) -> None:
@@ -151,8 +152,8 @@ class RayWorkers(Workers):
         mailbox = self._mailbox
         if self._group is None:
             self._dismiss_hands()
-            launch = ray.remote(max_retries=0, **beside_us())(run_group)
-            self._group = launch.remote(self.count, self.cluster, mailbox)
+            self._host = ray.remote(Host).options(**beside_us()).remote()
+            self._group = self._host.run.remote(self.count, self.cluster, mailbox)
         mailbox.post.remote(cloudpickle.dumps(partial(errands.relaying_errors, errand, mailbox)))
 
     def _dealer(self, work: object, items: Mapping[int, object]) -> Callable[[], None]:

@@ -36,20 +36,26 @@ class _BackendConfig(BackendConfig):
         return _Backend
 
 
-def run_group(count: int, cluster: Cluster, mailbox: Any) -> None:
-    """Keep `count` workers serving the mailbox until it says to stop."""
-    with tempfile.TemporaryDirectory(dir=cluster.scratch) as storage:
-        DataParallelTrainer(
-            lambda: _serve(cluster, mailbox),
-            backend_config=_BackendConfig(),
-            scaling_config=ScalingConfig(
-                num_workers=count,
-                use_gpu=cluster.gpu,
-                resources_per_worker={"CPU": cluster.threads},
-            ),
-            # Ray Train stores nothing of ours: checkpoints go to the run's store.
-            run_config=RunConfig(name="workers", storage_path=storage),
-        ).fit()
+class Host:
+    """The actor that owns the group, which ends with it.
+
+    A task would not do: cancelling one just as it ends fails a check in Ray, and kills the caller.
+    """
+
+    def run(self, count: int, cluster: Cluster, mailbox: Any) -> None:
+        """Keep `count` workers serving the mailbox until it says to stop."""
+        with tempfile.TemporaryDirectory(dir=cluster.scratch) as storage:
+            DataParallelTrainer(
+                lambda: _serve(cluster, mailbox),
+                backend_config=_BackendConfig(),
+                scaling_config=ScalingConfig(
+                    num_workers=count,
+                    use_gpu=cluster.gpu,
+                    resources_per_worker={"CPU": cluster.threads},
+                ),
+                # Ray Train stores nothing of ours: checkpoints go to the run's store.
+                run_config=RunConfig(name="workers", storage_path=storage),
+            ).fit()
 
 
 def _serve(cluster: Cluster, mailbox: Any) -> None:
