@@ -101,12 +101,20 @@ class RayWorkers(Workers):
         return [results[at] for at in range(len(items))]
 
     def close(self) -> None:
-        self._disband(gently=self._group is not None and self.cluster.scratch is None)
+        if self._holds_shared_resources():
+            with suppress(RayError):
+                self._mailbox.post.remote(b"")
+                ray.wait([self._group], timeout=_PARTING_SECONDS)
+        self._disband(wait=False)
         vars(self).pop("cluster", None)
         self._stack.close()
 
     def _join(self) -> Cluster:
         return self.cluster
+
+    def _holds_shared_resources(self) -> bool:
+        """Whether there is a group, on a cluster that does not end with us."""
+        return self._group is not None and bool(self._share or not self.cluster.scratch)
 
     def _persist(self, attempt: Callable[[], None]) -> None:
         """Any failure but a loss stops all the work."""
@@ -123,25 +131,28 @@ class RayWorkers(Workers):
                             f"Is a node out of memory? The last time: {error}"
                         ) from error
                     self._say(f"A worker was lost. Trying again ({retry} of {self._retries}).")
-                    self._disband(gently=True)
-        except BaseException:
-            self._disband(gently=False)
+                    self._disband(wait=True)
+        except BaseException as error:
+            self._disband(wait=isinstance(error, Exception) and self._holds_shared_resources())
             self.close()
             raise
 
-    def _disband(self, *, gently: bool) -> None:
-        """End the group and the hands, so that their resources return and their letters cease."""
+    def _disband(self, *, wait: bool) -> None:
+        """End the group and the hands, so that their letters cease.
+
+        Ranks fail without the mailbox, and Ray Train then frees their resources, if we `wait` for
+        it. Otherwise a cluster that has no dashboard keeps them reserved until our job ends.
+        """
         mailbox, group, self._group = vars(self).pop("_mailbox", None), self._group, None
         if mailbox is None:
             return
         with suppress(RayError):
             self._dismiss_hands()
+            ray.kill(mailbox)
             if group is not None:
-                if gently:
-                    mailbox.post.remote(b"")
+                if wait:
                     ray.wait([group], timeout=_PARTING_SECONDS)
                 ray.kill(self._host)
-            ray.kill(mailbox)
 
     def _dismiss_hands(self) -> None:
         self._free, self._calls = [], []

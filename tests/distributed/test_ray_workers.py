@@ -108,6 +108,29 @@ def report_process(item, place):
     return item * item, os.getpid(), place.peers.count
 
 
+def fail_on_rank_one(place):
+    if place.peers.rank == 1:
+        raise UsageError("rank 1 objects")
+    place.peers.sum(torch.ones(1, device=place.peers.device))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_group_gives_back_its_share_of_a_cluster(workers, fails):
+    """Or a search's next trial would wait for ever."""
+    import ray
+
+    from weakshot.distributed.ray_workers import RayWorkers
+
+    workers.close()
+    with closing(RayWorkers(2, None, 0, cluster=workers.cluster)) as share:
+        if fails:
+            with pytest.raises(UsageError, match="rank 1 objects"):
+                share.together(fail_on_rank_one)
+        else:
+            assert share.together(lambda place: place.peers.count) == 2
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
 def test_a_map_goes_on_after_a_worker_is_killed(workers, tmp_path):
     work = partial(square_or_die_once, tmp_path / "died")
     assert workers.map(work, range(7)) == [item * item for item in range(7)]
@@ -325,12 +348,6 @@ def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
     assert sum(event.images for event in events) == 6 * 7
     got, wanted = (load_tensors(tmp_path / name / WEIGHTS) for name in ("cut", "whole"))
     torch.testing.assert_close(got, wanted)
-
-
-def fail_on_rank_one(place):
-    if place.peers.rank == 1:
-        raise UsageError("rank 1 objects")
-    place.peers.sum(torch.ones(1, device=place.peers.device))
 
 
 def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
