@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tarfile
 
 import numpy as np
@@ -158,3 +159,17 @@ def timm_folder(tmp_path):
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     return tmp_path, net
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command line in this process, and return (status, stdout, stderr)."""
+    from weakshot.__main__ import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["weakshot", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code or 0, *capsys.readouterr()
+
+    return run

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 pytest.importorskip("pydantic")
@@ -49,17 +47,3 @@ def run_task(task):
 @pytest.fixture(scope="session")
 def finished(run_task, tmp_path_factory):
     return run_task(tmp_path_factory.mktemp("finished"))
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run the command line in this process, and return (status, stdout, stderr)."""
-    from weakshot.__main__ import main
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["weakshot", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code or 0, *capsys.readouterr()
-
-    return run
