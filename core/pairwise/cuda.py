@@ -95,7 +95,7 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
     """Σ_h w_h max(a_ih, -b_jh): [M, H], [N, H], [H] -> [M, N]."""
     a_t, b_t = _padded(a.T), _padded(-b.T)
     sums = _launch(max_kernel, (a_t, b_t, w.contiguous()), a_t.shape[1], b_t.shape[1], len(w))
-    return sums[: len(a), : len(b)].contiguous()
+    return _cropped(sums, len(a), len(b))
 
 
 def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +107,14 @@ def _one_side(own: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
     tiles = _padded(own, rows=True)
     rows, width = tiles.shape
     sums = _launch(mask_kernel, (tiles, _padded(other), _padded(g_t)), rows, width, len(other))
-    return sums[: len(own), : own.shape[1]].contiguous()
+    return _cropped(sums, *own.shape)
+
+
+def _cropped(padded: Tensor, rows: int, columns: int) -> Tensor:
+    """Never a view: autograd forbids changing one in place if an operator has returned it."""
+    if padded.shape == (rows, columns):
+        return padded
+    return padded[:rows, :columns].clone(memory_format=torch.contiguous_format)
 
 
 def _padded(matrix: Tensor, *, rows: bool = False) -> Tensor:
@@ -128,9 +135,9 @@ def _launch(
     tiles = (rows // PADDING) * (columns // PADDING)
     span = max(_LEAST_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
     parts = triton.cdiv(depth, span)
-    out = inputs[0].new_zeros(parts, rows, columns)
+    out = inputs[0].new_zeros(parts * rows, columns)
     scale = (tiles * depth).bit_length() // 2  # Classes come in all sizes, and tuning takes time.
     launch = kernel[lambda meta: (rows * columns // (meta["DOWN"] * meta["ACROSS"]), parts)]
     with torch.cuda.device_of(out):
         launch(*inputs, out, rows, columns, depth, span, scale)
-    return out[0] if parts == 1 else out.sum(0)
+    return out if parts == 1 else out.view(parts, rows, columns).sum(0)
