@@ -53,6 +53,11 @@ class Engine:
 
     def _step(self, loss: Tensor) -> None:
         loss.backward()
+        # A parameter that the loss does not reach, such as DINOv2's mask token, gets a zero
+        # gradient, as it does under DeepSpeed. torch would skip it, and keep no state to save.
+        for parameter in self.module.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         self.optimizer.step()
         self.optimizer.zero_grad()
 

@@ -86,9 +86,7 @@ class Baseline(Objective):
 
     def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
         loss = self.loss(step, *batches.values())
-        # A checkpoint holds optimiser state for every parameter, so each needs a gradient.
-        idle = 0 * (self.head.linear.weight.sum() + self.head.linear.bias.sum())
-        yield Phase("classifier", loss + idle, {"baseline": loss})
+        yield Phase("classifier", loss, {"baseline": loss})
 
     def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
         return mean_cross_entropy(self.logits(batch.inputs), batch.labels, batch.extras["weights"])
