@@ -8,10 +8,15 @@ from torch import Tensor
 
 TILE_VALUES = 1 << 23
 """The most values in one tile's largest tensor: 32 MiB of float32."""
+CUDA_TILE_VALUES = 1 << 26
+"""256 MiB. Each tile costs a GPU some kernel launches, and smaller ones would leave it idle."""
 
 
-def row_tiles(rows: int, values_per_row: int) -> Iterator[slice]:
-    step = max(1, TILE_VALUES // max(1, values_per_row))
+def row_tiles(
+    rows: int, values_per_row: int, device: torch.device | None = None
+) -> Iterator[slice]:
+    values = CUDA_TILE_VALUES if device and device.type == "cuda" else TILE_VALUES
+    step = max(1, values // max(1, values_per_row))
     return (slice(first, first + step) for first in range(0, rows, step))
 
 

@@ -13,6 +13,7 @@ from torch.nn.functional import normalize, pad
 
 from weakshot.core.auto.rows import FOLDS
 from weakshot.core.matmul import linear
+from weakshot.core.tiles import row_tiles
 
 WIDTH = 384
 """Wider features are reduced to this many principal components."""
@@ -97,13 +98,15 @@ def sums_by_fold(
 ) -> list[Tensor]:
     """Each component's Σ w x, and then Σ w as a last column: [FOLDS, count, P + 1]."""
     x, (components, weights) = pad(linear(features, axes.to(features)), (0, 1), value=1), shares
-    sums = []
-    for own in (folds == fold for fold in range(FOLDS)):
-        dense = x.new_zeros(int(own.sum()), count).scatter_add_(
-            1, components[own].long(), weights[own]
-        )
-        sums.append(linear(dense.T, x[own].T))
-    return [torch.stack(sums).double()]
+    sums = x.new_zeros(FOLDS, count, x.shape[1], dtype=torch.float64)
+    for fold in range(FOLDS):
+        members = (folds == fold).nonzero()[:, 0]
+        for own in (members[tile] for tile in row_tiles(len(members), count, x.device)):
+            dense = x.new_zeros(len(own), count).scatter_add_(
+                1, components[own].long(), weights[own]
+            )
+            sums[fold] += linear(dense.T, x[own].T)
+    return [sums]
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,19 @@ class Components:
     def evidence(
         self, priors: Priors, sharpness: float, features: Tensor, folds: Tensor, labels: Tensor
     ) -> Evidence:
-        shares, meanings, clusters = (part.to(features) for part in priors)
+        """In tiles, since each row is first compared with all M components, several times over."""
+        near = Components(self.whitening.to(features), self.means.to(features))
+        priors = Priors(*(part.to(features) for part in priors))
+        parts = [
+            near._evidence(priors, sharpness, features[tile], folds[tile], labels[tile])
+            for tile in row_tiles(len(features), self.means.shape[1], features.device)
+        ]
+        return Evidence(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _evidence(
+        self, priors: Priors, sharpness: float, features: Tensor, folds: Tensor, labels: Tensor
+    ) -> Evidence:
+        shares, meanings, clusters = priors
         count, labels = len(shares), labels[:, None]
         cosines, of_clusters = self.cosines(features, folds).tensor_split([2 * count], 1)
         meant, unmeant = (sharpness * cosines + meanings).chunk(2, 1)
