@@ -1,5 +1,6 @@
 """The backbone as a module: uint8 pixels in, pooled float32 features out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -22,7 +23,7 @@ class Backbone(nn.Module):
     def __init__(self, spec: BackboneSpec, net: nn.Module | None = None) -> None:
         super().__init__()
         self.spec = spec
-        self.net = net or _create(spec, None)
+        self.net = net or _create(spec, ())
         self.autocast = False
         self.batch_statistics = False
         mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
@@ -58,7 +59,8 @@ def build_backbone(source: BackboneSource) -> Backbone:
         net = _create(spec, weights)
     except (RuntimeError, SafetensorError) as error:
         cause = str(error).splitlines()[0]
-        raise UsageError(f"{weights} does not hold {spec.architecture} weights: {cause}") from error
+        where = weights[0] if len(weights) == 1 else weights[0].parent if weights else "The config"
+        raise UsageError(f"{where} does not hold {spec.architecture} weights: {cause}") from error
     except AssertionError as error:
         raise _wrong_size(spec, error) from error
     try:
@@ -69,7 +71,7 @@ def build_backbone(source: BackboneSource) -> Backbone:
     return Backbone(replace(spec, width=feature.shape[1]), net)
 
 
-def _create(spec: BackboneSpec, weights: Path | None) -> nn.Module:
+def _create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
     library = {"timm": "timm_models", "transformers": "transformers_models"}[spec.library]
     return import_module(f"{__package__}.{library}").create(spec, weights)
 

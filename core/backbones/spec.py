@@ -1,5 +1,8 @@
 """What describes a backbone before it is built."""
 
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +12,8 @@ from huggingface_hub import hf_hub_download
 from weakshot.core.errors import UsageError
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+SHARD_INDEX = f"{WEIGHTS}.index.json"
+_SHARD_NAME = re.compile(r"[\w.-]+\.safetensors")
 REMEDY = (
     f"Pass --backbone a folder with its {CONFIG} and {WEIGHTS}, "
     "or --set network.pretrained=false to train a timm model from scratch."
@@ -35,7 +40,32 @@ class BackboneSource:
     """A backbone that has been found but not yet built."""
 
     spec: BackboneSpec
-    weights: Path | None
+    weights: tuple[Path, ...]
+    """One safetensors file, or its shards in one folder. Empty for random weights."""
+
+
+def fetch_weights(fetch: Callable[[str], Path]) -> tuple[Path, ...]:
+    """`fetch` gives a file of the model by its name, or raises UsageError."""
+    try:
+        return (fetch(WEIGHTS),)
+    except UsageError as absent:
+        try:
+            index = fetch(SHARD_INDEX)
+        except UsageError:
+            raise absent from None
+    shards = read_object(index).get("weight_map")
+    names = sorted({*map(str, shards.values())}) if isinstance(shards, dict) else []
+    # transformers would unpickle a shard with another suffix.
+    if not (names and all(map(_SHARD_NAME.fullmatch, names))):
+        raise UsageError(f"The `weight_map` of {index} must name .safetensors files beside it.")
+    return tuple(map(fetch, names))
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{file} is not a JSON object. Copy it again.") from error
 
 
 def download(repository: str, file: str) -> Path:

@@ -1,12 +1,20 @@
 """Backbones from timm."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
 from torch import nn
 
-from weakshot.core.backbones.spec import REMEDY, WEIGHTS, BackboneSource, BackboneSpec, download
+from weakshot.core.backbones.spec import (
+    REMEDY,
+    BackboneSource,
+    BackboneSpec,
+    download,
+    fetch_weights,
+)
 from weakshot.core.errors import UsageError
 
 
@@ -14,10 +22,10 @@ def from_name(name: str, image_size: int | None, pretrained: bool) -> BackboneSo
     config = _look_up(name)
     spec, repository = _spec(name, {}, config, image_size), config.get("hf_hub_id")
     if not pretrained:
-        return BackboneSource(spec, None)
+        return BackboneSource(spec, ())
     if not repository or "@" in repository:
         raise UsageError(f"timm publishes no safetensors weights for {name}. {REMEDY}")
-    return BackboneSource(spec, download(repository, WEIGHTS))
+    return BackboneSource(spec, fetch_weights(partial(download, repository)))
 
 
 def from_config(stored: dict[str, Any], image_size: int | None) -> BackboneSpec:
@@ -26,11 +34,15 @@ def from_config(stored: dict[str, Any], image_size: int | None) -> BackboneSpec:
     return _spec(stored["architecture"], stored.get("model_args", {}), config, image_size)
 
 
-def create(spec: BackboneSpec, weights: Path | None) -> nn.Module:
+def create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
+    shards = (timm.models.load_state_dict(str(file)) for file in weights)
+    state = {name: value for shard in shards for name, value in shard.items()}
+    if weights and not state:  # timm would go and download its own.
+        raise RuntimeError("it has no tensors")
     return timm.create_model(
         spec.architecture,
-        pretrained=weights is not None,
-        pretrained_cfg_overlay={"file": str(weights), "custom_load": False},
+        pretrained=bool(weights),
+        pretrained_cfg_overlay={"state_dict": state, "custom_load": False},
         num_classes=0,
         **spec.options,
     )

@@ -1,7 +1,7 @@
 """Backbones from Hugging Face transformers. No code from a repository is ever run."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,17 +56,17 @@ def from_config(
     return BackboneSpec(kind, size, min(1, crop), mean, std, options, library=LIBRARY)
 
 
-def create(spec: BackboneSpec, weights: Path | None) -> nn.Module:
+def create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
     config = transformers.CONFIG_MAPPING[spec.architecture].from_dict(dict(spec.options))
     config = getattr(config, "vision_config", config)
     kind = transformers.MODEL_MAPPING.get(type(config), None)
     if kind is None or kind.main_input_name != "pixel_values":
         raise UsageError(f"A {spec.architecture} model takes no images. Choose another --backbone.")
-    if weights is None:
+    if not weights:
         return Pooled(kind(config).float())
     with _quiet():  # It would list the classifier's weights, which a backbone has no use for.
         model, found = kind.from_pretrained(
-            weights.parent,
+            weights[0].parent,
             config=config,
             dtype=torch.float32,
             use_safetensors=True,

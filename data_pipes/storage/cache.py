@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import secrets
 import shutil
 import tempfile
 import threading
@@ -87,6 +88,14 @@ def local_copy(file: Location) -> Path:
     entry, path = _copy(file)
     entry.close()
     return path
+
+
+def named_copy(file: Remote) -> Path:
+    """As `local_copy`, for a library that looks for a folder's files by their names."""
+    entry, folder = local_copy(file), node_cache().path(file.parent.url).with_suffix(".links")
+    folder.mkdir(exist_ok=True)
+    (fresh := folder / secrets.token_hex(8)).symlink_to(entry.resolve())
+    return fresh.replace(folder / file.name)
 
 
 def _copy(file: Remote) -> tuple[BinaryIO, Path]:

@@ -1,14 +1,17 @@
 """The backbone stage: weights are fetched once into the store, so workers need no network."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
 from weakshot.core.backbones import Backbone, BackboneSource, build_backbone, find_backbone
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import file_digest
-from weakshot.data_pipes.storage.cache import local_copy
+from weakshot.data_pipes.storage.cache import local_copy, named_copy
 from weakshot.data_pipes.storage.locations import Location, locate
+from weakshot.data_pipes.storage.remote import Remote
 from weakshot.data_pipes.weights import (
     DESCRIPTION,
     WEIGHTS,
@@ -27,7 +30,10 @@ def locate_backbone(config: Config) -> BackboneSource:
     folder = locate(config.backbone_name)
     if not (folder / DESCRIPTION).is_file():
         return find_backbone(
-            config.backbone_name, image_size=config.image_size, pretrained=config.network.pretrained
+            config.backbone_name,
+            image_size=config.image_size,
+            pretrained=config.network.pretrained,
+            fetch=partial(_fetch, folder) if isinstance(folder, Remote) else None,
         )
     spec = load_spec(folder)
     size = config.image_size or spec.image_size
@@ -35,8 +41,14 @@ def locate_backbone(config: Config) -> BackboneSource:
         raise UsageError(
             f"{folder} takes {spec.image_size} px images only. Leave out --image-size."
         )
-    weights = local_copy(folder / WEIGHTS) if config.network.pretrained else None
+    weights = (local_copy(folder / WEIGHTS),) if config.network.pretrained else ()
     return BackboneSource(replace(spec, image_size=size), weights)
+
+
+def _fetch(folder: Remote, name: str) -> Path:
+    if not (folder / name).is_file():
+        raise UsageError(f"--backbone {folder} has no {name}. Copy that there too.")
+    return named_copy(folder / name)
 
 
 def store_backbone(job: Job, source: BackboneSource) -> Artifact:
@@ -46,12 +58,12 @@ def store_backbone(job: Job, source: BackboneSource) -> Artifact:
         return stored  # Its fingerprint stands, and so do the stages made with it.
 
     def build(folder: Location, listener: Listener) -> None:
-        if source.weights is not None and source.spec.width:  # Only our own models know theirs.
+        if source.weights and source.spec.width:  # Only our own models know theirs.
             backbone = Backbone(source.spec, load_backbone(given).net)
         else:
             torch.default_generator.manual_seed(job.config.seed)
             backbone = build_backbone(source)
         save_network(folder, backbone.state_dict(prefix="backbone."), backbone.spec)
 
-    weights = job.config.seed if source.weights is None else file_digest(source.weights)
+    weights = "".join(map(file_digest, source.weights)) or job.config.seed
     return job.stage("load backbone", "backbone", 1, (source.spec, weights), build)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from weakshot.core.backbones import build_backbone, find_backbone
 from weakshot.core.backbones.folding import fold_norms
@@ -141,3 +141,41 @@ def test_a_norm_is_left_alone_unless_it_and_its_convolution_serve_only_each_othe
     net = torch.nn.ModuleList([torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3)]).eval()
     net.forward = lambda x: wiring(*net, x)
     assert fold_norms(net, torch.zeros(1, 3, 4, 4)) == 0
+
+
+def shard(folder):
+    """Replace model.safetensors by two shards and their index, as `save_pretrained` names them."""
+    state, shards = load_file(folder / "model.safetensors"), {}
+    for number in (1, 2):
+        names, file = [*state][number - 1 :: 2], f"model-0000{number}-of-00002.safetensors"
+        save_file({name: state[name] for name in names}, folder / file, {"format": "pt"})
+        shards |= dict.fromkeys(names, file)
+    index = {"metadata": {}, "weight_map": shards}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_sharded_weights_give_the_same_backbone(library, timm_folder):
+    folder, _ = timm_folder
+    if library == "transformers":
+        transformers_folder(folder, "Dinov2Model", VIT)
+
+    def state():
+        found = find_backbone(str(folder), image_size=32, pretrained=True)
+        return build_backbone(found).state_dict()
+
+    whole = state()
+    shard(folder)
+    torch.testing.assert_close(state(), whole, rtol=0, atol=0)
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    with pytest.raises(UsageError, match="has no model-00002-of-00002"):
+        state()
+
+
+@pytest.mark.parametrize("name", ["weights.bin", "../model.safetensors"])
+def test_an_index_may_name_only_safetensors_beside_it(timm_folder, name):
+    shard(folder := timm_folder[0])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(UsageError, match=r"must name \.safetensors files"):
+        find_backbone(str(folder), image_size=32, pretrained=True)
