@@ -6,12 +6,13 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.storage.locations import Location, lineage
+from weakshot.data_pipes.storage.remote import Remote, write_guards
 
 LEASE_SECONDS = 20.0
 """A lease that stays unchanged for this long has no holder. No two clocks are compared."""
@@ -22,8 +23,57 @@ Busy = Callable[[str], None]
 """Told once who holds the lock. It raises to give up, or returns to wait."""
 
 
-def locked(path: Location, busy: Busy) -> AbstractContextManager[None]:
-    return _leased(path, busy) if isinstance(path, Remote) else _flocked(path, busy)
+class LeaseLost(OSError):
+    pass
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The right to write under `covers`, for as long as `path` starts with `owner`."""
+
+    path: Remote
+    owner: bytes
+    covers: Location
+
+    def __call__(self, target: Remote) -> None:
+        """Refuse a write that the lease no longer allows. It is one of the `write_guards`."""
+        if self.covers not in lineage(target):
+            return
+        with suppress(FileNotFoundError):
+            if self.path.read_bytes().startswith(self.owner):
+                return
+        raise LeaseLost(
+            f"Another command took over {self.covers} while this one was suspended or cut off, so "
+            "this one writes nothing more there"
+        )
+
+    def renew(self) -> bool:
+        """Change the object, to show that its holder lives. False if it is no longer ours."""
+        version, held = _read(self.path)
+        fresh = self.owner + secrets.token_hex(8).encode()
+        return held.startswith(self.owner) and self.path.write_if(version, fresh)
+
+
+def locked(path: Location, busy: Busy, covers: Location | None = None) -> AbstractContextManager:
+    """Hold the lock at `path`. It is for writing under `covers`, by default the lock's folder."""
+    if isinstance(path, Remote):
+        return _leased(path, busy, covers or path.parent)
+    return _flocked(path, busy)
+
+
+def held_leases() -> list[Lease]:
+    return [guard for guard in write_guards if isinstance(guard, Lease)]
+
+
+@contextmanager
+def writing_under(leases: Sequence[Lease]) -> Iterator[None]:
+    """Check these leases before each write. Workers do so with those of their driver."""
+    write_guards.extend(leases)
+    try:
+        yield
+    finally:
+        for lease in leases:
+            write_guards.remove(lease)
 
 
 def _holder() -> str:
@@ -56,54 +106,51 @@ def _flocked(path: Path, busy: Busy) -> Iterator[None]:
 
 
 @contextmanager
-def _leased(path: Remote, busy: Busy) -> Iterator[None]:
-    mine = f"{_holder()}\n{secrets.token_hex(8)}\n".encode()
-    _take_lease(path, mine, busy)
+def _leased(path: Remote, busy: Busy, covers: Location) -> Iterator[None]:
+    lease = Lease(path, f"{_holder()}\n{secrets.token_hex(8)}\n".encode(), covers)
+    _take(lease, busy)
     released = threading.Event()
 
-    def is_mine() -> bool:
-        return (_read(path) or b"").startswith(mine)
-
-    def renew() -> None:
+    def keep() -> None:
         while not released.wait(LEASE_SECONDS / _RENEWALS):
             with suppress(OSError):  # The work itself will meet any lasting fault.
-                if is_mine():
-                    path.write_bytes(mine + secrets.token_hex(8).encode())
+                lease.renew()
 
-    renewing = threading.Thread(target=renew, name="weakshot-lease", daemon=True)
+    renewing = threading.Thread(target=keep, name="weakshot-lease", daemon=True)
     renewing.start()
     try:
-        yield
+        with writing_under([lease]):
+            yield
     finally:
         released.set()
         renewing.join()
         with suppress(OSError):
-            if is_mine():
+            if lease.renew():  # Then nobody can take it before it is deleted.
                 path.unlink()
 
 
-def _take_lease(path: Remote, mine: bytes, busy: Busy) -> None:
+def _take(lease: Lease, busy: Busy) -> None:
     seen, since, told = None, 0.0, False
-    path.parent.mkdir()
+    lease.path.parent.mkdir()
     while True:
-        with suppress(FileExistsError):
-            if seen is None:
-                return path.write_bytes(mine, mode="create")
-        if (held := _read(path)) == mine:  # A request was repeated after its answer got lost.
+        version, held = _read(lease.path)
+        if held.startswith(lease.owner):  # A request was repeated after its answer got lost.
             return
         if held != seen:
-            if held is not None and seen is not None and not told:
+            if held and seen and not told:
                 busy(held.decode(errors="replace").partition("\n")[0])
                 told = True
             seen, since = held, time.monotonic()
-        elif time.monotonic() - since > LEASE_SECONDS:
-            path.unlink(missing_ok=True)
-        if seen is not None:
-            time.sleep(LEASE_SECONDS / _RENEWALS / 4)
+        is_free = version is None or time.monotonic() - since > LEASE_SECONDS
+        # Of several that find it free, the condition lets only one have it.
+        if is_free and lease.path.write_if(version, lease.owner):
+            return
+        time.sleep(LEASE_SECONDS / _RENEWALS / 4)
 
 
-def _read(path: Remote) -> bytes | None:
+def _read(path: Remote) -> tuple[str | None, bytes]:
+    """The version comes first, so a write on its condition fails if the content is out of date."""
     try:
-        return path.read_bytes()
+        return path.stat().version, path.read_bytes()
     except FileNotFoundError:
-        return None
+        return None, b""

@@ -36,7 +36,7 @@ class Store:
 
     def lock(self, fingerprint: str, busy: Busy) -> AbstractContextManager[None]:
         """Hold this to build an artifact."""
-        return locked(self.root / "locks" / fingerprint, busy)
+        return locked(self.root / "locks" / fingerprint, busy, self.root)
 
     def publish(self, kind: str, fingerprint: str, facts: dict[str, Any]) -> Artifact:
         folder = self.folder(kind, fingerprint)

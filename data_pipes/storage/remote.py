@@ -18,6 +18,8 @@ CONNECTIONS = 32
 """The requests that one process keeps in flight."""
 PAUSES = (0.2, 1, 4, 15)
 """Seconds between attempts, on top of any retries that the protocol's own client makes."""
+write_guards: list[Callable[["Remote"], None]] = []
+"""Each is called before every attempt to write or delete an object, and raises to forbid it."""
 
 
 class StorageError(OSError):
@@ -95,11 +97,28 @@ class Remote:
         return self._call(read) if length else b""
 
     def upload(self, file: Path) -> None:
-        self._call(lambda fs, path: fs.put_file(str(file), path))
+        self._call(lambda fs, path: fs.put_file(str(file), path), guarded=True)
 
-    def write_bytes(self, data: bytes, mode: str = "overwrite") -> None:
-        """With the mode `create`, an object that exists raises FileExistsError."""
-        self._call(lambda fs, path: fs.pipe_file(path, data, mode=mode))
+    def write_bytes(self, data: bytes) -> None:
+        self._call(lambda fs, path: fs.pipe_file(path, data), guarded=True)
+
+    def write_if(self, version: str | None, data: bytes) -> bool:
+        """Write only if the object still has this version or, for None, does not exist.
+
+        Returns whether it wrote. S3 decides that atomically. Other protocols' clients have no
+        such request, so there the caller's look at the version is the only check.
+        """
+        condition = {"IfMatch": version} if self._protocol in ("s3", "s3a") else {}
+        options = {"mode": "create"} if version is None else condition
+        try:
+            self._call(lambda fs, path: fs.pipe_file(path, data, **options))
+        except FileExistsError:
+            return False
+        except FileNotFoundError:
+            if version is None:  # Then it is the bucket that is missing.
+                raise
+            return False
+        return True
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         if self._protocol not in ("s3", "gs", "gcs"):  # There it would try to make the bucket.
@@ -107,7 +126,7 @@ class Remote:
 
     def unlink(self, missing_ok: bool = False) -> None:
         if not missing_ok or self.is_file():
-            self._call(lambda fs, path: fs.rm_file(path))
+            self._call(lambda fs, path: fs.rm_file(path), guarded=True)
 
     @property
     def _protocol(self) -> str:
@@ -127,10 +146,12 @@ class Remote:
             if info["name"].startswith(prefix) and (name := info["name"][len(prefix) :].strip("/")):
                 yield name, None if folder else _stat(info)
 
-    def _call(self, action: Callable[[Any, str], Result]) -> Result:
+    def _call(self, action: Callable[[Any, str], Result], *, guarded: bool = False) -> Result:
         fs = _filesystem(self._protocol)
         pauses = iter(PAUSES)
         while True:
+            for guard in [*write_guards] if guarded else ():
+                guard(self)
             try:
                 return action(fs, fs._strip_protocol(self.url))
             except FileNotFoundError:
@@ -140,6 +161,8 @@ class Remote:
             except FileExistsError:
                 raise
             except Exception as error:  # Each protocol's client has its own types.
+                if _failed_its_condition(error):
+                    raise FileExistsError(errno.EEXIST, "It has changed", self.url) from None
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                     reason = f"Access refused ({error}). Check the environment's credentials"
                     raise PermissionError(errno.EACCES, reason, self.url) from None
@@ -149,6 +172,12 @@ class Remote:
                     reason = f"{len(PAUSES) + 1} attempts failed ({error})"
                     raise StorageError(errno.EIO, reason, self.url) from error
                 time.sleep(pause)
+
+
+def _failed_its_condition(error: Exception) -> bool:
+    """HTTP's 412. s3fs recognises it only by a field that AWS adds, and MinIO does not."""
+    response = getattr(error.__cause__, "response", None)
+    return isinstance(response, dict) and response["Error"].get("Code") == "PreconditionFailed"
 
 
 def _filesystem(protocol: str) -> Any:
