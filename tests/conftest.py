@@ -4,16 +4,18 @@ import io
 import json
 import sys
 import tarfile
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
+CUDA = "cuda" if torch.cuda.is_available() else "simulated-cuda"
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("ray"):
         pytest.importorskip("ray")
         pytest.importorskip("deepspeed")
@@ -24,9 +26,31 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu", pytest.param(CUDA, marks=pytest.mark.cuda)])
 def device(request):
-    return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("cuda").device
+
+
+@pytest.fixture
+def cuda():
+    """The GPU or, without one, a simulation. A block in `no_waiting()` may not wait for it."""
+    if torch.cuda.is_available():
+        yield SimpleNamespace(device=torch.device("cuda:0"), is_real=True, no_waiting=_no_waiting)
+        return
+    pytest.importorskip("triton")
+    from simulated_cuda import simulated_cuda
+
+    with simulated_cuda() as simulation:
+        yield simulation
+
+
+@contextmanager
+def _no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def _picture(kind, rng):

@@ -166,3 +166,26 @@ def test_one_picture_under_two_labels_has_one_class():
         [4 / 9, 4 / 9, 99 / 101.5, 1.5 / 101.5], 1e-3
     )
     assert decided.suggested[:4].tolist() == [0, 1, 0, 0]
+
+
+@pytest.mark.cuda
+def test_a_chunk_takes_a_few_tiles_of_memory_however_many_classes(cuda, monkeypatch):
+    classes, rows, tile = 1000, 4000, 1 << 17
+    count, device = 2 * classes + CLUSTERS, cuda.device
+    model = Components(torch.randn(FOLDS, 8, 8), normalize(torch.randn(FOLDS, count, 8), dim=2))
+    priors = Priors.of(torch.rand(count), model.means[0], classes, None)
+    x, folds = normalize(torch.randn(rows, 8)), torch.arange(rows) % FOLDS
+    labels, shares = torch.randint(classes, (rows,)), torch.rand(rows, 1)
+
+    def passes(x, folds, labels, shares):
+        sums = components.sums_by_fold(torch.eye(8), count, x, folds, labels[:, None], shares)
+        return [*sums, *model.evidence(priors, 15.0, x, folds, labels)]
+
+    wanted = passes(x, folds, labels, shares)
+    monkeypatch.setattr("weakshot.core.tiles.CUDA_TILE_VALUES", tile)
+    inputs = [own.to(device) for own in (x, folds, labels, shares)]
+    passes(*inputs)  # cuBLAS allocates its workspace at first.
+    torch.cuda.reset_peak_memory_stats()
+    before, found = torch.cuda.memory_allocated(), passes(*inputs)
+    assert torch.cuda.max_memory_allocated() - before < 4 * rows * count / 5
+    torch.testing.assert_close([own.cpu() for own in found], wanted, atol=1e-3, rtol=1e-3)

@@ -42,8 +42,23 @@ def test_half_precisions_round_only_once(dtype, tolerance, device):
 
 
 @pytest.mark.cuda
-def test_the_papers_size_on_a_gpu():
-    assert_matches_float64(inputs(100, 100, 8192, device="cuda"), 1e-5)
+def test_the_papers_size(cuda):
+    rows = 100 if cuda.is_real else 10  # The reference's pairs would take a CPU 2 GB.
+    assert_matches_float64(inputs(rows, rows, 8192, device=cuda.device), 1e-5)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", [(128, 128, 8), (5, 128, 128), (256, 128, 3), (128, 3, 130)])
+def test_a_result_that_fills_its_tiles_may_be_changed_in_place(cuda, shape):
+    """Autograd refuses that for an operator's result that is a view."""
+    cuda.interpret = True
+    tensors = inputs(*shape, device=cuda.device)
+    exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    g = torch.randn(shape[:2])
+    got = value_and_gradients(lambda *own: pair_logits(*own).add_(1), tensors, g)
+    wanted = value_and_gradients(lambda *own: reference.pair_logits(*own) + 1, exact, g)
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4, check_dtype=False)
+    assert got[0].is_contiguous()
 
 
 def test_strided_inputs(device):

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from weakshot.core.backbones import build_backbone, find_backbone
 from weakshot.core.classifier import ClassifierHead, Network
@@ -21,6 +20,8 @@ from weakshot.distributed.meter import Meter
 from weakshot.distributed.place import Place
 from weakshot.distributed.settings import EngineSettings
 
+pytestmark = pytest.mark.cuda
+
 
 def classification():
     backbone = build_backbone(find_backbone("test_resnet", image_size=32, pretrained=False))
@@ -34,7 +35,7 @@ def similarity():
 
 
 @pytest.fixture(params=[classification, similarity])
-def step(request, device, tmp_path):
+def step(request, cuda, tmp_path):
     """The third step, since the first ones tune kernels."""
     rng, labels, sampler = np.random.default_rng(0), np.arange(40) % 4, Epochs(40, 20, 0)
     features = rng.normal(size=(40, 6)).astype(np.float16)
@@ -45,34 +46,14 @@ def step(request, device, tmp_path):
         streams = {"train": Stream(pixels, labels, sampler, extras)}
     training = Training(request.param, streams, 3, "", tmp_path, EngineSettings())
     with ExitStack() as stack:
-        trainer = Trainer(training, Place(Peers(device=device)), stack)
+        trainer = Trainer(training, Place(Peers(device=cuda.device)), stack)
         for number in range(2):
             trainer.take_step(number, Meter(0))
         yield lambda: trainer.take_step(2, Meter(0))
 
 
-def test_no_operator_of_a_step_hands_a_value_or_a_shape_to_the_host(step):
-    waiting = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    seen = set()
-
-    class Witness(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.add(operator)
-            return operator(*args, **kwargs or {})
-
-    with Witness():
+def test_a_step_never_makes_the_host_wait(step, cuda):
+    with cuda.no_waiting():
         step()
-    assert any("_fused_adamw" in str(operator) for operator in seen)
-    assert not {operator for operator in seen if waiting & set(operator.tags)}
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("device", [torch.device("cuda:0")])
-def test_cuda_sees_no_synchronisation_in_a_step(step):
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step()
-        with pytest.raises(RuntimeError, match="synchronizing"):
-            torch.ones(1, device="cuda").item()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with pytest.raises(RuntimeError, match="synchronizing"), cuda.no_waiting():
+        torch.ones(1, device="cuda").item()
