@@ -61,6 +61,10 @@ spec:
                     value: /cache
                   - name: WEAKSHOT_CACHE_GIB
                     value: "200"
+                # RDMA pins memory. Also request your cluster's RDMA device, such as rdma/ib.
+                securityContext:
+                  capabilities:
+                    add: [IPC_LOCK]
                 resources:
                   limits:
                     nvidia.com/gpu: "8"

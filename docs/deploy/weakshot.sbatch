@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# NOT RUN: linted, but never queued. With weakshot's environment active:
+# Run with a stand-in for srun, but NEVER QUEUED on Slurm. With weakshot's environment active:
 #   sbatch docs/deploy/weakshot.sbatch run --web /shared/web --out /shared/runs/first --finetune
 #SBATCH --job-name=weakshot
 #SBATCH --nodes=2
@@ -13,21 +13,20 @@
 #SBATCH --signal=B:USR1@180
 set -euo pipefail
 
-# Jobs may share a node, so each takes its own 500 ports, below the kernel's ephemeral ones.
-base=$((10000 + SLURM_JOB_ID % 44 * 500))
+# Jobs may share a node, so the kernel picks every port, where Ray would take fixed ones.
+read -r port client_port < <(python -c 'import socket
+held = [socket.create_server(("", 0)) for _ in range(2)]
+print(*(own.getsockname()[1] for own in held))')
 # Others share the network too. The token reaches the nodes through srun's environment.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 export RAY_TMPDIR=/tmp/ws$SLURM_JOB_ID
 
 head=$(hostname --short)
-address=$(hostname --ip-address | cut -d' ' -f1):$base
+address=$(hostname --ip-address | cut -d' ' -f1):$port
 ray_start=(
   ray start --block --num-cpus="$SLURM_CPUS_PER_TASK" --num-gpus="$SLURM_GPUS_ON_NODE"
-  --node-manager-port=$((base + 1)) --object-manager-port=$((base + 2))
-  --runtime-env-agent-port=$((base + 3)) --dashboard-agent-grpc-port=$((base + 4))
-  --dashboard-agent-listen-port=$((base + 5)) --metrics-export-port=$((base + 6))
-  --min-worker-port=$((base + 20)) --max-worker-port=$((base + 499))
+  --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
 )
 step=(srun --overlap --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=0)
 
@@ -40,8 +39,8 @@ wait_for_nodes() {
 }
 
 # Every node has GPUs, so the head is a worker too. Slurm ends these steps with the job.
-"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${ray_start[@]}" --head --port="$base" \
-  --include-dashboard=false --ray-client-server-port=$((base + 7)) &
+"${step[@]}" --nodes=1 --ntasks=1 --nodelist="$head" "${ray_start[@]}" --head --port="$port" \
+  --include-dashboard=false --ray-client-server-port="$client_port" &
 wait_for_nodes 1
 if ((SLURM_JOB_NUM_NODES > 1)); then
   others=$((SLURM_JOB_NUM_NODES - 1))
