@@ -3,9 +3,12 @@ VENV ?= .venv
 # DALI's build must suit the NVIDIA driver: cuda12 or cuda13. Either one decodes on a CPU.
 CUDA ?= cuda13
 JSON ?= gpu-check.json
+HOST_PYTHON ?= 3.12
+HOST_WHEELS := --only-binary :all: --python-version $(HOST_PYTHON) --platform manylinux2014_x86_64
 BIN := $(VENV)/bin
+MINIO := $(abspath $(VENV))/minio/bin
 
-.PHONY: install demo test lint lint-deploy gpu-check speed-docs
+.PHONY: install minio demo test lint lint-deploy gpu-check gpu-wheels speed-docs
 
 install: $(VENV)/installed-$(CUDA)
 
@@ -23,14 +26,27 @@ $(VENV)/img2dataset/bin/img2dataset: | install
 	$(PYTHON) -m venv $(VENV)/img2dataset
 	$(VENV)/img2dataset/bin/pip install img2dataset
 
+# The tests of leases and of separate hosts use a `minio` on the PATH, and skip without one.
+minio: $(MINIO)/minio
+
+$(MINIO)/minio: | install
+	micromamba create --yes --quiet --prefix $(dir $(MINIO)) --channel conda-forge minio-server
+
 # The tests start about a hundred Pythons, which should not each compile the source.
 test: install $(VENV)/img2dataset/bin/img2dataset
-	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 PATH="$$PATH:$(MINIO)" \
+		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # It installs nothing. -P keeps the checkout's root off sys.path.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -P \
-		-m weakshot.benchmarks.speed.gpu_check tests $(JSON)
+		-m weakshot.benchmarks.speed.gpu_check tests $(JSON) \
+		$(WHEELS:%=--wheels=%) $(TASK:%=--task=%) $(if $(REHEARSE),--rehearse --seconds=3600)
+
+# What a run needs besides torch, timm and the like, for a GPU host that has no network.
+gpu-wheels:
+	$(PYTHON) -m pip download --dest wheels $(HOST_WHEELS) pydantic braceexpand protobuf absl-py
+	$(PYTHON) -m pip download --dest wheels $(HOST_WHEELS) --no-deps tensorboard
 
 speed-docs: install
 	$(BIN)/python -P -m weakshot.benchmarks.speed.publish benchmarks/results docs/speed.md

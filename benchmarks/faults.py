@@ -1,9 +1,9 @@
-"""Kills at random moments, and a full disk: each run must end as the undisturbed one did.
+"""Faults on separate hosts, at random moments: each run must end as the undisturbed one did.
 
 python -m weakshot.benchmarks.faults TASK --out DIR
 
-A run fine-tunes resnet18 after `gcn`, on two nodes of one core each, and suffers a kill in
-each of four stages. The full disk is a small tmpfs, which needs the right to mount one.
+A run is submitted to a head and two autoscaled nodes of one core each, which share only MinIO. It
+fine-tunes resnet18 after `gcn`. See `benchmarks/hosts` for what the machine needs.
 """
 
 import json
@@ -11,9 +11,9 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -21,152 +21,218 @@ import numpy as np
 import psutil
 import typer
 
-from weakshot.benchmarks.local_cluster import LocalCluster, local_cluster
+from weakshot.benchmarks.hosts.cloud import BUCKET, Cloud, cloud, upload
+from weakshot.benchmarks.hosts.network import LAPTOP, Host, isolate
 from weakshot.benchmarks.measure import print_machine, print_table
 from weakshot.core.draws import generator
 from weakshot.data_pipes.files import read_table
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+from weakshot.distributed.collectives import TIMEOUT_VARIABLE
 
 STAGES = {"pack": "pack", "embed": "features", "score": "scores", "train": "classifier"}
 """The store's folder for each."""
-VICTIMS = ("worker", "node", "driver")
 IMAGES, IMAGE_SIZE = 1100, 40
 """Enough for two shards, so that the workers pack."""
-MOST_SCORE_GAP, MOST_WEIGHT_GAP = 1e-4, 1e-4
-_TICK = 0.03
-_LATEST = 0.7  # Of a stage's time, which varies from run to run.
-
-
-class Kill(NamedTuple):
-    victim: str
-    stage: str
-    after: float
+MAX_SCORE_GAP, MAX_WEIGHT_GAP = 1e-4, 1e-4
+MAX_TOP1_GAP = 1.0
+"""In place of the weights' bound, for a run that took some steps on another number of workers."""
+OUTAGE_SECONDS = 10
+"""Shorter than a lease, and than the storage's retries."""
+DELAY_MS = 20
+_LATEST = 0.5  # Of a stage's time, which varies from run to run.
+_ATTEMPTS = 3  # A stage may end before its fault comes. Another run then takes what is left.
 
 
 class Outcome(NamedTuple):
     scores: np.ndarray
     weights: dict[str, Any]
     samples: str
+    top1: float
+
+    @classmethod
+    def of(cls, out: Location) -> "Outcome":
+        scores = read_table(out / "scores.parquet").sort_by("id")["score"].to_numpy()
+        digest = _largest(out, "train")[1]["samples_digest"]
+        top1 = json.loads((out / "metrics.json").read_bytes())["top1"]
+        return cls(scores, load_tensors(out / "model" / WEIGHTS), digest, top1)
+
+
+def run_options(data: Location, out: Location) -> list[str]:
+    options = ["run", f"--out={out}", "--method=gcn", "--finetune", "--epochs=1", "--workers=2"]
+    options += [f"--{role}={data / role}" for role in ("web", "clean", "test")]
+    options += ["--backbone=resnet18.a1_in1k", f"--image-size={IMAGE_SIZE}"]
+    settings = ["engine.checkpoint_seconds=2", "engine.precision=float32", "train.batch_size=100"]
+    return [*options, *(f"--set={own}" for own in (*settings, "report.baselines=false"))]
+
+
+def _largest(out: Location, stage: str) -> tuple[str, dict[str, Any]]:
+    """The fingerprint and the facts of that stage for the web images."""
+    folders = (out / "store" / STAGES[stage]).glob("*")
+    found = {own.name: json.loads((own / "done.json").read_bytes()) for own in folders}
+    return max(found.items(), key=lambda pair: pair[1]["timing"]["images"])
+
+
+# Each fault returns whether there was anything to strike.
+
+
+def _node(hosts: Cloud, *, leading: bool) -> Host | None:
+    """The node that has the command's own process, or else another that is at work."""
+    for node in hosts.nodes:
+        if bool(_command(node)) == leading and (leading or _workers(node)):
+            return node
+    return None
+
+
+def _command(node: Host) -> list[psutil.Process]:
+    return node.processes("-m weakshot submitted")
+
+
+def _workers(node: Host) -> list[psutil.Process]:
+    return node.processes("ray::RayTrainWorker") + node.processes("ray::Hand")
+
+
+def _killing(find: Callable[[Host], list[psutil.Process]]) -> Callable[[Cloud], bool]:
+    def strike(hosts: Cloud) -> bool:
+        found = [process for node in hosts.nodes for process in find(node)]
+        for process in found[-1:]:
+            process.kill()
+        return bool(found)
+
+    return strike
+
+
+def _lose_a_node(hosts: Cloud, *, leading: bool = False) -> bool:
+    if node := _node(hosts, leading=leading):
+        hosts.lose(node)
+    return bool(node)
+
+
+def _cut_a_node_off(hosts: Cloud) -> bool:
+    """It runs on, and the cloud still lists it, until Ray gives it up."""
+    if node := _node(hosts, leading=False):
+        node.connect(False)
+    return bool(node)
+
+
+@contextmanager
+def _nodes_apart(hosts: Cloud) -> Iterator[None]:
+    for node in (nodes := hosts.nodes):
+        node.isolate(True)
+    yield
+    for node in nodes:
+        node.isolate(False)
+
+
+def _brief_outages(hosts: Cloud) -> bool:
+    """The nodes lose each other and the storage, but not the head."""
+    with _nodes_apart(hosts):
+        for action, seconds in (("add", OUTAGE_SECONDS), ("delete", 0)):
+            for node in hosts.nodes:
+                node.run("ip", "route", action, "blackhole", LAPTOP)
+            time.sleep(seconds)
+    return True
+
+
+FAULTS: dict[str, Callable[[Cloud], bool]] = {
+    "worker": _killing(_workers),
+    "command": _killing(_command),
+    "node": _lose_a_node,
+    "leading-node": lambda hosts: _lose_a_node(hosts, leading=True),
+    "partition": _cut_a_node_off,
+    "outage": _brief_outages,
+}
+"""Each strikes once in every stage."""
 
 
 @dataclass
 class Bench:
-    cluster: LocalCluster
-    data: Path
+    hosts: Cloud
+    folder: Path
+    rng: np.random.Generator
 
-    def start(self, out: Path) -> psutil.Popen:
-        command = [sys.executable, "-m", "weakshot", "run", f"--out={out}", "--method=gcn"]
-        command += [f"--{role}={self.data / role}" for role in ("web", "clean")]
-        command += ["--backbone=resnet18.a1_in1k", f"--image-size={IMAGE_SIZE}", "--finetune"]
-        command += ["--epochs=1", "--workers=2", f"--address={self.cluster.address}"]
-        command += [
-            "--set=engine.checkpoint_seconds=4",
-            "--set=train.batch_size=100",
-            "--set=report.estimate=false",
-        ]
-        with (self.data.parent / f"{out.name}.log").open("ab") as log:
-            return psutil.Popen(command, env=self.cluster.environment, stdout=log, stderr=log)
+    def start(self, name: str, *options: str) -> psutil.Popen:
+        run = run_options(BUCKET / "data", BUCKET / name)
+        return self.hosts.submit(self.folder / f"{name}.log", *options, "--", *run)
 
-    def undisturbed(self, out: Path) -> dict[str, float]:
-        """How long each stage has workers for."""
-        run, spans = self.start(out), dict.fromkeys(STAGES, 0.0)
-        for stage in STAGES:
-            spans[stage] = sum(self._busy(run, out, stage))
-        assert run.wait() == 0, f"See {out}.log"
-        return spans
+    def row(self, faults: str, name: str, began: float, out: Location | None = None) -> list[str]:
+        got, wanted = Outcome.of(out or BUCKET / name), Outcome.of(BUCKET / "undisturbed")
+        scores = np.abs(got.scores - wanted.scores).max()
+        weights = max(float((got.weights[k] - v).abs().max()) for k, v in wanted.weights.items())
+        shrank = "with 1 of 2 workers" in (self.folder / f"{name}.log").read_text()
+        near = abs(got.top1 - wanted.top1) <= MAX_TOP1_GAP if shrank else weights <= MAX_WEIGHT_GAP
+        same = got.samples == wanted.samples
+        passed = same and near and scores <= MAX_SCORE_GAP
+        figures = [f"{time.monotonic() - began:.0f} s", f"{scores:.1g}", f"{weights:.1g}"]
+        figures += [f"{got.top1:.1f}", "same" if same else "other", "yes" if shrank else "no"]
+        return [faults, *figures, "pass" if passed else "FAIL"]
 
-    def harry(self, out: Path, kills: Mapping[str, Kill]) -> list[Kill]:
-        """Finish a run, and return the kills that came before their stage's end.
+    def quietly(self, title: str, name: str) -> list[str]:
+        began = time.monotonic()
+        assert self.start(name).wait() == 0, f"See {name}.log"
+        return self.row(title, name, began)
 
-        Only a killed driver is started again: a run must outlive any other loss by itself.
-        """
-        run, made = self.start(out), []
-        for stage, kill in kills.items():
-            for waited in accumulate(self._busy(run, out, stage)):
-                if waited >= kill.after and self._kill(kill.victim, run):
-                    made.append(kill)
-                    run = self.start(out) if kill.victim == "driver" else run
-                    break
-        assert run.wait() == 0, f"See {out}.log"
-        return made
+    def in_each_stage(self, fault: str) -> Iterator[list[str]]:
+        """`submit` is started once: it must outlive every fault by itself."""
+        left = [*STAGES]
+        for name in (f"{fault}-{attempt}" for attempt in range(_ATTEMPTS)):
+            began, run = time.monotonic(), self.start(name)
+            hit = [stage for stage in left if self._strike(run, name, stage, FAULTS[fault])]
+            assert run.wait() == 0, f"See {name}.log"
+            yield self.row(f"{fault} in {', '.join(hit) or 'no stage'}", name, began)
+            if not (left := [stage for stage in left if stage not in hit]):
+                return
 
-    def _kill(self, victim: str, run: psutil.Popen) -> bool:
-        if victim == "driver":
-            run.kill()
-            run.wait()
-        elif not (workers := self.cluster.workers()):
-            return False
-        elif victim == "worker":
-            workers[-1].kill()
-        else:
-            (node,) = (own for own in self.cluster.nodes if own in workers[-1].parents())
-            self.cluster.kill(node)
-            self.cluster.add_node(1)
-        return True
+    def split(self) -> list[str]:
+        """The nodes lose each other for good. The job must fail with its logs, and then resume."""
+        began, run = time.monotonic(), self.start("split", f"--env={TIMEOUT_VARIABLE}=20")
+        assert self._strike(run, "split", "train", lambda hosts: True)
+        with _nodes_apart(self.hosts):
+            assert run.wait() == 1, "See split.log"
+        assert "A collective failed" in (self.folder / "split.log").read_text()
+        assert len((BUCKET / "split" / "logs").glob("*.txt")) == 2
+        assert self.start("split").wait() == 0, "See split.log"
+        return self.row("split in train, then the same command", "split", began)
 
-    def _busy(self, run: psutil.Popen, out: Path, stage: str) -> Iterator[float]:
-        """Ticks while the web set's stage runs. Those of training start with its first step."""
-        marks = "*/checkpoint-*" if stage == "train" else "*"
-        while run.poll() is None and not (found := [*(out / "store" / STAGES[stage]).glob(marks)]):
-            time.sleep(_TICK)
-        if run.poll() is not None:
-            return
-        folder = found[0].parent if stage == "train" else found[0]
-        last = time.monotonic()
-        while run.poll() is None and not (folder / "done.json").exists():
-            yield (now := time.monotonic()) - last
-            last = now
-            time.sleep(_TICK)
+    def delayed(self) -> list[str]:
+        self.hosts.round_trip_ms = DELAY_MS
+        for node in self.hosts.nodes:  # Their replacements get the slow links.
+            self.hosts.lose(node)
+        return self.quietly(f"{DELAY_MS} ms of delay", "delay")
 
-
-def outcome(out: Path) -> Outcome:
-    (marker,) = out.glob("store/classifier/*/done.json")
-    scores = read_table(out / "scores.parquet").sort_by("id")["score"].to_numpy()
-    digest = json.loads(marker.read_bytes())["samples_digest"]
-    return Outcome(scores, load_tensors(out / "model" / WEIGHTS), digest)
-
-
-def compared(got: Outcome, wanted: Outcome) -> list[str]:
-    scores = np.abs(got.scores - wanted.scores).max()
-    weights = max(float((got.weights[k] - own).abs().max()) for k, own in wanted.weights.items())
-    same = got.samples == wanted.samples
-    passed = same and scores <= MOST_SCORE_GAP and weights <= MOST_WEIGHT_GAP
-    return [
-        f"{scores:.1g}",
-        f"{weights:.1g}",
-        "same" if same else "other",
-        "pass" if passed else "FAIL",
-    ]
-
-
-def with_a_full_disk(
-    bench: Bench, disk: Path, check: Callable[[Path], list[str]]
-) -> Iterator[list]:
-    """The disk grows after each refusal, so it fills in stage after stage."""
-    disk.mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "none", disk], check=True)
-    try:
-        statuses = []
-        for size in ("30m", "48m", "250m", "1g"):
-            subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
-            statuses.append(bench.start(disk / "full").wait())
+    def with_a_full_disk(self) -> list[str]:
+        """On this machine's own workers. The disk grows after each refusal, and fills again."""
+        began, disk, statuses = time.monotonic(), self.folder / "disk", []
+        disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "none", disk], check=True)
+        command = [sys.executable, "-m", "weakshot", *run_options(self.folder / "data", disk)]
+        with (self.folder / "disk.log").open("wb") as log:
+            for size in ("30m", "48m", "250m", "1g"):
+                subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+                statuses.append(subprocess.run(command, stdout=log, stderr=log).returncode)
         assert statuses == [1, 1, 1, 0], statuses
-        yield ["a full disk, 3 times", *check(disk / "full")]
-    finally:
-        subprocess.run(["umount", disk], check=True)
+        return self.row("a full disk, 3 times", "disk", began, disk)
 
-
-def _next_kills(
-    made: list[Kill], total: int, spans: Mapping[str, float], rng: np.random.Generator
-) -> dict[str, Kill]:
-    """One for each stage that lacks its share. The victims take turns."""
-    kills = {}
-    for at, stage in enumerate(STAGES):
-        done = sum(kill.stage == stage for kill in made)
-        if done * len(STAGES) + at < total:
-            victim = VICTIMS[(at + done) % len(VICTIMS)]
-            kills[stage] = Kill(victim, stage, rng.uniform(0, _LATEST * spans[stage]))
-    return kills
+    def _strike(
+        self, run: psutil.Popen, name: str, stage: str, fault: Callable[[Cloud], bool]
+    ) -> bool:
+        """Whether the fault came while the stage ran. In training, it waits for a checkpoint."""
+        key, facts = _largest(BUCKET / "undisturbed", stage)
+        store, due = BUCKET / name / "store", None
+        folder = store / STAGES[stage] / key
+        while run.poll() is None and not (folder / "done.json").exists():
+            begun = (
+                folder.glob("checkpoint-*")
+                if stage == "train"
+                else (store / "locks" / key).exists()
+            )
+            if begun and due is None:
+                latest = _LATEST * facts["timing"]["seconds"] * (stage != "train")
+                due = time.monotonic() + self.rng.uniform(0, latest)
+            if due is not None and time.monotonic() >= due and fault(self.hosts):
+                return True
+            time.sleep(0.1)
+        return False
 
 
 def sample(task: Path, folder: Path) -> Path:
@@ -175,43 +241,34 @@ def sample(task: Path, folder: Path) -> Path:
     for own in sorted((task / "web").iterdir()):
         if count < IMAGES:
             count += len([*own.iterdir()])
-            for role in ("web", "clean"):
+            for role in ("web", "clean", "test"):
                 shutil.copytree(task / role / own.name, folder / role / own.name)
     return folder
 
 
+def _rows(bench: Bench, cases: Sequence[str]) -> Iterator[list[str]]:
+    others = {"split": bench.split, "disk": bench.with_a_full_disk, "delay": bench.delayed}
+    yield bench.quietly("none", "undisturbed")
+    for case in cases or [*FAULTS, *others]:
+        yield from bench.in_each_stage(case) if case in FAULTS else [others[case]()]
+
+
 def main(
     task: Path,
-    out: Annotated[Path, typer.Option(help="A new folder.")],
-    kills: int = 20,
+    out: Annotated[Path, typer.Option(help="A new folder, for the logs.")],
+    case: Annotated[list[str] | None, typer.Option(help="Only these faults.")] = None,
     seed: int = 0,
-    full_disk: bool = True,
 ) -> None:
-    out, rng = out.resolve(), generator(seed, "faults")
+    isolate()
+    out, rows = out.resolve(), []
     out.mkdir(parents=True)
     print_machine()
-    with local_cluster([1, 1]) as cluster:
-        bench = Bench(cluster, sample(task, out / "data"))
-        spans, verdicts = bench.undisturbed(out / "undisturbed"), []
-        wanted = outcome(out / "undisturbed")
-
-        def check(run: Path) -> list[str]:
-            verdicts.append(cells := compared(outcome(run), wanted))
-            shutil.rmtree(run)
-            return cells
-
-        def rows() -> Iterator[list]:
-            made: list[Kill] = []
-            while due := _next_kills(made, kills, spans, rng):
-                made += (own := bench.harry(run := out / f"run-{len(verdicts)}", due))
-                faults = ", ".join(f"{k.victim} {k.after:.1f} s into {k.stage}" for k in own)
-                yield [faults, *check(run)]
-            if full_disk:
-                yield from with_a_full_disk(bench, out / "disk", check)
-
-        header = ["Faults", "Score gap", "Weight gap", "Samples", ""]
-        print_table(header, rows())
-    raise typer.Exit(any(cells[-1] != "pass" for cells in verdicts))
+    with cloud({"CPU": 1}) as hosts:
+        upload(sample(task, out / "data"), BUCKET / "data")
+        header = ["Faults", "Time", "Score gap", "Weight gap", "Top-1", "Samples", "Shrank", ""]
+        found = _rows(Bench(hosts, out, generator(seed, "faults")), case or [])
+        print_table(header, (rows.append(row) or row for row in found))  # type: ignore[func-returns-value]
+    raise typer.Exit(any(row[-1] != "pass" for row in rows))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from weakshot.benchmarks import pillow_peer
 from weakshot.benchmarks.measure import alternate, print_machine, print_table, watch
 from weakshot.benchmarks.s3_server import local_s3
 from weakshot.core.peers import Peers
-from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.decoders import DecoderSpec
 from weakshot.data_pipes.loader import Images, Stream, epochs_over

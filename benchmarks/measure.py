@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.cores import available_cores
 from weakshot.jobs.versions import library_versions
 
 _LEAST_SECONDS = 0.5

@@ -1,6 +1,5 @@
 """Doing work in threads, ahead of its consumer."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,10 +7,6 @@ from typing import TypeVar
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_ahead(

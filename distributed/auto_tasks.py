@@ -15,7 +15,7 @@ from weakshot.data_pipes.features import UnitRows
 from weakshot.distributed.graph_tasks import NeighbourFiles
 from weakshot.distributed.per_class import pack_classes
 from weakshot.distributed.place import Event, Listener, Place
-from weakshot.distributed.workers import IN_PROCESS, Workers
+from weakshot.distributed.workers import Workers
 
 CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
 LEAST_TASK_ROWS = 50_000
@@ -52,7 +52,7 @@ class ShardedRows:
                 own = [column.clone() for column in own] if parts > 1 or first else own
                 pieces.append(_Piece(features, range(start, stop), own))
             first += count
-        workers = self.workers if first >= LEAST_TASK_ROWS else IN_PROCESS
+        workers = self.workers if first >= LEAST_TASK_ROWS else self.workers.in_process
         return workers.map(task, pieces, self.listener)
 
 
@@ -89,7 +89,8 @@ class ClosenessTask:
     def spread(self, workers: Workers, web: int, total: int) -> Tensor:
         """A value for the rows [web; clean], which is NaN in classes without shots."""
         values, packs = torch.full((total,), torch.nan), pack_classes([*self.shots], workers)
-        results = (workers if web >= LEAST_TASK_ROWS else IN_PROCESS).map(self._of_classes, packs)
+        workers = workers if web >= LEAST_TASK_ROWS else workers.in_process
+        results = workers.map(self._of_classes, packs)
         for pack, result in zip(packs, results, strict=True):
             for rows, own in zip(pack, result, strict=True):
                 values[rows.start : rows.stop] = own[: len(rows)]

@@ -1,20 +1,33 @@
 """What a Ray cluster has, and whether it can grow. It needs Ray alone, so a bare head can ask."""
 
+import json
+import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
+from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
 from ray.util.placement_group import PlacementGroup
 
 from weakshot.core.errors import UsageError
+from weakshot.distributed import stopping
 
 VERDICT_SECONDS = 30
 """An autoscaler looks at its cluster's demands every 5 seconds."""
+_REPORTS = 2
+"""The first report after a demand may have been under way before it."""
+SHORTAGE_SECONDS = 1800
+"""A cloud starts a GPU node, and pulls its image, in a quarter of an hour at most."""
+CHECKED_RESOURCE = "WEAKSHOT_WORKER_RESOURCE"
+"""`submit` has checked the cluster, and sets this to what each worker takes. Its job is then never
+refused for the cluster's size, so that it resumes on the nodes that are left after a loss."""
+_UNMANAGED_TYPE = re.compile("node_[0-9a-f]+")
 _HEAD = "node:__internal_head__"
 
 
@@ -42,35 +55,99 @@ def default_workers() -> int:
     return max(1, slots("GPU"))
 
 
+def obtain(workers: int, say: Callable[[str], object], *, gpus: bool) -> str:
+    """The resource that each worker takes, "GPU" or "CPU", once a node with some is up.
+
+    Raises UsageError if the cluster neither has `workers` of it nor can grow to that.
+    """
+    kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus)
+    if not slots(kind):
+        say(f"Waiting for the cluster to start a node with {kind}s.")
+        with _demand(kind, workers):
+            shortage = Shortage()
+            while not slots(kind):
+                shortage.endure(f"a node with {kind}s")
+                time.sleep(0.5)
+    return kind
+
+
+class Shortage:
+    """A wait for nodes that do not exist. Unlike a wait for other jobs to end, it has a limit."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+
+    def endure(self, lacking: str) -> None:
+        stopping.check()
+        if time.monotonic() - self._since > SHORTAGE_SECONDS:
+            minutes = SHORTAGE_SECONDS // 60
+            raise TimeoutError(f"The cluster has been without {lacking} for {minutes} minutes")
+
+
+def _choose(workers: int, gpus: bool) -> str:
+    """GPU nodes may be scaled to zero, so only the autoscaler knows whether there are any."""
+    if gpus and _can_have(workers, "GPU"):
+        return "GPU"
+    kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU") else "CPU"
+    if kind == "GPU" or not _can_have(workers, kind):
+        raise UsageError(
+            f"--workers {workers} needs as many {kind}s. The cluster has {slots(kind)}, and "
+            "cannot grow to that. Use fewer workers, or add nodes."
+        )
+    return kind
+
+
+def _can_have(count: int, kind: str) -> bool:
+    if count <= slots(kind):
+        return True
+    read = _report_v2 if is_autoscaler_v2(fetch_from_server=True) else _report_v1
+    client, stamps = GcsClient(ray.get_runtime_context().gcs_address), set()
+    with _demand(kind, count) as demand:
+        deadline = time.monotonic() + VERDICT_SECONDS
+        while time.monotonic() < deadline:
+            stopping.check()
+            report = read(client, demand)
+            stamps.add(report.stamp)
+            if report.refuses or len(stamps) > _REPORTS:
+                return count <= slots(kind) or (report.agrees and not report.refuses)
+            if demand.wait(0.25):
+                return True
+    return False
+
+
+class _Report(NamedTuple):
+    """What an autoscaler last said."""
+
+    stamp: object
+    """Differs from one report to the next."""
+    refuses: bool
+    agrees: bool
+    """To be trusted only once it has had time to see the demand."""
+
+
+def _report_v2(client: GcsClient, demand: PlacementGroup) -> _Report:
+    status = GetClusterStatusReply.FromString(client.get_cluster_status())
+    state = status.autoscaling_state
+    # A cluster that was started by hand has an autoscaler too, which launches nothing.
+    by_hand = not any(node.instance_id for node in status.cluster_resource_state.node_states)
+    refused = (demand.id.hex() in gang.details for gang in state.infeasible_gang_resource_requests)
+    return _Report(state.autoscaler_state_version, by_hand or any(refused), True)
+
+
+def _report_v1(client: GcsClient, demand: PlacementGroup) -> _Report:
+    """This version does not list what it refuses, only what it launches."""
+    status = json.loads(client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
+    report = status.get("autoscaler_report", {})
+    types = [*report.get("active_nodes", ())]
+    by_hand = not status or (bool(types) and all(map(_UNMANAGED_TYPE.fullmatch, types)))
+    launches = bool(report.get("pending_launches") or report.get("pending_nodes"))
+    return _Report(status.get("time"), by_hand, launches)
+
+
 @contextmanager
-def growing_to(workers: int) -> Iterator[PlacementGroup | None]:
-    """Yield the demand that the cluster has agreed to grow for, or None if it need not grow."""
-    kinds = [kind for kind in ("GPU", "CPU") if slots(kind)][:1]
-    if kinds and workers <= slots(kinds[0]):
-        yield None
-        return
-    kinds = kinds or ["GPU", "CPU"]
-    for kind in kinds if is_autoscaler_v2(fetch_from_server=True) else ():
-        demand = ray.util.placement_group([{"CPU": 1, kind: 1}] * workers)
-        try:
-            if _will_be_met(demand):
-                yield demand
-                return
-        finally:
-            ray.util.remove_placement_group(demand)
-    raise UsageError(
-        f"--workers {workers} needs as many {kinds[-1]}s. The cluster has {slots(kinds[-1])}, and "
-        "cannot grow to that. Use fewer workers, or add nodes."
-    )
-
-
-def _will_be_met(demand: PlacementGroup) -> bool:
-    client = GcsClient(ray.get_runtime_context().gcs_address)
-    deadline = time.monotonic() + VERDICT_SECONDS
-    while time.monotonic() < deadline:
-        if demand.wait(0.5):
-            return True
-        state = GetClusterStatusReply.FromString(client.get_cluster_status()).autoscaling_state
-        if any(demand.id.hex() in gang.details for gang in state.infeasible_gang_resource_requests):
-            return False
-    return bool(state.pending_instance_requests or state.pending_instances)
+def _demand(kind: str, count: int) -> Iterator[PlacementGroup]:
+    demand = ray.util.placement_group([{"CPU": 1, kind: 1}] * count)
+    try:
+        yield demand
+    finally:
+        ray.util.remove_placement_group(demand)

@@ -21,8 +21,8 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.ahead import available_cores
-from weakshot.distributed.capacity import growing_to, live_nodes, slots
+from weakshot.data_pipes.cores import available_cores
+from weakshot.distributed.capacity import live_nodes, obtain, slots
 from weakshot.distributed.stopping import shielded
 
 MOST_THREADS = 16
@@ -53,23 +53,40 @@ class Cluster:
     scratch: Path | None
     """A private folder that every process sees. Only the embedded cluster has one."""
 
+    @property
+    def resource(self) -> str:
+        return "GPU" if self.gpu else "CPU"
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        """What one worker takes."""
+        return {"CPU": self.threads} | ({"GPU": 1} if self.gpu else {})
+
+    def capacity(self) -> int:
+        """The workers that its live nodes would hold if they were idle."""
+        nodes = (node["Resources"] for node in live_nodes())
+        return int(sum(min(n.get(k, 0) // v for k, v in self.bundle.items()) for n in nodes))
+
 
 @contextmanager
 def connect(
-    workers: int, address: str | None, local_gpus: int, say: Callable[[str], object]
+    workers: int,
+    address: str | None,
+    local_gpus: int,
+    say: Callable[[str], object],
+    *,
+    gpus: bool = True,
 ) -> Iterator[Cluster]:
-    """Use the cluster that this process has joined, or the one at `address`, or a private one."""
+    """Use the cluster that this process has joined, or the one at `address`, or a private one.
+
+    If the work wants `gpus` and the cluster has or can get any, each worker takes one.
+    """
     if address is None and not ray.is_initialized():
-        with _embedded(workers, local_gpus) as scratch:
-            yield _divide(workers, scratch)
+        with _embedded(workers, local_gpus * gpus) as scratch:
+            yield _divide(workers, bool(local_gpus * gpus), scratch)
         return
     with joined(address or "auto"):
-        with growing_to(workers) as demand:
-            if demand:
-                say(f"Waiting for the cluster to grow to {workers} workers.")
-            while demand and not demand.wait(1):
-                pass
-        yield _divide(workers, None)
+        yield _divide(workers, obtain(workers, say, gpus=gpus) == "GPU", None)
 
 
 @contextmanager
@@ -94,11 +111,11 @@ def beside_us() -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": here, **ANYWHERE}
 
 
-def _divide(workers: int, scratch: Path | None) -> Cluster:
+def _divide(workers: int, gpu: bool, scratch: Path | None) -> Cluster:
     nodes = [node["Resources"] for node in live_nodes()]
-    with_gpus = [node for node in nodes if node.get("GPU")]
-    if with_gpus:
-        fair = int(min(node.get("CPU", 0) // node["GPU"] for node in with_gpus))
+    if gpu:
+        shares = (node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
+        fair = int(min(shares, default=1))
         return Cluster(max(1, min(MOST_THREADS, fair)), True, scratch)
     threads = max(1, slots("CPU") // workers)
     while threads > 1 and sum(node.get("CPU", 0) // threads for node in nodes) < workers:

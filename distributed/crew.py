@@ -19,7 +19,8 @@ class _WorkerCrew(Crew):
     workers: Workers = IN_PROCESS
 
     def spread(self, work: Callable[[Item, Crew], None], items: Sequence[Item]) -> None:
-        if self.workers is IN_PROCESS or len(items) < 2:  # One item is not worth starting Ray.
+        # One item is not worth starting Ray.
+        if self.workers is self.workers.in_process or len(items) < 2:
             super().spread(work, items)
         else:
             task = partial(_on_worker, work)

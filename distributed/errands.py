@@ -1,39 +1,66 @@
 """The workers' side of `RayWorkers`: doing the work, and writing back to the mailbox."""
 
+import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import ray
 import torch
+import torch.distributed as dist
 from ray import cloudpickle
 
 from weakshot.core.errors import UsageError
 from weakshot.core.peers import Peers
+from weakshot.data_pipes.locks import Lease, writing_under
+from weakshot.distributed import collectives, stopping
+from weakshot.distributed.cluster import Cluster
+from weakshot.distributed.failures import CollectiveFailed, GpuMemoryFull, WorkerProcess
 from weakshot.distributed.memory import watch_memory
-from weakshot.distributed.place import Event, Place, ignore, local_device
-from weakshot.distributed.stopping import Stopped
+from weakshot.distributed.place import Event, Place, ignore, leased_device
+
+Errand = Callable[[Any, Peers], None]
+"""Takes the mailbox, and this worker's place among the others."""
 
 
-class WorkerLost(OSError):
-    """No fault of the work's, so it is worth another try."""
+def serve_as_rank(cluster: Cluster, mailbox: Any, timeout: int) -> None:
+    """Join the group, then do each errand that is posted, until an empty one."""
+    context, peers = ray.train.get_context(), None
+    torch.set_num_threads(cluster.threads)
+    with _relaying_errors(mailbox):
+        device = leased_device(cluster.gpu, _own_gpu() if cluster.gpu else 0)
+        lone = Peers(context.get_world_rank(), context.get_world_size(), device)
+        os.environ.update(
+            RANK=str(lone.rank),
+            WORLD_SIZE=str(lone.count),
+            LOCAL_RANK=str(device.index if cluster.gpu else context.get_local_rank()),
+            DS_ACCELERATOR=device.type,
+        )
+        _introduce(mailbox, f"rank {lone.rank}")
+        try:
+            peers = collectives.join(lone, cluster.scratch, timeout)
+        except RuntimeError as error:  # torch.distributed raises several kinds.
+            raise CollectiveFailed(str(error)) from error
+        _send(mailbox, "joined", None)
+    number = 0
+    while True:  # After an error too: the driver asks which ranks still live.
+        number, work = ray.get(mailbox.work_after.remote(number))
+        if not work:
+            break
+        if peers:
+            cloudpickle.loads(work)(mailbox, peers)
+    if peers:
+        dist.destroy_process_group()
 
 
-def relaying_errors(errand: Callable[..., None], mailbox: Any, peers: Peers) -> None:
-    _send(mailbox, "began", ray.get_runtime_context().get_node_id())
-    try:
+def carry_out(errand: Errand, leases: Sequence[Lease], mailbox: Any, peers: Peers) -> None:
+    """`leases` are the driver's. A worker stops writing when the driver has lost one."""
+    _send(mailbox, "began", None)
+    with _relaying_errors(mailbox), writing_under(leases):
         errand(mailbox, peers)
-    except Stopped:
-        _send(mailbox, "error", WorkerLost("its node was being shut down"))
-    except (UsageError, OSError) as error:
-        _send(mailbox, "error", error)
-    except Exception as error:
-        # gloo reports a dead peer as a plain RuntimeError.
-        if isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error):
-            _send(mailbox, "error", WorkerLost(str(error)))
-        else:
-            _send(mailbox, "error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
 
 
 def as_rank(work: Callable[[Place], Any], mailbox: Any, peers: Peers) -> None:
@@ -57,17 +84,54 @@ class Hand:
     A task would not do: a process that has used one GPU cannot move to its next lease's.
     """
 
-    def __init__(self, number: int, threads: int, mailbox: Any) -> None:
-        self._number, self._mailbox = number, mailbox
-        torch.set_num_threads(threads)
+    def __init__(self, number: int, cluster: Cluster, mailbox: Any) -> None:
+        self._number, self._cluster, self._mailbox = number, cluster, mailbox
+        torch.set_num_threads(cluster.threads)
 
-    def report_free(self) -> None:
+    def start(self) -> None:
+        with _relaying_errors(self._mailbox):
+            self._peers = Peers(device=leased_device(self._cluster.gpu))
+            _introduce(self._mailbox, f"worker {self._number}")
+            _send(self._mailbox, "free", self._number)
+
+    def do(self, work: Callable[..., Any], leases: Sequence[Lease], index: int, item: Any) -> None:
+        carry_out(partial(_one_item, work, index, item), leases, self._mailbox, self._peers)
         _send(self._mailbox, "free", self._number)
 
-    def do(self, work: Callable[..., Any], index: int, item: Any) -> None:
-        errand = partial(_one_item, work, index, item)
-        relaying_errors(errand, self._mailbox, Peers(device=local_device()))
-        self.report_free()
+
+def _own_gpu() -> int:
+    """A rank sees all the GPUs that the group has on its node."""
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
+
+
+def _introduce(mailbox: Any, name: str) -> None:
+    _send(mailbox, "up", WorkerProcess.this(name))
+    mailbox.halted.remote().future().add_done_callback(_on_halt)
+
+
+def _on_halt(request: Future[None]) -> None:
+    if request.exception():  # The mailbox is gone, and a rank in a collective would never notice.
+        os._exit(1)
+    stopping.asked.set()
+
+
+@contextmanager
+def _relaying_errors(mailbox: Any) -> Iterator[None]:
+    try:
+        yield
+    except stopping.Stopped:
+        _send(mailbox, "halted", None)
+    except (UsageError, OSError) as error:
+        _send(mailbox, "error", error)
+    except torch.OutOfMemoryError as error:
+        _send(mailbox, "error", GpuMemoryFull(str(error)))
+    except Exception as error:
+        # gloo reports a dead peer, and a time-out, as a plain RuntimeError.
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            traceback.print_exc()
+            _send(mailbox, "error", CollectiveFailed(str(error)))
+        else:
+            _send(mailbox, "error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
 
 
 def _one_item(work: Callable[..., Any], index: int, item: Any, mailbox: Any, peers: Peers) -> None:

@@ -143,7 +143,7 @@ def train(training: Training, place: Place) -> Position:
                 saved_at = time.monotonic()
             if stop:
                 peers.any(True)  # No rank may report the stop before the checkpoint is whole.
-                raise stopping.Stopped
+                stopping.stop()
             meter = Meter(done)
         for name in (training.keep, *training.also) if peers.rank == 0 else ():
             network = getattr(objective, name)

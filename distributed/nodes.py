@@ -26,7 +26,7 @@ def on_every_node(address: str, function: Callable[[], object]) -> list[Visit]:
     """The head comes first."""
     with joined(address):
         nodes = live_nodes()
-        pending = [on_node(node, function) for node in nodes]
+        pending = [on_node(node["NodeID"], function) for node in nodes]
         return [
             Visit(node["NodeManagerAddress"], is_head(node), node["Resources"], _outcome(result))
             for node, result in zip(nodes, pending, strict=True)
@@ -36,7 +36,7 @@ def on_every_node(address: str, function: Callable[[], object]) -> list[Visit]:
 def on_head(function: Callable[[], Result]) -> Result:
     with joined("auto"):
         try:
-            return ray.get(on_node(next(filter(is_head, live_nodes())), function))
+            return ray.get(on_node(next(filter(is_head, live_nodes()))["NodeID"], function))
         except ray.exceptions.RayTaskError as error:
             raise error.cause if isinstance(error.cause, UsageError | OSError) else error from None
 

@@ -1,7 +1,11 @@
 """Where a piece of work runs, and how a network is set up to run there."""
 
-from collections.abc import Callable, Mapping
+import os
+import socket
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
@@ -10,6 +14,7 @@ from torch import nn
 from weakshot.core.backbones import Backbone
 from weakshot.core.peers import Peers
 from weakshot.core.simnet import Discriminator, SimNetHead
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
 from weakshot.distributed.memory import Peak
 from weakshot.distributed.settings import EngineSettings
@@ -51,7 +56,48 @@ class Place:
         return DecoderSpec(name, image_size, self.peers.device, torch.get_num_threads())
 
 
+class UnusableGpu(OSError):
+    pass
+
+
+def leased_device(gpu: bool, index: int = 0) -> torch.device:
+    """The device of a process on a cluster: the GPU that Ray gave it, or without one the CPU."""
+    if not gpu:
+        return torch.device("cpu")
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.init()
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()  # This torch may have no kernels for that GPU.
+    except (RuntimeError, AssertionError) as error:  # A torch without CUDA asserts.
+        raise UnusableGpu(
+            f"A worker on {socket.gethostname()} was given a GPU that torch {torch.__version__} "
+            f"cannot use: {str(error).strip().splitlines()[0]} `weakshot doctor --address` checks "
+            "every node's driver"
+        ) from None
+    return device
+
+
+def has_unusable_gpu() -> bool:
+    """Whether torch cannot use this host's GPU: the driver is too old, or not on the path."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    present = torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(present) and not (hidden or torch.cuda.is_available())
+
+
+@contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """For a program that imported torch before we could size its thread pool."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, available_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def local_device() -> torch.device:
+    """For work outside any cluster. Within one, a GPU may be used only by whoever has leased it."""
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")

@@ -21,12 +21,16 @@ from weakshot.distributed import capacity
 from weakshot.distributed.signatures import signature
 
 MARK = "weakshot-probe "
+NOTE = "weakshot-note "
+"""Starts a line that `submit` shows to the user."""
 
 
 class Question(TypedDict):
     inputs: list[str]
     outputs: list[str]
     workers: int
+    gpus: bool
+    """Whether the command would use any."""
 
 
 class Node(TypedDict):
@@ -46,19 +50,33 @@ class Answer(TypedDict):
     unshared: list[str]
     """The outputs that some working node cannot write, or would not share with the rest."""
     refusal: str | None
+    resource: str
+    """What each worker takes: "GPU" or "CPU"."""
+    default_workers: int
 
 
 def answer(question: Question) -> Answer:
-    nodes = capacity.live_nodes()
-    head, *others = ray.get([on_node(n, _look, n, question["inputs"]) for n in nodes])
-    working = working_nodes(nodes)
-    unshared = [path for path in question["outputs"] if not _is_shared(Path(path), working)]
+    # A cluster that is scaled to zero grows first, or there would be only its head to look at.
     try:
-        with capacity.growing_to(question["workers"]):
-            refusal = None
-    except UsageError as error:
-        refusal = str(error)
-    return {"head": head, "others": others, "unshared": unshared, "refusal": refusal}
+        resource, refusal = capacity.obtain(question["workers"], _say, gpus=question["gpus"]), None
+    except (UsageError, TimeoutError) as error:
+        resource, refusal = "", str(error)
+    nodes = capacity.live_nodes()
+    head, *others = ray.get([on_node(n["NodeID"], _look, n, question["inputs"]) for n in nodes])
+    working = [node["NodeID"] for node in working_nodes(nodes)]
+    unshared = [path for path in question["outputs"] if not _is_shared(Path(path), working)]
+    return Answer(
+        head=head,
+        others=others,
+        unshared=unshared,
+        refusal=refusal,
+        resource=resource,
+        default_workers=capacity.default_workers(),
+    )
+
+
+def _say(text: str) -> None:
+    print(NOTE + text, flush=True)
 
 
 def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -66,9 +84,9 @@ def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [node for node in nodes if node["Resources"].get("CPU")] or nodes[:1]
 
 
-def on_node(node: dict[str, Any], function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
+def on_node(node_id: str, function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
     """It takes no resources, so it runs on a busy node too."""
-    there = {"ray.io/node-id": node["NodeID"]}
+    there = {"ray.io/node-id": node_id}
     task = ray.remote(num_cpus=0, max_retries=0, label_selector=there)(_call)
     return task.remote(function, *arguments)
 
@@ -90,7 +108,7 @@ def _look(node: dict[str, Any], inputs: list[str]) -> Node:
     }
 
 
-def _is_shared(path: Path, nodes: list[dict[str, Any]]) -> bool:
+def _is_shared(path: Path, nodes: list[str]) -> bool:
     if (witness := ray.get(on_node(nodes[0], _leave_witness, path))) is None:
         return False
     try:

@@ -50,9 +50,17 @@ class RayJobs:
             self._client = JobSubmissionClient(self._address, headers=_authorisation())
 
     def start(
-        self, module: str, runtime: Mapping[str, Any], labels: Mapping[str, str] | None = None
+        self,
+        module: str,
+        runtime: Mapping[str, Any],
+        labels: Mapping[str, str] | None = None,
+        *,
+        gpu: bool = False,
     ) -> str:
-        """Run a module of the working folder on `job.json`, on the head or where `labels` say."""
+        """Run a module of the working folder on `job.json`, on the head or where `labels` say.
+
+        With `gpu`, its process leases one.
+        """
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **runtime.get("env_vars", {})}
         with self._explained():
             return self._client.submit_job(
@@ -60,6 +68,7 @@ class RayJobs:
                 submission_id=f"weakshot-{secrets.token_hex(5)}",
                 runtime_env={**runtime, "env_vars": variables},
                 entrypoint_label_selector=dict(labels) if labels else None,
+                entrypoint_num_gpus=1 if gpu else None,
             )
 
     def state(self, job: str) -> State:

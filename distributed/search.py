@@ -21,12 +21,13 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed import stopping
 from weakshot.distributed.cluster import Cluster, connect, environment
-from weakshot.distributed.errands import WorkerLost
-from weakshot.distributed.place import local_gpus
+from weakshot.distributed.failures import WorkerLost
+from weakshot.distributed.place import leased_device, local_gpus
 from weakshot.distributed.ray_workers import RayWorkers
-from weakshot.distributed.workers import IN_PROCESS, Workers
+from weakshot.distributed.workers import Workers
 
 REDUCTION = 3
 BUDGETS = (1, 3, 9)
@@ -68,6 +69,7 @@ class Placement:
     """The workers of one trial."""
     address: str | None
     retries: int
+    logs: Location
 
 
 def run_trials(
@@ -86,8 +88,7 @@ def run_trials(
         budgets = BUDGETS if asha else BUDGETS[-1:]
         body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster))
         # A trial that has workers of its own takes nothing, or it would starve them.
-        own: dict[str, float] = {"CPU": cluster.threads, "GPU": +cluster.gpu}
-        own = own if where.each == 1 else {"memory": 1}
+        own: dict[str, float] = cluster.bundle if where.each == 1 else {"memory": 1}
         space, search = _search(points)
         scheduler = ASHAScheduler("budget", max_t=BUDGETS[-1], reduction_factor=REDUCTION)
         settings = tune.TuneConfig(
@@ -157,10 +158,9 @@ def _rungs(
             "problem": "",
             "fatal": False,
         }
-        workers = RayWorkers(where.each, None, where.retries, cluster=cluster)
         try:
-            with closing(workers):
-                result["score"] = score(budget, IN_PROCESS if where.each == 1 else workers)
+            with closing(_workers_of_a_trial(where, cluster)) as workers:
+                result["score"] = score(budget, workers)
         except (UsageError, OSError) as error:
             result |= {"problem": str(error), "fatal": isinstance(error, OSError)}
         except Exception:
@@ -168,6 +168,12 @@ def _rungs(
         yield result | {"seconds": time.monotonic() - began}
         if result["problem"]:
             return
+
+
+def _workers_of_a_trial(where: Placement, cluster: Cluster) -> Workers:
+    if where.each == 1:
+        return Workers(leased_device(cluster.gpu))
+    return RayWorkers(where.each, None, where.retries, logs=where.logs, cluster=cluster)
 
 
 class _Relay(tune.Callback):
@@ -181,7 +187,7 @@ class _Relay(tune.Callback):
         stopping.check()
 
     def on_trial_result(self, *_: Any, trial: Any, result: Any, **__: Any) -> None:  # type: ignore[override]
-        if result["fatal"]:  # The storage has failed, and would fail every other trial too.
+        if result["fatal"]:  # The storage or a GPU has failed, as it would for other trials.
             raise OSError(result["problem"])
         facts = (result[name] for name in ("budget", "score", "seconds", "problem"))
         self._listen(Report(json.loads(trial.config["point"]), *facts))

@@ -1,13 +1,19 @@
-"""SIGTERM: work that can save itself is asked to, and any other work ends at once."""
+"""SIGTERM and Ctrl-C: work that can save itself is asked to, and any other work ends at once."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 asked = threading.Event()
-"""Whether this process's work should save itself and raise `Stopped`."""
-_patient = 0
+"""Whether this process's work should save itself and then call `stop`."""
+_DEFAULTS: dict[int, Any] = {
+    signal.SIGTERM: signal.SIG_DFL,
+    signal.SIGINT: signal.default_int_handler,
+}
+_patient, _interrupted = 0, False
 
 
 class Stopped(SystemExit):
@@ -15,28 +21,38 @@ class Stopped(SystemExit):
         super().__init__(code)
 
 
+def stop() -> NoReturn:
+    """Raise what Python programs expect of the signal that came."""
+    raise KeyboardInterrupt if _interrupted else Stopped
+
+
 def check() -> None:
     if asked.is_set():
-        raise Stopped
+        stop()
 
 
 @contextmanager
-def on_sigterm() -> Iterator[None]:
-    """Take over SIGTERM, unless the program has a handler of its own."""
-    if not _on_main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, _handle)
+def on_signals() -> Iterator[None]:
+    """Take over SIGTERM and SIGINT, unless the program has a handler of its own."""
+    global _interrupted
+    taken = [
+        n for n, usual in _DEFAULTS.items() if _on_main_thread() and signal.getsignal(n) == usual
+    ]
+    for number in taken:
+        signal.signal(number, _handle)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        asked.clear()
+        for number in taken:
+            signal.signal(number, _DEFAULTS[number])
+        if taken:
+            asked.clear()
+            _interrupted = False
 
 
 @contextmanager
 def patiently() -> Iterator[None]:
-    """Here SIGTERM only sets `asked`, which the block must watch."""
+    """Here a first signal only sets `asked`, which the block must watch."""
     global _patient
     _patient += 1
     try:
@@ -51,7 +67,8 @@ def patiently() -> Iterator[None]:
 def shielded() -> Iterator[None]:
     """Keep our handler from Ray's, and the processes that start here deaf to SIGTERM.
 
-    A scheduler signals a whole process group, whose workers must outlive that to checkpoint.
+    A scheduler signals a whole process group, whose workers must outlive that to checkpoint. Ray
+    itself makes them deaf to SIGINT.
     """
     handler = signal.getsignal(signal.SIGTERM)
     with patiently():
@@ -65,10 +82,17 @@ def shielded() -> Iterator[None]:
 
 
 def _handle(number: int, frame: object) -> None:
-    again = asked.is_set()  # Then it is already on its way out.
+    global _interrupted
+    again, _interrupted = asked.is_set(), _interrupted or number == signal.SIGINT
     asked.set()
-    if not (_patient or again):
-        raise Stopped
+    if number == signal.SIGTERM:
+        if not (_patient or again):  # A repeated SIGTERM finds us already on the way out.
+            stop()
+    elif again or not _patient:
+        stop()
+    else:
+        with suppress(OSError):  # Not print: the signal may have come in the middle of one.
+            os.write(2, b"\nSaving the work, then stopping. Ctrl-C again stops at once.\n")
 
 
 def _on_main_thread() -> bool:

@@ -4,23 +4,13 @@ Starting a group costs far more than a small stage, so a run's stages share one.
 processes import this module, which is why torch is imported only inside the workers.
 """
 
-import os
-import secrets
-import socket
 import tempfile
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import psutil
-import ray
-from ray import cloudpickle
 from ray.train import RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
-from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from weakshot.distributed import stopping
 from weakshot.distributed.cluster import Cluster
 
 
@@ -42,11 +32,11 @@ class Host:
     A task would not do: cancelling one just as it ends fails a check in Ray, and kills the caller.
     """
 
-    def run(self, count: int, cluster: Cluster, mailbox: Any) -> None:
+    def run(self, count: int, cluster: Cluster, mailbox: Any, timeout: int) -> None:
         """Keep `count` workers serving the mailbox until it says to stop."""
         with tempfile.TemporaryDirectory(dir=cluster.scratch) as storage:
             DataParallelTrainer(
-                lambda: _serve(cluster, mailbox),
+                lambda: _serve(cluster, mailbox, timeout),
                 backend_config=_BackendConfig(),
                 scaling_config=ScalingConfig(
                     num_workers=count,
@@ -58,47 +48,7 @@ class Host:
             ).fit()
 
 
-def _serve(cluster: Cluster, mailbox: Any) -> None:
-    import torch
-    import torch.distributed as dist
-    from ray.train.torch import get_device
+def _serve(cluster: Cluster, mailbox: Any, timeout: int) -> None:
+    from weakshot.distributed.errands import serve_as_rank
 
-    from weakshot.core.peers import Peers
-
-    context = ray.train.get_context()
-    peers = Peers(context.get_world_rank(), context.get_world_size(), get_device())
-    torch.set_num_threads(cluster.threads)
-    if cluster.gpu:
-        torch.cuda.set_device(peers.device)
-    os.environ.update(
-        RANK=str(peers.rank),
-        WORLD_SIZE=str(peers.count),
-        LOCAL_RANK=str(peers.device.index if cluster.gpu else context.get_local_rank()),
-        DS_ACCELERATOR=peers.device.type,
-    )
-    # gloo would use the host name's address, which Debian maps to loopback.
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == ray.util.get_node_ip_address() for own in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    rendezvous = broadcast_from_rank_zero(_rendezvous(cluster.scratch) if peers.rank == 0 else None)
-    backend = "nccl" if cluster.gpu else "gloo"
-    dist.init_process_group(backend, rendezvous, rank=peers.rank, world_size=peers.count)
-    if cluster.gpu:
-        peers = replace(peers, hosts=dist.new_group(backend="gloo"))
-    halted = mailbox.halted.remote().future()
-    halted.add_done_callback(lambda _: stopping.asked.set())
-    number = 0
-    while True:
-        number, work = ray.get(mailbox.work_after.remote(number))
-        if not work:
-            break
-        cloudpickle.loads(work)(peers)
-    dist.destroy_process_group()
-
-
-def _rendezvous(scratch: Path | None) -> str:
-    if scratch is not None:
-        return (scratch / f"rendezvous-{secrets.token_hex(4)}").as_uri()
-    host = ray.util.get_node_ip_address()
-    with socket.create_server((host, 0)) as probe:
-        return f"tcp://{host}:{probe.getsockname()[1]}"
+    serve_as_rank(cluster, mailbox, timeout)

@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import torch
+
 from weakshot.core.peers import Peers
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Listener, Place, ignore, local_device, local_gpus
 from weakshot.distributed.settings import EngineSettings
 
@@ -11,17 +14,39 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+LOGS = "logs"
+"""The folder of a run that gets the logs of workers that failed."""
+
+
 class Workers:
     """One worker: this process."""
 
     count = 1
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        """Without a `device`, it uses this host's GPU if there is one."""
+        self._device = device
+
+    @property
+    def device(self) -> torch.device:
+        """What this process itself may compute on."""
+        return self._device or local_device()
+
+    @property
+    def in_process(self) -> "Workers":
+        """For work that would be done sooner than it could be handed out."""
+        return self
 
     def check(self) -> None:
         """Refuse now, not after hours of packing, if the workers cannot be had."""
 
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
         """Run `work` on all workers at once, as ranks. Rank 0 reports, and gives the result."""
-        return work(Place(Peers(device=local_device()), listener))
+        return work(Place(Peers(device=self.device), listener))
+
+    def alone(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+        """As `together`, for work that gains from a GPU but not from a second worker."""
+        return self.together(work, listener)
 
     def map(
         self,
@@ -33,11 +58,12 @@ class Workers:
 
         Items start in order, so put the largest first.
         """
-        place = Place(Peers(device=local_device()), listener)
+        place = Place(Peers(device=self.device), listener)
         return [work(item, place) for item in items]
 
     def close(self) -> None:
-        """Stop whatever was started."""
+        """Stop whatever was started, and leave the GPU's memory to whoever comes next."""
+        torch.cuda.empty_cache()
 
 
 IN_PROCESS = Workers()
@@ -52,13 +78,16 @@ def open_workers(
     address: str | None,
     retries: int = EngineSettings.retries,
     say: Callable[[str], object] = unheard,
+    logs: Location | None = None,
+    *,
+    gpus: bool = True,
 ) -> Workers:
-    """Nothing starts until there is work to do."""
+    """Nothing starts until there is work to do. Work that needs no `gpus` leaves them alone."""
     if count == 1 and address is None:
         return IN_PROCESS
     from weakshot.distributed.ray_workers import RayWorkers
 
-    return RayWorkers(count, address, retries, say)
+    return RayWorkers(count, address, retries, say, logs, gpus=gpus)
 
 
 def default_workers(address: str | None) -> int:

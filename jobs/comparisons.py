@@ -46,7 +46,7 @@ def compare(job: Job, classifier: TrainedClassifier) -> dict[str, Any]:
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         counted = target.labels(classifier.classes) >= 0
-        hits = {name: _hits(own, target)[counted] for name, own in _baselines(frozen).items()}
+        hits = {name: _hits(job, own, target)[counted] for name, own in _baselines(frozen).items()}
         return {"top1": {name: 100 * float(own.mean()) for name, own in hits.items()}}
 
     depends = (_identity(_as_plain(frozen)), target.fingerprint)
@@ -69,7 +69,7 @@ def _estimate(job: Job, classifier: TrainedClassifier) -> dict[str, Any]:
             part = without_shots(frozen, clean, held)
             trained = {"top1": train_classifier(part, judge(part).guidance)}
             for name, own in (trained | (_baselines(part) if baselines else {})).items():
-                hits[name] += int(_hits(own, clean)[held].sum())
+                hits[name] += int(_hits(job, own, clean)[held].sum())
         return {"hits": hits}
 
     if len(np.unique(groups)) < 2:  # They are copies of one picture.
@@ -116,8 +116,9 @@ def _baselines(job: Job) -> dict[str, TrainedClassifier]:
     return trained
 
 
-def _hits(classifier: TrainedClassifier, store: FeatureStore) -> np.ndarray:
-    answers = [logits.argmax(1).numpy() for _, logits in class_logits(classifier, store)]
+def _hits(job: Job, classifier: TrainedClassifier, store: FeatureStore) -> np.ndarray:
+    chunks = class_logits(classifier, store, job.workers.device)
+    answers = [logits.argmax(1).numpy() for _, logits in chunks]
     return np.concatenate(answers) == store.labels(classifier.classes)
 
 

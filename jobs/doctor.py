@@ -13,17 +13,24 @@ import torch
 from PIL import Image
 
 from weakshot.core import pair_logits
-from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.decoders import DecoderSpec, best_decoder, installed
 from weakshot.data_pipes.files import write_text
 from weakshot.data_pipes.storage.cache import node_cache
 from weakshot.data_pipes.storage.locations import Location, children, lineage
 from weakshot.data_pipes.views import centre_views
-from weakshot.distributed.place import best_precision, local_device, local_gpus
+from weakshot.distributed.place import (
+    best_precision,
+    has_unusable_gpu,
+    leased_device,
+    local_device,
+    local_gpus,
+)
 from weakshot.jobs.display import inert
 from weakshot.jobs.versions import library_versions
 
 _MUST_MATCH = ("weakshot", "torch", "deepspeed", "timm", "numpy", "pyarrow")
+_DRIVER_REMEDY = "Check the driver with nvidia-smi, and that its libraries are on LD_LIBRARY_PATH."
 
 
 class Finding(NamedTuple):
@@ -36,12 +43,15 @@ class Finding(NamedTuple):
 class Examined(NamedTuple):
     versions: dict[str, str]
     findings: list[Finding]
+    gpus: int
 
 
 def doctor(address: str | None, storage: Sequence[Location]) -> tuple[str, bool]:
     """The report, and whether all is well."""
     look = partial(examine, storage)
     nodes = {"This host": look().findings} if address is None else _of_cluster(address, look)
+    if installed("ray") and (address or local_gpus() > 1):
+        nodes["Between workers"] = [_collective(address)]
     lines = []
     for name, findings in nodes.items():
         lines.append(name)
@@ -58,7 +68,7 @@ def examine(storage: Sequence[Location]) -> Examined:
         remedy = "Jobs run in one process here. Use `weakshot submit` for a Linux cluster."
         findings.append(Finding("workers", "DeepSpeed is not installed", remedy))
     checks: list[tuple[str, Callable[[], tuple[str, str]], str]] = [
-        ("GPUs", _gpus, "Check the driver with nvidia-smi."),
+        ("GPUs", _gpus, _DRIVER_REMEDY),
         ("decoder", _decoder, "Install the DALI that suits the driver: extra cuda12 or cuda13."),
         ("kernel", _kernel, "Triton needs a C compiler and Python's headers; Numba, a cache."),
         ("cache", _cache, "Set WEAKSHOT_CACHE_DIR to a folder that this user can write."),
@@ -70,7 +80,7 @@ def examine(storage: Sequence[Location]) -> Examined:
             findings.append(Finding(topic, *check()))
         except Exception as error:  # Whatever goes wrong is the finding.
             findings.append(Finding(topic, f"{type(error).__name__}: {error}", remedy, True))
-    return Examined(versions, findings)
+    return Examined(versions, findings, local_gpus())
 
 
 def _of_cluster(address: str, look: Callable[[], Examined]) -> dict[str, list[Finding]]:
@@ -86,10 +96,23 @@ def _of_cluster(address: str, look: Callable[[], Examined]) -> dict[str, list[Fi
             nodes[title] = [Finding("weakshot", str(result).strip().split("\n")[-1], remedy, True)]
             continue
         nodes[title] = [*result.findings, *_mismatches(result.versions, usual)]
+        if gpus > result.gpus:
+            text = f"Ray offers {gpus} here, and torch can use {result.gpus}"
+            nodes[title].append(Finding("GPUs", text, _DRIVER_REMEDY, True))
         if is_head and cores and not gpus and len(visits) > 1:
             remedy = "Start it with --num-cpus 0, so that it does no heavy work."
             nodes[title].append(Finding("head", "It offers its cores to workers", remedy))
     return nodes
+
+
+def _collective(address: str | None) -> Finding:
+    from weakshot.distributed.network_check import check_network
+
+    try:
+        return Finding("network", *check_network(address))
+    except (OSError, RuntimeError) as error:
+        remedy = "The nodes must reach one another on every port, over the interface that Ray uses."
+        return Finding("network", str(error), remedy, True)
 
 
 def _mismatches(versions: dict[str, str], usual: dict[str, str]) -> Iterator[Finding]:
@@ -100,8 +123,8 @@ def _mismatches(versions: dict[str, str], usual: dict[str, str]) -> Iterator[Fin
 
 
 def _gpus() -> tuple[str, str]:
-    if torch.cuda.device_count() > local_gpus():
-        raise RuntimeError(f"the driver is too old for this torch's CUDA {torch.version.cuda}")
+    if has_unusable_gpu():
+        leased_device(gpu=True)  # It raises, with the cause.
     cards = map(torch.cuda.get_device_properties, range(local_gpus()))
     names = ", ".join(f"{card.name} ({card.total_memory >> 30} GiB)" for card in cards)
     return f"{names or 'none'}; {available_cores()} cores; {best_precision(local_device())}", ""

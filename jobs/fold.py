@@ -7,7 +7,7 @@ import numpy as np
 
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import locate
-from weakshot.distributed.workers import IN_PROCESS, Workers
+from weakshot.distributed.workers import Workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
 from weakshot.jobs.job import Job
@@ -27,7 +27,7 @@ class Fold(NamedTuple):
         other = job.config.other if job.config.other in job.sets["web"].classes else None
         return cls(job.sets, job.groups, job.withheld, job.verified, job.backbone, other)
 
-    def job(self, config: Config, display: Display, workers: Workers = IN_PROCESS) -> Job:
+    def job(self, config: Config, display: Display, workers: Workers) -> Job:
         assert config.store is not None
         job = Job(replace(config, other=self.other), Store(locate(config.store)), display, workers)
         job.sets, job.groups, job.withheld = dict(self.sets), self.groups, self.withheld

@@ -6,7 +6,7 @@ import torch
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.decoders import best_decoder, installed
-from weakshot.distributed.place import best_precision, local_device, local_gpus
+from weakshot.distributed.place import best_precision, has_unusable_gpu, local_device, local_gpus
 from weakshot.distributed.workers import Workers, default_workers, open_workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
@@ -35,10 +35,11 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             f"--workers {workers} needs as many GPUs, and this host has {local_gpus()}. Use fewer, "
             "or set CUDA_VISIBLE_DEVICES= to run on the CPU."
         )
-    if torch.cuda.device_count() > local_gpus():
+    if address is None and has_unusable_gpu():
         notes.append(
             f"This torch, built for CUDA {torch.version.cuda}, cannot use the GPU, so the job runs "
-            "on the CPU. Update the NVIDIA driver, or install a torch that suits it."
+            "on the CPU. Update the NVIDIA driver, put its libraries on LD_LIBRARY_PATH, or "
+            "install a torch that suits it."
         )
     for section in ("train", "simnet") if config.method == "simtrans" else ("train",):
         if (
@@ -76,9 +77,8 @@ def describe_placement(config: Config, has_images: bool) -> str:
 
 
 def task_workers(count: int | None, address: str | None) -> Workers:
-    """For a command that only spreads tasks, and so needs no DeepSpeed."""
+    """For a command that only spreads tasks, and so needs neither DeepSpeed nor GPUs."""
     if count is not None and count < 1:
         raise UsageError(f"--workers must be at least 1, not {count}.")
-    return open_workers(
-        count or (default_workers(address) if address else 1), address, say=Display().say
-    )
+    count = count or (default_workers(address) if address else 1)
+    return open_workers(count, address, say=Display().say, gpus=False)

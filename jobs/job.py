@@ -13,7 +13,7 @@ from weakshot.data_pipes.files import SCRATCH, fingerprint
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.memory import watch_memory
-from weakshot.distributed.place import Event, Listener
+from weakshot.distributed.place import Event, Listener, within_cpu_quota
 from weakshot.distributed.workers import IN_PROCESS, Workers
 from weakshot.jobs.config import ROLES, Config
 from weakshot.jobs.curves import CurveWriter
@@ -117,7 +117,7 @@ class Job:
                     self.note(f"{title}: {event.note}")
 
             # Building a network draws random numbers, which must not disturb a caller's stream.
-            with torch.random.fork_rng(devices=[]), watch_memory() as peak:
+            with torch.random.fork_rng(devices=[]), within_cpu_quota(), watch_memory() as peak:
                 facts = build(folder, listener) or {}
         _sweep(folder)
         meter.add(Event(peak=peak))

@@ -13,8 +13,9 @@ from PIL import Image
 from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.errors import UsageError
 from weakshot.core.peers import Peers
-from weakshot.data_pipes.ahead import available_cores, map_ahead
+from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.bad_images import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.images import Jpeg, encode, normalise
 from weakshot.data_pipes.loader import CentreCrops
 from weakshot.data_pipes.sources.listing import printable

@@ -14,7 +14,7 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed import stopping
-from weakshot.distributed.workers import Workers, open_workers
+from weakshot.distributed.workers import LOGS, Workers, open_workers
 from weakshot.jobs import checks, inputs, run_folder
 from weakshot.jobs.comparisons import compare
 from weakshot.jobs.config import Config
@@ -105,11 +105,11 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
     if workers is None:
         display.say(describe_placement(config, plan.has_images))
     with ExitStack() as stack:
-        stack.enter_context(stopping.on_sigterm())
+        stack.enter_context(stopping.on_signals())
         lock = stack.enter_context(ExitStack())  # It outlasts the workers, which write too.
         if workers is None:
             workers = open_workers(
-                config.workers, config.address, config.engine.retries, display.say
+                config.workers, config.address, config.engine.retries, display.say, plan.out / LOGS
             )
             stack.callback(workers.close)
         workers.check()

@@ -1,5 +1,6 @@
 """Checking a folder before anything is written to it, and keeping other commands out of it."""
 
+import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,6 +10,8 @@ from weakshot.data_pipes.locks import locked
 from weakshot.data_pipes.storage.locations import Location, lineage
 
 LOCK = ".weakshot-lock"
+RESUBMITTED = "WEAKSHOT_RESUBMITTED"
+"""Set for a job that replaces a lost one, which may live on for a minute if it was cut off."""
 
 
 def exclusively(out: Location) -> AbstractContextManager[None]:
@@ -17,7 +20,7 @@ def exclusively(out: Location) -> AbstractContextManager[None]:
             f"--out {out} is in use by {holder}. Wait for that to end, or choose another folder."
         )
 
-    return locked(out / LOCK, refuse)
+    return locked(out / LOCK, (lambda holder: None) if RESUBMITTED in os.environ else refuse)
 
 
 def check_target(flag: str, target: Location, sources: Iterable[Location]) -> None:

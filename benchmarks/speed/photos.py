@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from weakshot.data_pipes.ahead import available_cores, map_ahead
+from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.manifest import Manifest, open_pack
 from weakshot.data_pipes.pack import Form, pack

@@ -19,7 +19,7 @@ import torch
 from weakshot.benchmarks.speed.tables import lines_of
 from weakshot.benchmarks.speed.timing import Bench, Result
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.files import write_json
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Place, local_gpus

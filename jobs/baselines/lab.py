@@ -17,7 +17,6 @@ from weakshot.data_pipes.loader import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samplers import Epochs, Sampler, steps_for
 from weakshot.data_pipes.weights import load_head, load_spec
-from weakshot.distributed.place import local_device
 from weakshot.jobs.baselines.episodes import Episodes, Layout
 from weakshot.jobs.baselines.objective import Baseline, Head, Setup, Shape
 from weakshot.jobs.checks import training_roles
@@ -127,7 +126,7 @@ class Lab:
     @torch.no_grad()
     def represent(self, model: Model, data: Data) -> Tensor:
         """[N, D], on the device."""
-        parts, device = [], local_device()
+        parts, device = [], self.job.workers.device
         for role, samples in data.sets.items():
             store = embed(self.job, role, model.backbone, "baseline")
             chunks = (torch.from_numpy(chunk).to(device) for _, chunk in store.chunks())
@@ -139,7 +138,7 @@ class Lab:
 
     def _model(self, trained: Artifact, head: Head, data: Data) -> Model:
         head.load_state_dict(load_head(trained.path))
-        head.requires_grad_(False).eval().to(local_device())
+        head.requires_grad_(False).eval().to(self.job.workers.device)
         backbone = trained if self.job.config.finetune else self.job.backbone
         return Model(backbone, head, data.classes, trained.fingerprint)
 

@@ -19,7 +19,7 @@ def judge(job: Job) -> Verdict:
 
     def compute(listener: Listener) -> Scored:
         labels, scores = torch.from_numpy(web.labels(classifier.classes)), np.empty(len(web))
-        for rows, logits in class_logits(classifier, web):
+        for rows, logits in class_logits(classifier, web, job.workers.device):
             scores[rows] = logits.softmax(1).gather(1, labels[rows, None])[:, 0].numpy()
             listener(Event(len(logits)))
         return Scored(scores, np.ones(len(web)))

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from weakshot.data_pipes.ahead import available_cores, map_ahead
+from weakshot.data_pipes.ahead import map_ahead
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.files import read_table, write_table
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.reader import ShardReader

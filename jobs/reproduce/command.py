@@ -7,7 +7,7 @@ from contextlib import closing
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event
-from weakshot.distributed.workers import IN_PROCESS, open_workers
+from weakshot.distributed.workers import IN_PROCESS, LOGS, open_workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
 from weakshot.jobs.host import fit_to_host
@@ -53,7 +53,8 @@ def reproduce(
         return True
     grounds: dict[str, Ground] = {}
     whole = True
-    with closing(open_workers(host.workers, address, say=display.say)) as pool:
+    pool = open_workers(host.workers, address, say=display.say, logs=request.out / LOGS)
+    with closing(pool):
         site = Site(request.store, address, pool, display)
         for table in tables:
             with exclusively(folder := request.out / table.name):

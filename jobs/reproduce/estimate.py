@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from weakshot.core.backbones import Backbone
 from weakshot.core.settings import NetworkSettings
-from weakshot.data_pipes.ahead import available_cores
+from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.distributed.place import local_gpus

@@ -17,6 +17,7 @@ from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
 from weakshot.data_pipes.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.place import Event, Place
+from weakshot.distributed.workers import Workers
 from weakshot.jobs import checks
 from weakshot.jobs.baselines import BASELINES
 from weakshot.jobs.baselines.lab import Lab
@@ -53,16 +54,18 @@ class Performer:
         """The result travels as an event, so that the table grows while other runs go on."""
         began = time.monotonic()
         try:
-            result = self._perform(errand) | {"seconds": time.monotonic() - began}
+            result = self._perform(errand, Workers(place.peers.device)) | {
+                "seconds": time.monotonic() - began
+            }
         except UsageError as error:  # Such as a loss that diverged: the other cells still count.
             result = {"failed": str(error)}
         except (torch.OutOfMemoryError, MemoryError):
             result = {"failed": "It ran out of memory. Lower the batch sizes or --image-size."}
         place.report(Event(note=json.dumps([errand.key, result])))
 
-    def _perform(self, errand: Errand) -> Result:
+    def _perform(self, errand: Errand, workers: Workers) -> Result:
         run, ground = errand.run, self.grounds[ground_key(errand.run)]
-        job = _job(run, ground, Display(quiet=not self.aloud))
+        job = _job(run, ground, Display(quiet=not self.aloud), workers)
         if run.method in PROBES:
             metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](job)
         else:
@@ -90,10 +93,10 @@ def _method(job: Job, ground: Ground, errand: Errand) -> dict[str, Any]:
     return metrics | verdict.metrics
 
 
-def _job(run: Run, ground: Ground, display: Display) -> Job:
+def _job(run: Run, ground: Ground, display: Display, workers: Workers) -> Job:
     filled = ("backbone", "image_size", "pack", "engine", "store")
     config = replace(run.config, **{name: getattr(ground.config, name) for name in filled})
-    job = ground.folds[run.validates and True in ground.folds].job(config, display)
+    job = ground.folds[run.validates and True in ground.folds].job(config, display, workers)
     val = job.sets.get("val")
     job.sets = {role: own for role, own in job.sets.items() if role in run.roles}
     stands_in = run.validates and True not in ground.folds

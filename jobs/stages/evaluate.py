@@ -11,11 +11,12 @@ from torch import Tensor
 from weakshot.core.classifier import ClassifierHead
 from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
 from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.features import FeatureStore
+from weakshot.core.tiles import TILE_VALUES
+from weakshot.data_pipes.features import CHUNK_ROWS, FeatureStore
 from weakshot.data_pipes.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_head
-from weakshot.distributed.place import Event, Listener, local_device
+from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
 from weakshot.jobs.stages.classifier import Trained, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
@@ -25,11 +26,12 @@ PAIR_BATCH, PAIR_CLASSES, PAIR_BATCHES = 100, 10, 200
 
 
 def class_logits(
-    classifier: TrainedClassifier, store: FeatureStore
+    classifier: TrainedClassifier, store: FeatureStore, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
-    device = local_device()
+    """The store's rows a chunk at a time, each with its logits [n, C] on the CPU."""
     head = ClassifierHead.restore(load_head(classifier.head.path)).requires_grad_(False).to(device)
-    for rows, features in store.chunks():
+    size = min(CHUNK_ROWS, max(1, TILE_VALUES // len(classifier.classes)))
+    for rows, features in store.chunks(size):
         yield rows, head(torch.from_numpy(features).to(device)).cpu()
 
 
@@ -42,7 +44,7 @@ def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> d
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         ranks = np.empty(len(store), np.int64)
-        for rows, logits in class_logits(classifier, store):
+        for rows, logits in class_logits(classifier, store, job.workers.device):
             ranks[rows] = label_ranks(logits, torch.from_numpy(labels[rows].clip(0))).numpy()
             listener(Event(len(logits)))
         metrics = {"top1": top_k(ranks[counted], 1), "top5": top_k(ranks[counted], 5)}
@@ -69,7 +71,7 @@ def evaluate_pairs(job: Job, role: str, simnet: Trained) -> dict[str, Any]:
     store = embed(job, role, simnet.backbone, "SimNet")
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
-        head = SimNetHead.restore(load_head(simnet.head.path)).to(local_device())
+        head = SimNetHead.restore(load_head(simnet.head.path)).to(job.workers.device)
         labels = store.labels(store.classes)
         chosen = {
             name: np.where(members, labels, -1) for name, members in _groups(job, store).items()

@@ -19,7 +19,6 @@ from weakshot.distributed import checkpoints
 from weakshot.distributed.loop import Training, train
 from weakshot.distributed.meter import Diverged
 from weakshot.distributed.place import Listener
-from weakshot.distributed.workers import IN_PROCESS
 from weakshot.jobs.job import Job
 from weakshot.jobs.store import Artifact
 from weakshot.jobs.tables import write_csv
@@ -40,23 +39,24 @@ def training_stage(
     backbone: Artifact | None,
     also: Sequence[str] = (),
 ) -> Artifact:
-    """Train `backbone` on all workers or, without one, a head on stored features in process.
+    """Train `backbone` on all workers or, without one, a head on stored features on one.
 
     `samples` has each stream's rows, as sets laid end to end.
     """
-    config = job.config
-    workers, image_size = IN_PROCESS, None
+    config, workers = job.config, job.workers
+    launch, count, image_size = workers.alone, 1, None
     if backbone is not None:
-        workers, image_size = job.workers, load_spec(backbone.path).image_size
+        launch, count = workers.together, workers.count
+        image_size = load_spec(backbone.path).image_size
         how = (config.network.batch_statistics, config.engine.precision, config.engine.decoder)
         depends = (depends, backbone.fingerprint, config.augment, how)
     sizes = [stream.sampler.size for stream in streams.values()]
 
     def run(folder: Location, listener: Listener) -> dict[str, Any]:
         least = 2 if backbone and config.network.batch_statistics else 1
-        if min(sizes) < least * workers.count:
+        if min(sizes) < least * count:
             raise UsageError(
-                f"A batch of {min(sizes)} cannot give each of {workers.count} workers the {least} "
+                f"A batch of {min(sizes)} cannot give each of {count} workers the {least} "
                 "images that it needs. Raise the batch size, or use fewer workers."
             )
         training = Training(
@@ -72,10 +72,13 @@ def training_stage(
             also,
         )
         try:
-            end = workers.together(partial(train, training), listener)
+            end = launch(partial(train, training), listener)
         except Diverged as error:
             raise _with_samples(error, streams, samples, folder / "diverged.csv") from None
-        where = {"workers": workers.count, "deepspeed": workers is not IN_PROCESS}
+        where = {
+            "workers": count,
+            "deepspeed": bool(backbone) and workers is not workers.in_process,
+        }
         return where | {"curves": end.curves, "samples_digest": f"{end.seen:016x}"}
 
     depends = (depends, steps, config.seed)

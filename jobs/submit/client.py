@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage.locations import locate
 from weakshot.distributed import probe
+from weakshot.distributed.capacity import CHECKED_RESOURCE
 from weakshot.distributed.probe import Answer, Question
 from weakshot.distributed.ray_jobs import RayJobs, State
 from weakshot.distributed.signatures import signature
@@ -22,8 +24,10 @@ from weakshot.jobs.display import Display, inert
 from weakshot.jobs.submit.request import INPUTS, OUTPUTS, Request
 from weakshot.jobs.submit.requirements import lacking
 from weakshot.jobs.submit.shipping import Cargo, anchors
+from weakshot.jobs.targets import RESUBMITTED
 
 RESUBMISSIONS = 3
+_ON_EVERY_GPU = ("run", "tune", "reproduce")
 
 
 class Options(NamedTuple):
@@ -49,16 +53,22 @@ def submit(address: str, request: Request, options: Options, display: Display) -
         shutil.copytree(Path(weakshot.__file__).parent, folder / "weakshot", ignore=caches)
         runtime: dict[str, Any] = {"working_dir": scratch, "env_vars": variables}
         display.say(f"Checking the cluster at {address}")
-        answer = _ask(jobs, folder, runtime, request)
+        answer = _ask(jobs, folder, runtime, request, display)
         if missing := lacking([answer["head"], *answer["others"]], options.pip):
             display.say(f"The image lacks {', '.join(missing)}. Ray installs that first.")
             runtime["pip"] = missing
         request = _with_cargo(request, answer, folder / "inputs.tar", display)
+        variables[CHECKED_RESOURCE] = answer["resource"]
+        if (
+            request.command[0] in _ON_EVERY_GPU
+        ):  # Settled now, so that a lost node does not lower it.
+            request.given.setdefault("workers", answer["default_workers"])
         (folder / "job.json").write_text(json.dumps(asdict(request), default=str))
+        gpu = request.runs_alone and answer["resource"] == "GPU"
         if not labels and not answer["head"]["works"]:
             labels = {"ray.io/node-id": f"!{answer['head']['id']}"}
         for attempt in range(RESUBMISSIONS + 1):
-            job = jobs.start("weakshot submitted", runtime, labels)
+            job = jobs.start("weakshot submitted", runtime, labels, gpu=gpu)
             display.say(f"Submitted {job}")
             if not options.wait:
                 print(job)
@@ -67,6 +77,7 @@ def submit(address: str, request: Request, options: Options, display: Display) -
             if not state.lost or attempt == RESUBMISSIONS:
                 break
             display.say(f"{job} was killed, or lost its node. It resumes as a new job.")
+            variables[RESUBMITTED] = "1"
     return conclude(job, state, display)
 
 
@@ -88,15 +99,28 @@ def _follow_or_stop(jobs: RayJobs, job: str, display: Display) -> State:
         raise
 
 
-def _ask(jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request) -> Answer:
+def _ask(
+    jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request, display: Display
+) -> Answer:
     question: Question = {
         "inputs": [str(path) for _, spec in request.specs(INPUTS) for path in anchors(spec)],
         "outputs": [str(path) for _, spec in request.specs(OUTPUTS) for path in anchors(spec)],
         "workers": request.given.get("workers", 1),
+        "gpus": request.uses_gpus,
     }
     (folder / "job.json").write_text(json.dumps(question))
     job, parts = jobs.start(probe.__name__, runtime), list[str]()
-    state = jobs.follow(job, parts.append)
+
+    def keep(text: str) -> None:
+        parts.append(text)
+        for note in re.findall(f"{probe.NOTE}(.*)", text):
+            display.say(note)
+
+    try:
+        state = jobs.follow(job, keep)
+    except KeyboardInterrupt:  # Or it would go on asking for nodes.
+        jobs.stop(job)
+        raise
     log, mark, line = "".join(parts).partition(probe.MARK)
     if state.status or not mark:
         raise UsageError(

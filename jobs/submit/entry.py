@@ -1,6 +1,7 @@
 """A submitted job: it puts the shipped inputs and the backbone in place, then runs the command."""
 
 import json
+import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,9 @@ from typing import Any
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import locate
+from weakshot.distributed.capacity import CHECKED_RESOURCE
 from weakshot.distributed.nodes import on_head
+from weakshot.distributed.place import leased_device
 from weakshot.jobs.config import Config, load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.job import Job
@@ -17,8 +20,6 @@ from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.store import Store
 from weakshot.jobs.submit.request import INPUTS, Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack
-
-_READ_BY_WORKERS = ("source", "metadata", "lists", "data", "task")
 
 
 def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
@@ -28,11 +29,15 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
     # A run's workers read its inputs too, and a later job must find them where they were.
     folder = locate(request.given["out"]) / "inputs" if is_run else scratch
     unpack(file.with_name("inputs.tar"), folder)
-    alone = any(SHIPPED in str(spec) for _, spec in request.specs(_READ_BY_WORKERS))
     given = request.changed(INPUTS, lambda value: value.replace(SHIPPED, str(folder))).given
-    if alone:
+    if request.runs_alone:
         given.pop("workers", None)
-    elif request.takes_address:
+        # `submit` has leased a GPU for it or else it has none, whatever the node may hold.
+        if os.environ.pop(CHECKED_RESOURCE) == "GPU":
+            leased_device(gpu=True)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
         given["address"] = "auto"
     if request.config is not None:
         (scratch / "config.yaml").write_text(request.config, encoding="utf-8")

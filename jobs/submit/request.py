@@ -7,6 +7,7 @@ from typing import Any
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
 from weakshot.jobs.config import DEFAULTS, ROLES, load_config, parse_overrides, to_yaml
+from weakshot.jobs.submit.shipping import SHIPPED
 
 INPUTS = (
     *(*ROLES, "reviewed", "backbone", "space", "val_classes", "val_web", "source", "model", "run"),
@@ -14,6 +15,8 @@ INPUTS = (
 )
 OUTPUTS = ("out", "store", "json")
 """The parameters, of any command, that hold paths."""
+_READ_BY_WORKERS = ("source", "metadata", "lists", "data", "task")
+_WITHOUT_GPUS = ("pack", "yfcc", "export", "simulate", "settings")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,16 @@ class Request:
     takes_address: bool
     config: str | None = None
     """The YAML of a run's other settings."""
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self.command[0] not in _WITHOUT_GPUS
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether the job's own process does all the work, having no workers or the only copy."""
+        shipped = (SHIPPED in str(spec) for _, spec in self.specs(_READ_BY_WORKERS))
+        return not self.takes_address or any(shipped)
 
     def specs(self, names: Sequence[str]) -> Iterator[tuple[str, Spec]]:
         for name in filter(self.given.__contains__, names):

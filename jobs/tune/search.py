@@ -6,6 +6,7 @@ from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.search import Placement, Report, Suggestions, run_trials
+from weakshot.distributed.workers import LOGS
 from weakshot.jobs.config import Config, to_yaml, with_settings
 from weakshot.jobs.display import Display
 from weakshot.jobs.fold import Fold
@@ -65,7 +66,11 @@ def search_settings(
             earlier = results.earlier[: len(points)]
             chosen = Suggestions(space.suggested, earlier, len(points), given.seed + len(earlier))
         where = Placement(
-            config.workers or 1, how.trial_workers, config.address, config.engine.retries
+            config.workers or 1,
+            how.trial_workers,
+            config.address,
+            config.engine.retries,
+            out / LOGS,
         )
         asha = config.finetune if how.asha is None else how.asha
         trial = Trial(config, how.metric, way, classes, folds)

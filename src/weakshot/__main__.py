@@ -6,7 +6,8 @@ import sys
 
 from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
-from weakshot.distributed.stopping import Stopped, on_sigterm
+from weakshot.data_pipes.cores import limit_thread_pools
+from weakshot.distributed.stopping import Stopped, on_signals
 from weakshot.jobs.research_cli import app
 
 app.add_typer(bench.app, name="bench")
@@ -14,8 +15,9 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     atexit.register(gc.freeze)  # Or Python spends a second on torch's objects as it leaves.
+    limit_thread_pools()
     try:
-        with on_sigterm():
+        with on_signals():
             app(prog_name="weakshot")
     except Stopped:
         print("Stopped by SIGTERM. Work is kept, and the same command resumes.", file=sys.stderr)

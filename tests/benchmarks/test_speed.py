@@ -1,6 +1,8 @@
 import importlib.util
 import json
 import time
+import zipfile
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -73,24 +75,29 @@ def test_the_docs_show_the_stored_results():
     assert {path: path.read_text(encoding="utf-8") for path in made} == made, "make speed-docs"
 
 
-def test_gpu_check_lists_passes_skips_failures_and_overruns(tmp_path, monkeypatch):
+def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, monkeypatch):
     (tmp_path / "test_a.py").write_text(
-        "import pytest\npytestmark = pytest.mark.cuda\n"
-        "def test_good(): assert 1\ndef test_bad(): assert 0\n"
+        "import os, pytest\npytestmark = pytest.mark.cuda\n"
+        "def test_good(): import brought\ndef test_crash(): os.abort()\n"
+        "def test_bad(): assert 0\ndef test_later(): pass\n"
     )
     (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('absent_package')\n")
-    monkeypatch.setattr(gpu_check, "PARTS", ("tests",))
+    with zipfile.ZipFile(tmp_path / "brought.whl", "w") as wheel:
+        wheel.writestr("brought.py", "")
+    monkeypatch.setattr(gpu_check, "PARTS", {"tests": 1})
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def record(seconds):
+        given = Namespace(tests=tmp_path, wheels=tmp_path, out=tmp_path / "out.json", rehearse=True)
         with pytest.raises(SystemExit, match="True"):
-            gpu_check.check(tmp_path, tmp_path / "out.json", seconds, rehearse=True)
-        return json.loads((tmp_path / "out.json").read_text())
+            gpu_check.check(Namespace(**vars(given), seconds=seconds))
+        return json.loads(given.out.read_text())
 
     found = record(200)
-    assert found["tests_passed"] == 1
+    assert found["tests_passed"] == 2
     assert "absent_package" in found["skipped"][0]["why"]
-    assert found["failed"][-1]["what"].endswith("test_bad")
+    failed = [own["what"].partition("::")[2] for own in found["failed"]]
+    assert failed == ["test_crash", "test_bad"]
     assert "stopped" in record(0)["failed"][0]["why"]
 
 

@@ -1,7 +1,6 @@
 import signal
 import sys
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from weakshot.data_pipes.weights import load_head
 from weakshot.distributed.loop import Training, rate_at, train
 from weakshot.distributed.place import Place
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.stopping import on_sigterm
+from weakshot.distributed.stopping import on_signals
 
 FEATURES = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float32)
 LABELS = FEATURES[:, :3].argmax(1)
@@ -91,9 +90,9 @@ def interrupted(folder, step, how, **engine):
 
     work = training(folder, TrainSettings(lr=0.1))
     work = replace(work, engine=replace(work.engine, **engine))
-    with pytest.raises(SystemExit) as ended, on_sigterm():
+    with pytest.raises((SystemExit, KeyboardInterrupt)) as ended, on_signals():
         train(work, Place(report=listen))
-    return work, ended.value.code
+    return work, ended.value
 
 
 def fresh_steps(work):
@@ -130,10 +129,31 @@ def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way(tmp_path, damage):
     )
 
 
-def test_sigterm_takes_a_checkpoint_after_the_next_step(tmp_path):
-    term = partial(signal.raise_signal, signal.SIGTERM)
-    work, status = interrupted(tmp_path, 6, term, checkpoint_seconds=3600)
-    assert (status, fresh_steps(work)) == (143, ([8, 9, 10], []))
+@pytest.fixture
+def _in_the_foreground():
+    """A background job, as the tests may be, ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_in_the_foreground")
+@pytest.mark.parametrize(
+    ("numbers", "raised", "resumes_at"),
+    [
+        ([signal.SIGTERM] * 2, "Stopped(143)", 8),
+        ([signal.SIGINT], "KeyboardInterrupt()", 8),
+        ([signal.SIGINT] * 2, "KeyboardInterrupt()", 1),
+    ],
+)
+def test_a_signal_takes_a_checkpoint_but_a_second_ctrl_c_does_not_wait(
+    tmp_path, numbers, raised, resumes_at
+):
+    work, error = interrupted(
+        tmp_path, 6, lambda: [*map(signal.raise_signal, numbers)], checkpoint_seconds=3600
+    )
+    assert (repr(error), fresh_steps(work)) == (raised, ([*range(resumes_at, 11)], []))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_the_digest_of_the_samples_shows_a_repeated_step(tmp_path):

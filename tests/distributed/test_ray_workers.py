@@ -177,6 +177,32 @@ def test_two_workers_give_one_workers_gradients_on_resnet18(workers, packed, tmp
         assert_same_change(change(make(tmp_path / str(zero), zero=zero), workers), wanted, 2e-4)
 
 
+def without_relus(settings):
+    """DINOv2, whose mask token gets no gradient."""
+    options = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 8}
+    spec = BackboneSpec("dinov2", 32, 1, [0.5] * 3, [0.25] * 3, options, 16, "transformers")
+    objective = Classification(Network(Backbone(spec), ClassifierHead(16, 4)), settings)
+    torch.nn.init.ones_(objective.classifier.backbone.net.model.embeddings.mask_token)
+    return objective
+
+
+def test_zero_follows_one_worker_over_many_steps_where_no_relu_can_flip(workers, packed, tmp_path):
+    """With ReLUs, one that rounding puts on the other side of zero sets two runs apart."""
+    build = partial(without_relus, TrainSettings(weight_decay=1))
+
+    def moved(on, zero):
+        folder = tmp_path / f"{on.count}-{zero}"
+        training = make_training("classifier", "test_resnet", packed, folder, 12, {}, zero=zero)
+        engine = replace(training.engine, checkpoint_seconds=0)
+        found = change(replace(training, build=build, engine=engine), on)
+        # Softmax ignores the keys' bias, so its gradient is rounding error, which AdamW scales up.
+        return {key: value for key, value in found.items() if not key.endswith("key.bias")}
+
+    wanted = moved(IN_PROCESS, 0)
+    for zero in (0, 1, 2):
+        assert_same_change(moved(workers, zero), wanted, 1e-3)
+
+
 def test_bfloat16_follows_float32(workers, packed, tmp_path):
     make = partial(make_training, "classifier", "test_resnet", packed, steps=1, options=GRADIENT)
     wanted = change(make(tmp_path / "one"), IN_PROCESS)
@@ -350,10 +376,21 @@ def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
     torch.testing.assert_close(got, wanted)
 
 
+def write_on_rank_one(folder, place):
+    if place.peers.rank == 1:
+        (folder / "result").write_bytes(b"")
+    place.peers.sum(torch.ones(1, device=place.peers.device))
+
+
 def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
+    """The error is that a worker refuses to write, since the driver's lease is not there."""
     import ray
 
-    with pytest.raises(UsageError, match="rank 1 objects"):
-        workers.together(fail_on_rank_one)
+    from weakshot.data_pipes.locks import LeaseLost, locked
+    from weakshot.data_pipes.storage.remote import Remote
+
+    folder = Remote("memory://run")  # Each process has its own, so a worker finds no lease in it.
+    with locked(folder / "lock", print), pytest.raises(LeaseLost):
+        workers.together(partial(write_on_rank_one, folder))
     assert not ray.is_initialized()
     assert "RAY_AUTH_TOKEN" not in os.environ

@@ -15,7 +15,7 @@ SMALL = {
 }
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _short_schedules():
     """These floors suit real data, and would be half of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
@@ -44,6 +44,6 @@ def run_task(task):
     return run
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def finished(run_task, tmp_path_factory):
     return run_task(tmp_path_factory.mktemp("finished"))

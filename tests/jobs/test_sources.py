@@ -224,3 +224,18 @@ def test_class_names_that_are_not_utf8_are_reported():
 
     (note,) = match_names([("a", ["café"]), ("b.zip", ["caf\\x82"])]).notes
     assert note.startswith("b.zip has class names that are not UTF-8")
+
+
+def test_a_backbones_folder_at_a_url_is_the_same_backbone(timm_folder, s3):
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.stages.backbone import locate_backbone
+
+    folder, _ = timm_folder
+    for file in folder.iterdir():
+        (s3.bucket / "net" / file.name).upload(file)
+    here, there = (
+        locate_backbone(load_config(None, {"backbone": str(own)}))
+        for own in (folder, s3.bucket / "net")
+    )
+    assert (there.spec, there.weights[0].name) == (here.spec, "model.safetensors")
+    assert there.weights[0].read_bytes() == here.weights[0].read_bytes()

@@ -30,7 +30,7 @@ def bare_python(folder):
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory, _s3_server):
-    from weakshot.benchmarks.local_cluster import local_cluster
+    from local_cluster import local_cluster
 
     unshare = ["unshare", *(["--map-root-user"] * (os.geteuid() != 0))]
     # Each node has its own processes too, or Ray would take one for the other.

@@ -1,4 +1,4 @@
-"""Real Ray nodes on loopback, each a process of ours, that can be killed and replaced."""
+"""Real Ray nodes on loopback, each a process of ours. They share the tests' disk and S3 server."""
 
 import os
 import secrets
@@ -101,15 +101,6 @@ class LocalCluster:
     def kill(self, node: psutil.Popen) -> None:
         self.nodes.remove(node)
         kill_tree(node)
-
-    def workers(self) -> list[psutil.Process]:
-        """The processes that are doing weakshot's work now."""
-        found = []
-        for process in (own for node in self.nodes[1:] for own in node.children(recursive=True)):
-            with suppress(psutil.Error):
-                if "".join(process.cmdline()).startswith(("ray::RayTrainWorker", "ray::Hand")):
-                    found.append(process)
-        return found
 
 
 @contextmanager

@@ -1,0 +1,190 @@
+"""Real Ray workers whose room, GPUs or collectives fail. They share one embedded cluster."""
+
+import os
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = [
+    pytest.mark.ray,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="needs GPUs that exist only for Ray"),
+]
+
+
+@pytest.fixture(scope="module")
+def with_gpus():
+    """Ray believes in two GPUs, as on a node whose driver is broken."""
+    from ray import cloudpickle
+
+    from weakshot.distributed.cluster import connect
+
+    cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    with connect(2, None, 2, print) as cluster:
+        yield replace(cluster, threads=1)
+
+
+@pytest.fixture
+def workers(with_gpus, tmp_path):
+    """Two CPU workers that take the cluster for a shared one. `said` has their messages."""
+    from weakshot.distributed.ray_workers import RayWorkers
+
+    cluster, said = replace(with_gpus, gpu=False, scratch=None), []
+    with closing(RayWorkers(2, None, 10, said.append, tmp_path / "logs", cluster=cluster)) as own:
+        own.said = said
+        yield own
+
+
+@pytest.mark.parametrize("how", ["together", "alone", "map"])
+def test_a_worker_that_cannot_use_its_gpu_says_so_and_does_no_work(with_gpus, tmp_path, how):
+    from weakshot.distributed.ray_workers import RayWorkers
+
+    def work(*_):
+        (tmp_path / "worked").touch()
+
+    launch = getattr(RayWorkers(1, None, 10, cluster=with_gpus), how)
+    with pytest.raises(OSError, match=r"was given a GPU that torch .* cannot use: \w"):
+        launch(work, [0]) if how == "map" else launch(work)
+    assert not (tmp_path / "worked").exists()
+
+
+def sum_until_halted(folder, place):
+    """As the training loop does: every rank learns of a halt at the same step."""
+    from weakshot.distributed import stopping
+    from weakshot.distributed.place import Event
+
+    place.report(Event(note=f"on {place.peers.count}"))
+    while place.peers.count == 1:
+        if stopping.asked.wait(0.05):
+            (folder / "saved").touch()
+            stopping.stop()
+    return place.peers.sum(torch.ones(1)).item()
+
+
+def fill_the_gpu(place):
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.fixture
+def give_back(with_gpus, monkeypatch):
+    """Takes all cores but one, until it is called."""
+    import ray
+
+    monkeypatch.setattr("weakshot.distributed.vacancies.SETTLE_SECONDS", 1)
+    taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - 1}])
+    assert taken.wait(60)
+    return partial(ray.util.remove_placement_group, taken)
+
+
+def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back, tmp_path):
+    notes = []
+
+    def listen(event):
+        notes.extend(filter(None, [event.note]))
+        if event.note == "on 1":
+            give_back()
+
+    assert workers.together(partial(sum_until_halted, tmp_path), listen) == 2
+    assert (notes, (tmp_path / "saved").exists()) == (["on 1", "on 2"], True)
+    assert [text[:36] for text in workers.said] == [
+        f"Training goes on with {count} of 2 workers" for count in (1, 2)
+    ]
+
+
+def test_a_batch_too_large_for_fewer_gpus_waits_for_more(workers, give_back, monkeypatch):
+    def say(text):
+        if "room for 2 workers" in text:
+            raise InterruptedError
+
+    monkeypatch.setattr("weakshot.distributed.vacancies._QUIET_SECONDS", 2)
+    workers._say = say
+    with pytest.raises(InterruptedError):
+        workers.together(fill_the_gpu)
+    give_back()
+
+
+def test_a_cluster_without_nodes_is_not_waited_for_without_end(with_gpus, monkeypatch):
+    from weakshot.distributed.ray_workers import RayWorkers
+
+    monkeypatch.setattr("weakshot.distributed.capacity.SHORTAGE_SECONDS", 0.5)
+    too_large = replace(with_gpus, threads=10_000, scratch=None)
+    with pytest.raises(TimeoutError, match="without room for 1 worker"):
+        RayWorkers(2, None, 10, cluster=too_large).together(print)
+    with pytest.raises(TimeoutError, match="without room for 1 worker"):
+        RayWorkers(2, None, 10, cluster=too_large).map(print, [0])
+
+
+def hang_on_rank_one(place):
+    if place.peers.rank == 1:
+        os.write(1, b"host:1:1 [0] NCCL WARN NET/IB : Got completion with error 12\n")
+        time.sleep(600)
+    place.peers.sum(torch.ones(1))
+
+
+def test_a_collective_times_out_is_tried_once_more_and_keeps_its_logs(
+    workers, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("WEAKSHOT_COLLECTIVE_TIMEOUT", "4")
+    with pytest.raises(OSError, match=r"collective failed.*rank 1 .*NET/IB.*doctor") as error:
+        workers.together(hang_on_rank_one)
+    assert "memory" not in str(error.value)
+    logs = sorted(tmp_path.glob("logs/*"))
+    assert (len(logs), str(logs[-1]) in str(error.value)) == (2, True)
+    assert "Timed out" in logs[-1].read_text().partition("==== rank 0")[2]
+
+
+@pytest.mark.parametrize(
+    ("states", "log", "headline"),
+    [
+        (["dead", "dead"], "Watchdog caught collective operation timeout", "A collective failed"),
+        (["dead", "dead"], "ncclSystemError: System call failed", "A collective failed"),
+        (["dead", "dead"], "ncclRemoteError: remote process exited", "A worker was lost"),
+        (["running", "lost with its node"], "ncclSystemError", "The node at 10.0.0.1 was lost"),
+    ],
+)
+def test_nccls_aborts_are_told_from_losses(states, log, headline):
+    from weakshot.distributed.failures import Diagnosis, Finding, WorkerProcess
+
+    findings = [
+        Finding(WorkerProcess(f"rank {rank}", "", f"10.0.0.{rank}", 1, []), state, log)
+        for rank, state in enumerate(states)
+    ]
+    assert Diagnosis(OSError(), findings).headline().startswith(headline)
+
+
+def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
+    with_gpus, cuda, monkeypatch, tmp_path
+):
+    """On simulated CUDA in the driver and in the workers."""
+    import numpy as np
+
+    from weakshot.distributed import errands
+    from weakshot.distributed.ray_workers import RayWorkers
+    from weakshot.jobs.config import load_config
+    from weakshot.jobs.display import Display
+    from weakshot.jobs.run import carry_out, plan_run
+
+    support = str(Path(__file__).parents[1] / "support")
+
+    class SimulatingHand(errands.Hand):
+        def start(self):
+            sys.path.append(support)
+            self.simulation = __import__("simulated_cuda").simulated_cuda()
+            self.simulation.__enter__()
+            super().start()
+
+    monkeypatch.setattr(errands, "Hand", SimulatingHand)
+    rng, quiet, labels = np.random.default_rng(0), Display(quiet=True), np.arange(90) % 3
+    sets = {role: tmp_path / f"{role}.npz" for role in ("web", "test")}
+    for file in sets.values():
+        np.savez(file, features=rng.normal(size=(90, 8)) + 9 * np.eye(8)[labels], labels=labels)
+    config = load_config(None, sets | {"out": tmp_path / "run", "epochs": 2})
+    with closing(RayWorkers(1, None, 0, cluster=with_gpus)) as workers:
+        metrics = carry_out(plan_run(config, quiet), quiet, workers).metrics
+    on_gpu = {name for name, own in metrics["stages"].items() if "peak_gpu_memory_gib" in own}
+    assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"train classifier"}, 0)
