@@ -20,7 +20,10 @@ STOP_SECONDS = 120
 """What a stopped job gets to checkpoint. Ray's own 3 seconds are too few."""
 _POLL_SECONDS = 1
 _SILENT_SECONDS = 300
-_LOST = ("JOB_SUPERVISOR_ACTOR_DIED", "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE")
+ANSWER_SECONDS = 15
+"""The dashboard never answers for the log of a job whose node has lost power or its network."""
+_LOG_ATTEMPTS = 3
+_LOST = tuple(f"JOB_SUPERVISOR_ACTOR_{how}" for how in ("DIED", "START_FAILURE", "UNKNOWN_FAILURE"))
 _NO_LOG = "Ray gave no log. Look for job-driver-{}.log among Ray's logs on each node."
 
 
@@ -35,6 +38,14 @@ class State(NamedTuple):
     """Whether its process or its node was killed."""
 
 
+class _Client(JobSubmissionClient):
+    """Ray's own sets no time limit on its requests."""
+
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:  # type: ignore[override]
+        seconds = ANSWER_SECONDS if endpoint.endswith("/logs") else _SILENT_SECONDS
+        return super()._do_request(method, endpoint, timeout=seconds, **options)
+
+
 class RayJobs:
     def __init__(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
@@ -47,7 +58,7 @@ class RayJobs:
         logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.ERROR)
         # Ray would let these variables overrule the address, and send the token there.
         with environment({"RAY_API_SERVER_ADDRESS": self._address}), self._explained():
-            self._client = JobSubmissionClient(self._address, headers=_authorisation())
+            self._client = _Client(self._address, headers=_authorisation())
 
     def start(
         self,
@@ -95,7 +106,7 @@ class RayJobs:
 
     def follow(self, job: str, write: Callable[[str], object]) -> State:
         """Pass the log on as it grows, until the job ends. A brief outage is waited out."""
-        shown, heard_at, command = 0, time.monotonic(), ""
+        shown, heard_at, command, attempts = 0, time.monotonic(), "", _LOG_ATTEMPTS
         while True:
             state = None
             try:
@@ -107,6 +118,13 @@ class RayJobs:
             except ConnectionError:  # A log is lost with its node.
                 if time.monotonic() - heard_at > _SILENT_SECONDS:
                     raise
+                if (
+                    state
+                    and state.status is not None
+                    and not state.lost
+                    and (attempts := attempts - 1)
+                ):
+                    continue  # The end of the log has the results, so it is worth asking again.
             if state and state.status is not None:
                 explained = command or shown or state.problem or state.name == "STOPPED"
                 return state if explained else state._replace(problem=_NO_LOG.format(job))

@@ -7,7 +7,9 @@ import shutil
 import site
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -173,3 +175,31 @@ def test_a_table_is_shipped_with_the_images_that_it_lists(task, tmp_path):
     unpack(tmp_path / "inputs.tar", tmp_path / "inputs")
     listing = list_table(parse_spec(there.replace(SHIPPED, str(tmp_path / "inputs"))))
     assert (listing.counts, len([*tmp_path.glob("inputs/**/*.jpg")])) == ({"cat": 1}, 1)
+
+
+def test_a_job_whose_node_is_silent_is_found_lost_though_its_log_never_comes(monkeypatch):
+    from weakshot.distributed import ray_jobs
+
+    asked_for_the_log = threading.Event()
+
+    class Dashboard(BaseHTTPRequestHandler):
+        def do_GET(self):
+            if self.path.endswith("/logs"):
+                asked_for_the_log.set()
+                self.rfile.read(1)  # Until the client hangs up.
+                return
+            answer = {"ray_version": "2.61.0", "type": "SUBMISSION", "entrypoint": ""}
+            answer |= {"status": "FAILED" if asked_for_the_log.is_set() else "RUNNING"}
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(
+                json.dumps(answer | {"error_type": "JOB_SUPERVISOR_ACTOR_DIED"}).encode()
+            )
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "any")
+    monkeypatch.setattr(ray_jobs, "ANSWER_SECONDS", 0.2)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Dashboard) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        state = ray_jobs.RayJobs(f"http://127.0.0.1:{server.server_port}").follow("job", print)
+        server.shutdown()
+    assert (state.name, state.lost) == ("FAILED", True)
