@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import tee
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -119,9 +120,11 @@ def _cut_a_node_off(hosts: Cloud) -> bool:
 def _nodes_apart(hosts: Cloud) -> Iterator[None]:
     for node in (nodes := hosts.nodes):
         node.isolate(True)
-    yield
-    for node in nodes:
-        node.isolate(False)
+    try:
+        yield
+    finally:
+        for node in nodes:
+            node.isolate(False)
 
 
 def _brief_outages(hosts: Cloud) -> bool:
@@ -134,15 +137,29 @@ def _brief_outages(hosts: Cloud) -> bool:
     return True
 
 
-FAULTS: dict[str, Callable[[Cloud], bool]] = {
-    "worker": _killing(_workers),
-    "command": _killing(_command),
-    "node": _lose_a_node,
-    "leading-node": lambda hosts: _lose_a_node(hosts, leading=True),
-    "partition": _cut_a_node_off,
-    "outage": _brief_outages,
+def _drain_a_node(hosts: Cloud) -> bool:
+    """SIGTERM, as Kubernetes sends it. The node ends once its work has left it."""
+    if node := _node(hosts, leading=False):
+        node.processes("ray start")[0].terminate()
+    return bool(node)
+
+
+class Fault(NamedTuple):
+    strike: Callable[[Cloud], bool]
+    stages: Sequence[str] = ("embed", "train")
+    """Work on actors and work in a training group, unless all are named."""
+
+
+FAULTS = {
+    "worker": Fault(_killing(_workers), [*STAGES]),
+    "node": Fault(_lose_a_node, [*STAGES]),
+    # `submit` starts a job again three times at most, so these two share the stages.
+    "command": Fault(_killing(_command), ["pack", "score"]),
+    "leading-node": Fault(lambda hosts: _lose_a_node(hosts, leading=True)),
+    "partition": Fault(_cut_a_node_off),
+    "outage": Fault(_brief_outages),
+    "drain": Fault(_drain_a_node),
 }
-"""Each strikes once in every stage."""
 
 
 @dataclass
@@ -174,10 +191,10 @@ class Bench:
 
     def in_each_stage(self, fault: str) -> Iterator[list[str]]:
         """`submit` is started once: it must outlive every fault by itself."""
-        left = [*STAGES]
+        strike, left = FAULTS[fault]
         for name in (f"{fault}-{attempt}" for attempt in range(_ATTEMPTS)):
             began, run = time.monotonic(), self.start(name)
-            hit = [stage for stage in left if self._strike(run, name, stage, FAULTS[fault])]
+            hit = [stage for stage in left if self._strike(run, name, stage, strike)]
             assert run.wait() == 0, f"See {name}.log"
             yield self.row(f"{fault} in {', '.join(hit) or 'no stage'}", name, began)
             if not (left := [stage for stage in left if stage not in hit]):
@@ -250,7 +267,10 @@ def _rows(bench: Bench, cases: Sequence[str]) -> Iterator[list[str]]:
     others = {"split": bench.split, "disk": bench.with_a_full_disk, "delay": bench.delayed}
     yield bench.quietly("none", "undisturbed")
     for case in cases or [*FAULTS, *others]:
-        yield from bench.in_each_stage(case) if case in FAULTS else [others[case]()]
+        try:
+            yield from bench.in_each_stage(case) if case in FAULTS else [others[case]()]
+        except AssertionError as error:
+            yield [f"{case}: {error}", *[""] * 6, "FAIL"]
 
 
 def main(
@@ -260,15 +280,16 @@ def main(
     seed: int = 0,
 ) -> None:
     isolate()
-    out, rows = out.resolve(), []
+    out = out.resolve()
     out.mkdir(parents=True)
     print_machine()
     with cloud({"CPU": 1}) as hosts:
         upload(sample(task, out / "data"), BUCKET / "data")
         header = ["Faults", "Time", "Score gap", "Weight gap", "Top-1", "Samples", "Shrank", ""]
         found = _rows(Bench(hosts, out, generator(seed, "faults")), case or [])
-        print_table(header, (rows.append(row) or row for row in found))  # type: ignore[func-returns-value]
-    raise typer.Exit(any(row[-1] != "pass" for row in rows))
+        shown, judged = tee(found)
+        print_table(header, shown)
+    raise typer.Exit(any(row[-1] != "pass" for row in judged))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply  # type: ignore[attr-defined]
+from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 from ray.util.placement_group import PlacementGroup
 
 from weakshot.core.errors import UsageError
@@ -27,6 +28,7 @@ SHORTAGE_SECONDS = 1800
 CHECKED_RESOURCE = "WEAKSHOT_WORKER_RESOURCE"
 """`submit` has checked the cluster, and sets this to what each worker takes. Its job is then never
 refused for the cluster's size, so that it resumes on the nodes that are left after a loss."""
+_FAILURES = (NodeDeathInfo.UNEXPECTED_TERMINATION, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
 _UNMANAGED_TYPE = re.compile("node_[0-9a-f]+")
 _HEAD = "node:__internal_head__"
 
@@ -55,18 +57,23 @@ def default_workers() -> int:
     return max(1, slots("GPU"))
 
 
-def obtain(workers: int, say: Callable[[str], object], *, gpus: bool) -> str:
-    """The resource that each worker takes, "GPU" or "CPU", once a node with some is up.
+def obtain(workers: int, say: Callable[[str], object], *, gpus: bool, nodes: int = 1) -> str:
+    """The resource that each worker takes, "GPU" or "CPU", once some `nodes` with it are up.
 
     Raises UsageError if the cluster neither has `workers` of it nor can grow to that.
     """
-    kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus)
-    if not slots(kind):
-        say(f"Waiting for the cluster to start a node with {kind}s.")
+    kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus, say)
+
+    def is_up() -> bool:
+        count = sum(kind in node["Resources"] for node in live_nodes())
+        return count >= nodes or slots(kind) + _lost_slots(kind) * bool(count) >= workers
+
+    if not is_up():
+        say(f"Waiting for the cluster to start nodes with {kind}s.")
         with _demand(kind, workers):
             shortage = Shortage()
-            while not slots(kind):
-                shortage.endure(f"a node with {kind}s")
+            while not is_up():
+                shortage.endure(f"nodes with {kind}s")
                 time.sleep(0.5)
     return kind
 
@@ -84,12 +91,25 @@ class Shortage:
             raise TimeoutError(f"The cluster has been without {lacking} for {minutes} minutes")
 
 
-def _choose(workers: int, gpus: bool) -> str:
+def _lost_slots(kind: str) -> int:
+    """Of nodes that failed and have not come back. A command that lost them may be resuming."""
+    back = {node["NodeManagerAddress"] for node in live_nodes()}
+    # ray.nodes() leaves out what a dead node had.
+    nodes = GcsClient(ray.get_runtime_context().gcs_address).get_all_node_info().values()
+    lost = {
+        node.node_manager_address: int(node.resources_total.get(kind, 0))
+        for node in nodes
+        if node.death_info.reason in _FAILURES and node.node_manager_address not in back
+    }
+    return sum(lost.values())
+
+
+def _choose(workers: int, gpus: bool, say: Callable[[str], object]) -> str:
     """GPU nodes may be scaled to zero, so only the autoscaler knows whether there are any."""
-    if gpus and _can_have(workers, "GPU"):
+    if gpus and _can_have(workers, "GPU", say):
         return "GPU"
-    kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU") else "CPU"
-    if kind == "GPU" or not _can_have(workers, kind):
+    kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU", say) else "CPU"
+    if kind == "GPU" or not _can_have(workers, kind, say):
         raise UsageError(
             f"--workers {workers} needs as many {kind}s. The cluster has {slots(kind)}, and "
             "cannot grow to that. Use fewer workers, or add nodes."
@@ -97,8 +117,8 @@ def _choose(workers: int, gpus: bool) -> str:
     return kind
 
 
-def _can_have(count: int, kind: str) -> bool:
-    if count <= slots(kind):
+def _can_have(count: int, kind: str, say: Callable[[str], object]) -> bool:
+    if count <= slots(kind) + _lost_slots(kind):
         return True
     read = _report_v2 if is_autoscaler_v2(fetch_from_server=True) else _report_v1
     client, stamps = GcsClient(ray.get_runtime_context().gcs_address), set()
@@ -106,12 +126,13 @@ def _can_have(count: int, kind: str) -> bool:
         deadline = time.monotonic() + VERDICT_SECONDS
         while time.monotonic() < deadline:
             stopping.check()
-            report = read(client, demand)
+            report = read(client, demand, kind)
             stamps.add(report.stamp)
             if report.refuses or len(stamps) > _REPORTS:
                 return count <= slots(kind) or (report.agrees and not report.refuses)
             if demand.wait(0.25):
                 return True
+    say(f"The cluster's autoscaler did not say in {VERDICT_SECONDS} s whether it can add {kind}s.")
     return False
 
 
@@ -125,7 +146,7 @@ class _Report(NamedTuple):
     """To be trusted only once it has had time to see the demand."""
 
 
-def _report_v2(client: GcsClient, demand: PlacementGroup) -> _Report:
+def _report_v2(client: GcsClient, demand: PlacementGroup, kind: str) -> _Report:
     status = GetClusterStatusReply.FromString(client.get_cluster_status())
     state = status.autoscaling_state
     # A cluster that was started by hand has an autoscaler too, which launches nothing.
@@ -134,13 +155,13 @@ def _report_v2(client: GcsClient, demand: PlacementGroup) -> _Report:
     return _Report(state.autoscaler_state_version, by_hand or any(refused), True)
 
 
-def _report_v1(client: GcsClient, demand: PlacementGroup) -> _Report:
+def _report_v1(client: GcsClient, demand: PlacementGroup, kind: str) -> _Report:
     """This version does not list what it refuses, only what it launches."""
     status = json.loads(client.internal_kv_get(DEBUG_AUTOSCALING_STATUS.encode(), None) or "{}")
     report = status.get("autoscaler_report", {})
     types = [*report.get("active_nodes", ())]
     by_hand = not status or (bool(types) and all(map(_UNMANAGED_TYPE.fullmatch, types)))
-    launches = bool(report.get("pending_launches") or report.get("pending_nodes"))
+    launches = bool(report.get("pending_resources", {}).get(kind))
     return _Report(status.get("time"), by_hand, launches)
 
 

@@ -3,6 +3,7 @@
 import logging
 
 import deepspeed
+import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
 
@@ -43,6 +44,8 @@ class DeepSpeedEngine(Engine):
                 "overlap_comm": self._peers.device.type == "cuda",
             },
         }
+        # It would make a second group of all ranks, with torch's default time limit and not ours.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         self._engine = deepspeed.initialize(
             model=self.module, optimizer=self.optimizer, config=config
         )[0]

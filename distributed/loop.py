@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from typing import NoReturn
 
 import torch
 from torch.profiler import record_function
 
 from weakshot.core.objectives.base import Objective
+from weakshot.core.peers import Peers
 from weakshot.data_pipes.loader import Stream
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import save_network
@@ -138,19 +140,27 @@ def train(training: Training, place: Place) -> Position:
             scalars = meter.read(peers, images) | rate
             at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
             place.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
-            if stop or (due and done < training.steps):
+            if stop:
+                _stop_at(at, folder, trainer, peers)
+            if due and done < training.steps:
                 checkpoints.save(folder, objective, engines, at, peers)
                 saved_at = time.monotonic()
-            if stop:
-                peers.any(True)  # No rank may report the stop before the checkpoint is whole.
-                stopping.stop()
             meter = Meter(done)
         for name in (training.keep, *training.also) if peers.rank == 0 else ():
             network = getattr(objective, name)
             spec = network.backbone.spec if network.backbone else None
             target = folder if name == training.keep else folder / name
             save_network(target, network.state_dict(), spec)
+        # A stop that came during that upload keeps the stage from being published.
+        if steps and peers.any(stopping.asked.is_set())[0]:
+            _stop_at(at, folder, trainer, peers)
     return at
+
+
+def _stop_at(at: Position, folder: Location, trainer: Trainer, peers: Peers) -> NoReturn:
+    checkpoints.save(folder, trainer.objective, trainer.engines, at, peers)
+    peers.any(True)  # No rank may report the stop before the checkpoint is whole.
+    stopping.stop()
 
 
 def _engine(objective: Objective, name: str, settings: EngineSettings, place: Place) -> Engine:

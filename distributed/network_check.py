@@ -1,13 +1,13 @@
 """`doctor`'s collective: an all-reduce in the same kind of group that training uses."""
 
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 
 import ray
 import torch
 import torch.distributed as dist
 
 from weakshot.distributed.capacity import live_nodes, slots
-from weakshot.distributed.cluster import joined
+from weakshot.distributed.cluster import Cluster, joined
 from weakshot.distributed.collectives import all_reduce_seconds
 from weakshot.distributed.place import Place, local_gpus
 from weakshot.distributed.ray_workers import RayWorkers
@@ -16,28 +16,32 @@ VALUES = 1 << 23
 """32 MiB of float32, which is one bucket of gradients."""
 
 
+class _NoRoom(Exception):
+    pass
+
+
 def check_network(address: str | None) -> tuple[str, str]:
-    """What was found, and a remedy if nothing could be tried. Raises OSError if it failed."""
-    with joined(address) if address else nullcontext():
-        count = _free_ranks() if address else local_gpus()
-        if count < 2:
-            return (
-                "not tried: there is no room for two workers",
-                "Ask again when the nodes are idle.",
-            )
-        with closing(
-            RayWorkers(count, address, 0, gpus=not address or slots("GPU") > 0)
-        ) as workers:
-            return workers.together(_measure), ""
+    """What was found, and a remedy if nothing could be tried. Raises WorkerLost if it failed."""
+    with suppress(_NoRoom), joined(address) if address else nullcontext():
+        cluster, count = _idle_share() if address else (None, local_gpus())
+        if count > 1:
+            with closing(RayWorkers(count, address, 0, _give_up, cluster=cluster)) as workers:
+                return workers.together(_measure), ""
+    return "not tried: there is no room for two workers", "Ask again when two nodes are idle."
 
 
-def _free_ranks() -> int:
-    """One for each idle GPU or, without any, for each node."""
+def _give_up(message: str) -> None:
+    """With no retries, the workers speak only of waiting, or of starting with fewer."""
+    raise _NoRoom
+
+
+def _idle_share() -> tuple[Cluster, int]:
+    """A rank for each idle GPU or, without any GPUs, one that fills each node."""
     free = ray.available_resources()
     if slots("GPU"):
-        return int(free.get("GPU", 0))
-    nodes = sum("CPU" in node["Resources"] for node in live_nodes())
-    return nodes if free.get("CPU", 0) == slots("CPU") else 0
+        return Cluster(1, True, None), int(min(free.get("GPU", 0), free.get("CPU", 0)))
+    cores = [int(node["Resources"]["CPU"]) for node in live_nodes() if "CPU" in node["Resources"]]
+    return Cluster(min(cores, default=1), False, None), len(cores)
 
 
 def _measure(place: Place) -> str:

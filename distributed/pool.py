@@ -112,9 +112,15 @@ class Pool:
 
     def _watch(self, *, halts: bool) -> None:
         """Called about once a second. Work that `halts` is under way, and can checkpoint."""
-        nodes = (process.node for process in self.processes)
-        if halts and (stopping.asked.is_set() or not draining_nodes().isdisjoint(nodes)):
+        if halts and stopping.asked.is_set():
             self._mailbox.halt.remote()
+        elif not draining_nodes().isdisjoint(process.node for process in self.processes):
+            self._regroup(halts=halts)
+
+    def _regroup(self, *, halts: bool) -> None:
+        if not halts:
+            raise Regroup
+        self._mailbox.halt.remote()
 
 
 class Hands(Pool):
@@ -160,7 +166,7 @@ class Group(Pool):
         super().__init__(cluster, say)
         self.size, self._missing = size, wanted - size
         self._joined, self._join_seconds, self._all_up_at = 0, min(JOIN_SECONDS, timeout), 0.0
-        self._vacancies = Vacancies(cluster, 0)
+        self._vacancies = Vacancies(cluster, [])
         self._actors.append(ray.remote(Host).options(**beside_us()).remote())
         self._running = self._actors[0].run.remote(size, cluster, self._mailbox, timeout)
         self._calls.append(self._running)
@@ -218,7 +224,7 @@ class Group(Pool):
         if kind == "up" and len(self.processes) == self.size:
             self._all_up_at = time.monotonic()
             # Any earlier, these could take the room that was found for the group itself.
-            self._vacancies = Vacancies(self._cluster, self._missing)
+            self._vacancies = Vacancies(self._cluster, [1] * self._missing)
 
     def _watch(self, *, halts: bool) -> None:
         super()._watch(halts=halts)
@@ -229,6 +235,4 @@ class Group(Pool):
         if self._all_up_at and not self.has_joined and waited > self._join_seconds:
             raise CollectiveFailed(f"the first all-reduce did not end in {self._join_seconds} s")
         if self._vacancies.filled():
-            if not halts:
-                raise Regroup
-            self._mailbox.halt.remote()
+            self._regroup(halts=halts)

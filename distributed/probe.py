@@ -57,8 +57,11 @@ class Answer(TypedDict):
 
 def answer(question: Question) -> Answer:
     # A cluster that is scaled to zero grows first, or there would be only its head to look at.
+    # It takes two nodes to show that a path is shared.
+    wanted = 2 if question["inputs"] or question["outputs"] else 1
     try:
-        resource, refusal = capacity.obtain(question["workers"], _say, gpus=question["gpus"]), None
+        resource = capacity.obtain(question["workers"], _say, gpus=question["gpus"], nodes=wanted)
+        refusal = None
     except (UsageError, TimeoutError) as error:
         resource, refusal = "", str(error)
     nodes = capacity.live_nodes()
@@ -87,7 +90,9 @@ def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def on_node(node_id: str, function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
     """It takes no resources, so it runs on a busy node too."""
     there = {"ray.io/node-id": node_id}
-    task = ray.remote(num_cpus=0, max_retries=0, label_selector=there)(_call)
+    # Without the strategy, a Tune trial's task would be bound to the trial's own node too.
+    options = {"label_selector": there, "scheduling_strategy": "DEFAULT"}
+    task = ray.remote(num_cpus=0, max_retries=0, **options)(_call)
     return task.remote(function, *arguments)
 
 

@@ -49,8 +49,8 @@ class RayWorkers(Workers):
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
         self._say, self._logs, self._gpus, self._stack = say, logs, gpus, ExitStack()
         self._pool: Pool | None = None
-        self._size, self._fewest = count, 1
-        """The ranks of the last group, and the fewest whose GPUs may hold a batch."""
+        self._size = count
+        """The ranks of the last group."""
 
     @cached_property
     def cluster(self) -> Cluster:
@@ -66,7 +66,22 @@ class RayWorkers(Workers):
             _ = self.cluster
 
     def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
-        return self._resuming(lambda listen: self._group().together(work, listen), listener)
+        fewest = 1
+
+        def attempt(listen: Listener) -> Result:
+            nonlocal fewest
+            try:
+                return self._group(fewest).together(work, listen)
+            except GpuMemoryFull as error:
+                if self._size == self.count:
+                    remedy = "Lower the batch sizes, or use more --workers"
+                    raise GpuMemoryFull(f"{error} {remedy}") from None
+                # The batch is global, so each of fewer workers has a larger share of it.
+                fewest = self._size + 1
+                self._say(f"The batch does not fit on {self._size} GPUs. Training waits for more.")
+                raise Regroup from None
+
+        return self._resuming(attempt, listener)
 
     def alone(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
         has_cluster = self._address is not None or ray.is_initialized()
@@ -108,12 +123,12 @@ class RayWorkers(Workers):
         self._pool = self._pool or Hands(self.cluster, self.count, self._say)
         return self._pool
 
-    def _group(self) -> Group:
+    def _group(self, fewest: int) -> Group:
         if not isinstance(self._pool, Group):
             self._dismiss(wait=True)
             size = self.count
             if not self.cluster.scratch:  # The embedded cluster has one node, and no other user.
-                size = find_room(self.cluster, self._fewest, self.count, self._say)
+                size = find_room(self.cluster, fewest, self.count, self._say)
             if size != self._size:
                 more = ", and takes more when there is room" * (size < self.count)
                 self._say(f"Training goes on with {size} of {self.count} workers{more}.")
@@ -150,8 +165,6 @@ class RayWorkers(Workers):
                         return attempt()
                     except Regroup:
                         pass
-                    except GpuMemoryFull as error:
-                        self._need_more_workers(error)
                     except (WorkerLost, RayError) as error:
                         stopping.check()
                         self._account_for(error, failures)
@@ -161,13 +174,6 @@ class RayWorkers(Workers):
             self._dismiss(wait=isinstance(error, Exception) and self._outlives_us())
             self.close()
             raise
-
-    def _need_more_workers(self, error: GpuMemoryFull) -> None:
-        """The batch is global, so each of fewer workers has a larger share of it."""
-        if not isinstance(self._pool, Group) or self._size == self.count:
-            raise GpuMemoryFull(f"{error} Lower the batch sizes, or use more --workers") from None
-        self._fewest = self._size + 1
-        self._say(f"The batch does not fit on {self._size} GPUs, so training waits for more.")
 
     def _account_for(self, error: Exception, failures: Counter[str]) -> None:
         """Keep the logs, say what happened, and raise if that has happened too often."""

@@ -21,6 +21,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.locks import Lease, held_leases, writing_under
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed import stopping
 from weakshot.distributed.cluster import Cluster, connect, environment
@@ -86,7 +87,7 @@ def run_trials(
         tempfile.TemporaryDirectory(dir=cluster.scratch, ignore_cleanup_errors=True) as storage,
     ):
         budgets = BUDGETS if asha else BUDGETS[-1:]
-        body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster))
+        body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster, held_leases()))
         # A trial that has workers of its own takes nothing, or it would starve them.
         own: dict[str, float] = cluster.bundle if where.each == 1 else {"memory": 1}
         space, search = _search(points)
@@ -135,12 +136,13 @@ def _drawn(draw: Callable[[Any], Point], trial: Any) -> dict[str, str]:
 
 
 def _as_trial(
-    config: dict[str, str], work: tuple[Trial, Sequence[int], Placement, Cluster]
+    config: dict[str, str], work: tuple[Trial, Sequence[int], Placement, Cluster, Sequence[Lease]]
 ) -> None:
-    trial, budgets, where, cluster = work
+    trial, budgets, where, cluster, leases = work
     torch.set_num_threads(cluster.threads)
-    for result in _rungs(partial(trial, json.loads(config["point"])), budgets, where, cluster):
-        tune.report(result)
+    with writing_under(leases):
+        for result in _rungs(partial(trial, json.loads(config["point"])), budgets, where, cluster):
+            tune.report(result)
 
 
 def _rungs(

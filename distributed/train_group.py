@@ -7,7 +7,7 @@ processes import this module, which is why torch is imported only inside the wor
 import tempfile
 from typing import Any
 
-from ray.train import RunConfig, ScalingConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -44,7 +44,12 @@ class Host:
                     resources_per_worker={"CPU": cluster.threads},
                 ),
                 # Ray Train stores nothing of ours: checkpoints go to the run's store.
-                run_config=RunConfig(name="workers", storage_path=storage),
+                run_config=RunConfig(
+                    name="workers",
+                    storage_path=storage,
+                    # Or after a preemption it would wait, without end, for a group of this size.
+                    failure_config=FailureConfig(max_preemption_failures=0),
+                ),
             ).fit()
 
 

@@ -1,8 +1,9 @@
 """Finding room for a training group, and noticing when a group that had to shrink can grow."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import compress
 
 import ray
 
@@ -13,25 +14,36 @@ from weakshot.distributed.cluster import Cluster
 SETTLE_SECONDS = 5
 """Nodes come, and other work ends, in bursts. A group is sized once a burst is over."""
 _QUIET_SECONDS = 30
+_POLL_SECONDS = 0.1
 
 
 class Vacancies:
-    """A placement group for each worker that is wanted.
+    """Placement groups for the workers that are wanted, one of each of these `sizes`.
 
     While one is pending, an autoscaler sees it as demand. Once it is placed, it holds the room.
     """
 
-    def __init__(self, cluster: Cluster, count: int) -> None:
-        self._groups = [ray.util.placement_group([cluster.bundle]) for _ in range(count)]
-        self._placed, self._changed_at = 0, time.monotonic()
+    def __init__(self, cluster: Cluster, sizes: Sequence[int]) -> None:
+        self._groups = [ray.util.placement_group([cluster.bundle] * size) for size in sizes]
+        self._sizes, self._placed, self._changed_at = sizes, 0, time.monotonic()
 
     def filled(self) -> int:
-        """How many have room, or 0 while that number is still changing."""
-        states = [ray.util.placement_group_table(group)["state"] for group in self._groups]
-        if (placed := states.count("CREATED")) != self._placed:
+        """How many workers have room, or 0 while that number is still changing."""
+        states = (ray.util.placement_group_table(group)["state"] for group in self._groups)
+        placed = sum(compress(self._sizes, (state == "CREATED" for state in states)))
+        if placed != self._placed:
             self._placed, self._changed_at = placed, time.monotonic()
-        settled = time.monotonic() - self._changed_at >= SETTLE_SECONDS
-        return placed if settled or placed == len(states) else 0
+        return placed if self._is_settled() or placed == sum(self._sizes) else 0
+
+    def settle(self) -> int:
+        """Wait until all have room or their number has stopped changing, and return it."""
+        while self._sizes and not self.filled() and not self._is_settled():
+            stopping.check()
+            time.sleep(_POLL_SECONDS)
+        return self._placed
+
+    def _is_settled(self) -> bool:
+        return time.monotonic() - self._changed_at >= SETTLE_SECONDS
 
     def close(self) -> None:
         while self._groups:
@@ -60,8 +72,10 @@ class Wait:
 def find_room(cluster: Cluster, fewest: int, most: int, say: Callable[[str], object]) -> int:
     """How many workers can start now. It waits until that is at least `fewest`."""
     wait = Wait(cluster, fewest, say)
-    with closing(Vacancies(cluster, most)) as vacancies:
-        while (count := vacancies.filled()) < fewest:
+    # All of the fewest or none come first: two jobs that each held a part would wait for ever.
+    with closing(Vacancies(cluster, [fewest])) as needed:
+        while not needed.filled():
             wait.endure()
-            time.sleep(0.2)
-    return count
+            time.sleep(_POLL_SECONDS)
+        with closing(Vacancies(cluster, [1] * (most - fewest))) as wanted:
+            return fewest + wanted.settle()

@@ -106,13 +106,16 @@ def _of_cluster(address: str, look: Callable[[], Examined]) -> dict[str, list[Fi
 
 
 def _collective(address: str | None) -> Finding:
+    from weakshot.distributed.failures import WorkerLost
     from weakshot.distributed.network_check import check_network
 
     try:
         return Finding("network", *check_network(address))
-    except (OSError, RuntimeError) as error:
+    except WorkerLost as error:
         remedy = "The nodes must reach one another on every port, over the interface that Ray uses."
         return Finding("network", str(error), remedy, True)
+    except (OSError, RuntimeError) as error:
+        return Finding("workers", str(error), "Mend that, and the network can be tried.", True)
 
 
 def _mismatches(versions: dict[str, str], usual: dict[str, str]) -> Iterator[Finding]:

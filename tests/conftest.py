@@ -4,6 +4,8 @@ import io
 import json
 import sys
 import tarfile
+import threading
+import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -46,11 +48,22 @@ def cuda():
 
 @contextmanager
 def _no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    """torch's switch is for the whole process, but the loader's threads may wait as they like."""
+    waits = []
+
+    def note(message, *_):
+        if not threading.current_thread().name.startswith("weakshot"):
+            waits.extend([str(message)] * ("called a synchronizing" in str(message)))
+
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    if waits:
+        raise RuntimeError(waits[0])
 
 
 def _picture(kind, rng):

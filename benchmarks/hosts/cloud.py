@@ -94,7 +94,7 @@ def upload(folder: Path, target: Remote) -> None:
 class _Machine:
     tags: dict[str, str]
     host: Host
-    booted: bool = False
+    ray: subprocess.Popen | None = None
 
 
 @dataclass
@@ -116,7 +116,7 @@ class Cloud:
 
     @property
     def nodes(self) -> list[Host]:
-        return [own.host for own in [*self._machines.values()][1:] if own.booted]
+        return [own.host for own in [*self._machines.values()][1:] if own.ray]
 
     @property
     def url(self) -> str:
@@ -180,6 +180,9 @@ class Cloud:
             threading.Thread(target=boot, args=[self._add(dict(tags))], daemon=True).start()
 
     def non_terminated_nodes(self, tags: dict[str, str]) -> list[str]:
+        for name, own in [*self._machines.items()]:
+            if own.ray and own.ray.poll() is not None:  # As a pod ends with its process.
+                self.terminate_node(name)
         return [name for name, own in [*self._machines.items()] if tags.items() <= own.tags.items()]
 
     def is_running(self, name: str) -> bool:
@@ -221,8 +224,7 @@ class Cloud:
         if kind == "head":  # The machine's cache of models stands in for the internet.
             own["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         with (host.disk / "start.log").open("wb") as log:
-            host.start(*command, env=self.environment | own, log=log)
-        machine.booted = True
+            machine.ray = host.start(*command, env=self.environment | own, log=log)
 
 
 @contextmanager

@@ -69,7 +69,7 @@ def submit(address: str, request: Request, options: Options, display: Display) -
             labels = {"ray.io/node-id": f"!{answer['head']['id']}"}
         for attempt in range(RESUBMISSIONS + 1):
             job = jobs.start("weakshot submitted", runtime, labels, gpu=gpu)
-            display.say(f"Submitted {job}")
+            display.say(f"Submitted {job}" + ". It starts when a GPU is free." * gpu)
             if not options.wait:
                 print(job)
                 return 0

@@ -15,6 +15,12 @@ import signal, socket
 held = [socket.create_server(("", port)) for port in (6379, 8265, 52365, *range(10000, 10500))]
 signal.pause()
 """
+COUNT_CORES = """
+import ray
+from weakshot.distributed.capacity import _lost_slots, slots
+ray.init("auto")
+print(slots("CPU"), "live,", _lost_slots("CPU"), "lost")
+"""
 ASK_FOR_GPUS = """
 import ray
 from weakshot.distributed.capacity import obtain, slots
@@ -22,6 +28,13 @@ ray.init("auto")
 print("for packing:", obtain(1, print, gpus=False), slots("GPU"))
 print("for training:", obtain(1, print, gpus=True), slots("GPU"))
 """
+
+
+def on_head(hosts, code):
+    started = hosts.head.start(
+        sys.executable, "-P", "-c", code, env=hosts.environment, log=subprocess.PIPE
+    )
+    return b"".join(reversed(started.communicate())).decode()
 
 
 def lose_a_node(task, folder, *options):
@@ -47,6 +60,7 @@ def lose_a_node(task, folder, *options):
             if not node.processes("weakshot submitted"):
                 hosts.lose(node)
         facts |= {"status": job.wait(), "log": log.read_text()}
+        facts["counted"] = on_head(hosts, COUNT_CORES).splitlines()[-1]
         for name in out.descendants():
             Path(folder, "run", name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, "run", name).write_bytes((out / name).read_bytes())
@@ -56,9 +70,7 @@ def lose_a_node(task, folder, *options):
 def ask_for_gpus():
     """On a head that has a core, beside GPU nodes that are scaled to zero."""
     with cloud({"CPU": 1, "GPU": 1}, head_cores=1) as hosts:
-        command = [sys.executable, "-P", "-c", ASK_FOR_GPUS]
-        asking = hosts.head.start(*command, env=hosts.environment, log=subprocess.PIPE)
-        return {"said": b"".join(asking.communicate()).decode(), "nodes": len(hosts.nodes)}
+        return {"said": on_head(hosts, ASK_FOR_GPUS), "nodes": len(hosts.nodes)}
 
 
 def slurm(script, task):

@@ -1,6 +1,7 @@
 import signal
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -186,3 +187,9 @@ def test_the_schedule_warms_up_then_falls_and_never_wastes_a_step():
     assert rates[4:] == sorted(rates[4:], reverse=True)
     assert 0 < rates[-1] < 1e-3
     assert rate_at(0, 1) == 1
+
+
+def test_a_signal_after_the_last_step_loses_no_step(tmp_path):
+    term = partial(signal.raise_signal, signal.SIGTERM)
+    work, _ = interrupted(tmp_path, 10, term, checkpoint_seconds=3600)
+    assert fresh_steps(work) == ([], [])

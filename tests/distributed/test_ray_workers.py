@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
@@ -24,7 +24,7 @@ from weakshot.data_pipes.loader import Images, Stream
 from weakshot.data_pipes.samplers import ClassBatches, Lanes
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.weights import WEIGHTS, load_tensors
-from weakshot.distributed.loop import Training, train
+from weakshot.distributed.loop import Trainer, Training, train
 from weakshot.distributed.place import Event
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.workers import IN_PROCESS, open_workers
@@ -201,6 +201,17 @@ def test_zero_follows_one_worker_over_many_steps_where_no_relu_can_flip(workers,
     wanted = moved(IN_PROCESS, 0)
     for zero in (0, 1, 2):
         assert_same_change(moved(workers, zero), wanted, 1e-3)
+
+
+def time_limit_of_gradients(training, place):
+    with ExitStack() as stack:
+        engine = Trainer(training, place, stack).engines["classifier"]._engine
+        return engine.optimizer.dp_process_group._get_backend(place.peers.device).options._timeout
+
+
+def test_deepspeeds_collectives_have_our_time_limit(workers, packed, tmp_path):
+    training = make_training("classifier", "test_resnet", packed, tmp_path, 1, {})
+    assert workers.together(partial(time_limit_of_gradients, training)).total_seconds() == 600
 
 
 def test_bfloat16_follows_float32(workers, packed, tmp_path):

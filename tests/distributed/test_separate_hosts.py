@@ -45,6 +45,7 @@ def test_a_job_grows_a_cluster_outlives_a_node_and_ends_as_in_one_process(scenar
     options = [f"--set={name}={value}" for name, value in settings.items()]
     facts = scenario("lose_a_node", task, tmp_path, *options)
     log = facts.pop("log")
+    assert facts.pop("counted") == "1 live, 1 lost", log
     assert facts == {"nodes_at_first": 0, "sees_the_laptop": False, "status": 0}, log
     assert "with 1 of 2 workers" in log.partition("was lost")[2]
     assert "lost with its node" in "".join(f.read_text() for f in tmp_path.glob("run/logs/*"))
