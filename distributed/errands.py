@@ -1,6 +1,7 @@
 """The workers' side of `RayWorkers`: doing the work, and writing back to the mailbox."""
 
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -21,6 +22,9 @@ from weakshot.distributed.cluster import Cluster
 from weakshot.distributed.failures import CollectiveFailed, GpuMemoryFull, WorkerProcess
 from weakshot.distributed.memory import watch_memory
 from weakshot.distributed.place import Event, Place, ignore, leased_device
+
+_ORPHAN_SECONDS = 10
+"""Ray usually ends a dismissed worker sooner, and then does not report it as a crash."""
 
 Errand = Callable[[Any, Peers], None]
 """Takes the mailbox, and this worker's place among the others."""
@@ -110,9 +114,9 @@ def _introduce(mailbox: Any, name: str) -> None:
 
 
 def _on_halt(request: Future[None]) -> None:
-    if request.exception():  # The mailbox is gone, and a rank in a collective would never notice.
-        os._exit(1)
     stopping.asked.set()
+    if request.exception():  # The mailbox is gone, and a rank in a collective would never notice.
+        threading.Timer(_ORPHAN_SECONDS, os._exit, [1]).start()
 
 
 @contextmanager
@@ -128,7 +132,7 @@ def _relaying_errors(mailbox: Any) -> Iterator[None]:
     except Exception as error:
         # gloo reports a dead peer, and a time-out, as a plain RuntimeError.
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            traceback.print_exc()
+            os.write(2, traceback.format_exc().encode())  # Only the first error is relayed.
             _send(mailbox, "error", CollectiveFailed(str(error)))
         else:
             _send(mailbox, "error", RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))

@@ -26,6 +26,7 @@ _TAIL_BYTES = 64 << 10
 _NCCL_ABORT = re.compile(r"Watchdog caught collective operation timeout|nccl(?!Remote)\w+Error")
 _TELLING = re.compile(r"NCCL WARN|Watchdog caught|nccl\w+Error|CUDA error|Fatal Python error")
 RUNNING, DEAD, NODE_LOST = "running", "dead", "lost with its node"
+UNREACHABLE = "on a node that Ray's head can reach, and the driver's node cannot"
 
 
 class WorkerLost(OSError):
@@ -72,10 +73,10 @@ class Diagnosis(NamedTuple):
     @property
     def is_collective(self) -> bool:
         """Whether the workers could not reach one another, though none of them was lost."""
-        all_run = all(own.state == RUNNING for own in self.findings)
+        states = {own.state for own in self.findings}
         aborted = any(_NCCL_ABORT.search(own.log) for own in self.findings)
-        broken = isinstance(self.error, CollectiveFailed) and all_run
-        return not self.lost_nodes and (broken or aborted)
+        broken = isinstance(self.error, CollectiveFailed) and DEAD not in states
+        return not self.lost_nodes and (broken or aborted or UNREACHABLE in states)
 
     def headline(self) -> str:
         if self.lost_nodes:
@@ -106,20 +107,27 @@ class Diagnosis(NamedTuple):
 def diagnose(error: Exception, processes: Sequence[WorkerProcess]) -> Diagnosis:
     """Ask each process's node about it. Call this before the processes that live are ended."""
     asked = [on_node(own.node, _inspect, own.pid, own.logs) for own in processes]
-    deadline = time.monotonic() + _ANSWER_SECONDS
+    deadline, alive = time.monotonic() + _ANSWER_SECONDS, set()
     while asked and time.monotonic() < deadline:
         stopping.check()
-        waiting = ray.wait(asked, num_returns=len(asked), timeout=0.5)[1]
+        time.sleep(0.5)
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        if not any(processes[asked.index(answer)].node in alive for answer in waiting):
+        # A request may also fail before Ray has given its node up, so failures are waited out too.
+        silent = (own.node for own, answer in zip(processes, asked, strict=True) if not _of(answer))
+        if alive.isdisjoint(silent):
             break
     findings = []
     for process, answer in zip(processes, asked, strict=True):
-        try:
-            findings.append(Finding(process, *ray.get(answer, timeout=0)))
-        except RayError:
-            findings.append(Finding(process, NODE_LOST, ""))
+        silence = UNREACHABLE if process.node in alive else NODE_LOST
+        findings.append(Finding(process, *(_of(answer) or (silence, ""))))
     return Diagnosis(error, findings)
+
+
+def _of(answer: ray.ObjectRef) -> tuple[str, str] | None:
+    """What `_inspect` returned, if it has."""
+    with suppress(RayError):
+        return ray.get(answer, timeout=0)
+    return None
 
 
 def _inspect(pid: int, logs: Sequence[str]) -> tuple[str, str]:

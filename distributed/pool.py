@@ -106,6 +106,7 @@ class Pool:
         elif kind == "free":
             self._free.append(content)
         elif kind == "halted":
+            self._busy = False
             raise Regroup
         elif kind == "error":
             raise content
@@ -166,15 +167,16 @@ class Group(Pool):
         super().__init__(cluster, say)
         self.size, self._missing = size, wanted - size
         self._joined, self._join_seconds, self._all_up_at = 0, min(JOIN_SECONDS, timeout), 0.0
+        self._start_seconds, self._began_at = max(JOIN_SECONDS, timeout), time.monotonic()
         self._vacancies = Vacancies(cluster, [])
         self._actors.append(ray.remote(Host).options(**beside_us()).remote())
         self._running = self._actors[0].run.remote(size, cluster, self._mailbox, timeout)
         self._calls.append(self._running)
 
     @property
-    def has_joined(self) -> bool:
-        """Whether a first collective has worked."""
-        return self._joined == self.size
+    def is_joining(self) -> bool:
+        """Whether all ranks are up, and their first collective has yet to work."""
+        return len(self.processes) == self.size and self._joined < self.size
 
     def together(self, work: Callable[[Place], Any], listener: Listener) -> Any:
         results: dict[int, Any] = {}
@@ -230,9 +232,12 @@ class Group(Pool):
         super()._watch(halts=halts)
         if not self.processes and self._cluster.capacity() < self.size:
             raise Regroup  # A node went before the group started. Ray Train would wait for it.
+        # It would also go on trying to start ranks on a node that it cannot reach.
+        if not self._all_up_at and time.monotonic() - self._began_at > self._start_seconds:
+            raise CollectiveFailed(f"the ranks did not all start in {self._start_seconds} s")
         waited = time.monotonic() - self._all_up_at
         # NCCL's own time limit does not cover its start, where it most often hangs.
-        if self._all_up_at and not self.has_joined and waited > self._join_seconds:
+        if self.is_joining and waited > self._join_seconds:
             raise CollectiveFailed(f"the first all-reduce did not end in {self._join_seconds} s")
         if self._vacancies.filled():
             self._regroup(halts=halts)

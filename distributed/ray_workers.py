@@ -183,9 +183,9 @@ class RayWorkers(Workers):
         kind, allowed, remedy = "loss", self._retries, "engine.retries allows no more tries"
         if found.is_collective:
             # A network that has never worked is misconfigured, and would fail the same way again.
-            has_worked = isinstance(self._pool, Group) and self._pool.has_joined
+            never_worked = isinstance(self._pool, Group) and self._pool.is_joining
             kind, remedy = "collective", _NETWORK_REMEDY
-            allowed = min(self._retries, COLLECTIVE_RETRIES * has_worked)
+            allowed = 0 if never_worked else min(self._retries, COLLECTIVE_RETRIES)
         failures[kind] += 1
         if failures[kind] > allowed:
             raise WorkerLost(f"{found.headline()}: {found.evidence()}.{kept} {remedy}") from error

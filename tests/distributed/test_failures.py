@@ -119,6 +119,15 @@ def test_a_cluster_without_nodes_is_not_waited_for_without_end(with_gpus, monkey
         RayWorkers(2, None, 10, cluster=too_large).map(print, [0])
 
 
+def test_a_group_that_cannot_start_is_not_waited_for_without_end(workers, monkeypatch):
+    monkeypatch.setattr("weakshot.distributed.pool.JOIN_SECONDS", 1)
+    monkeypatch.setattr("weakshot.distributed.pool._PARTING_SECONDS", 0)
+    monkeypatch.setenv("WEAKSHOT_COLLECTIVE_TIMEOUT", "1")
+    with pytest.raises(OSError, match="the ranks did not all start in 1 s"):
+        workers.together(print)
+    assert len(workers.said) == 1
+
+
 def hang_on_rank_one(place):
     if place.peers.rank == 1:
         os.write(1, b"host:1:1 [0] NCCL WARN NET/IB : Got completion with error 12\n")
@@ -144,12 +153,14 @@ def test_a_collective_times_out_is_tried_once_more_and_keeps_its_logs(
         (["dead", "dead"], "Watchdog caught collective operation timeout", "A collective failed"),
         (["dead", "dead"], "ncclSystemError: System call failed", "A collective failed"),
         (["dead", "dead"], "ncclRemoteError: remote process exited", "A worker was lost"),
+        (["running", "unreachable"], "", "A collective failed"),
         (["running", "lost with its node"], "ncclSystemError", "The node at 10.0.0.1 was lost"),
     ],
 )
 def test_nccls_aborts_are_told_from_losses(states, log, headline):
-    from weakshot.distributed.failures import Diagnosis, Finding, WorkerProcess
+    from weakshot.distributed.failures import UNREACHABLE, Diagnosis, Finding, WorkerProcess
 
+    states = [own.replace("unreachable", UNREACHABLE) for own in states]
     findings = [
         Finding(WorkerProcess(f"rank {rank}", "", f"10.0.0.{rank}", 1, []), state, log)
         for rank, state in enumerate(states)
