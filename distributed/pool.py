@@ -35,8 +35,8 @@ class Regroup(Exception):
 
 
 class Pool:
-    def __init__(self, cluster: Cluster, say: Callable[[str], object]) -> None:
-        self._cluster, self._say = cluster, say
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
         mailbox = ray.remote(Mailbox).options(max_concurrency=10_000, **beside_us())
         self._mailbox: Any = mailbox.remote()
         self.processes: list[WorkerProcess] = []
@@ -76,7 +76,7 @@ class Pool:
     ) -> None:
         """Pass events on until there are `count` results."""
         self._busy = True
-        began, looked_at, wait = False, 0.0, Wait(self._cluster, 1, self._say)
+        began, looked_at = False, 0.0
         while len(results) < count:
             deal()
             for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
@@ -92,8 +92,6 @@ class Pool:
                 stopping.check()
             if len(results) < count and time.monotonic() - looked_at > _POLL_SECONDS:
                 looked_at = time.monotonic()
-                if not self.processes:
-                    wait.endure()
                 self._watch(halts=saves and began)
             ended = ray.wait(self._calls, num_returns=len(self._calls), timeout=0)[0]
             self._calls = [call for call in self._calls if call not in ended]
@@ -128,8 +126,8 @@ class Hands(Pool):
     """Up to `count` actors. Each starts when there is room for it, and then takes its share."""
 
     def __init__(self, cluster: Cluster, count: int, say: Callable[[str], object]) -> None:
-        super().__init__(cluster, say)
-        self._count = count
+        super().__init__(cluster)
+        self._count, self._wait = count, Wait(cluster, 1, say)
 
     def map(
         self,
@@ -156,15 +154,18 @@ class Hands(Pool):
 
         self._collect(results, len(results) + len(items), listener, saves, deal)
 
+    def _watch(self, *, halts: bool) -> None:
+        super()._watch(halts=halts)
+        if not self.processes:
+            self._wait.endure()
+
 
 class Group(Pool):
     """`size` ranks. If more are `wanted`, it asks for a regrouping once there is room for any."""
 
-    def __init__(
-        self, cluster: Cluster, size: int, wanted: int, say: Callable[[str], object]
-    ) -> None:
+    def __init__(self, cluster: Cluster, size: int, wanted: int) -> None:
         timeout = collective_timeout()
-        super().__init__(cluster, say)
+        super().__init__(cluster)
         self.size, self._missing = size, wanted - size
         self._joined, self._join_seconds, self._all_up_at = 0, min(JOIN_SECONDS, timeout), 0.0
         self._start_seconds, self._began_at = max(JOIN_SECONDS, timeout), time.monotonic()

@@ -132,7 +132,7 @@ class RayWorkers(Workers):
             if size != self._size:
                 more = ", and takes more when there is room" * (size < self.count)
                 self._say(f"Training goes on with {size} of {self.count} workers{more}.")
-            self._size, self._pool = size, Group(self.cluster, size, self.count, self._say)
+            self._size, self._pool = size, Group(self.cluster, size, self.count)
         return self._pool
 
     def _dismiss(self, *, wait: bool) -> None:

@@ -5,11 +5,13 @@ Started again after a crash, pytest leaves out the tests that the file already n
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 FILE_VARIABLE = "WEAKSHOT_TEST_RECORD"
 _UNFINISHED = "its process ended or was stopped during it"
+_LACKING = re.compile(r"ModuleNotFoundError: No module named '(?!weakshot)(\w+)")
 _session: Any = None
 
 
@@ -26,7 +28,9 @@ def pytest_collection_modifyitems(session: Any, items: list[Any]) -> None:
 
 
 def pytest_collectreport(report: Any) -> None:
-    if not report.passed:
+    if lacking := _LACKING.search(report.longreprtext):
+        _write(report.nodeid, "skipped", f"{lacking[1]} is not installed")
+    elif not report.passed:
         _write(report.nodeid, report.outcome, report.longreprtext)
 
 

@@ -35,16 +35,19 @@ class WholeJob(NamedTuple):
 
 _DINOV2_SMALL = {"model_type": "dinov2", "hidden_size": 384, "num_attention_heads": 6}
 _BATCHES_OF_A_GPU = ["--set=train.batch_size=256", "--set=simnet.batch_size=256"]
+_HEAD_RATE = "--set=train.lr=0.05"
+"""Its 21 steps must converge: two half-trained classifiers disagree on any hardware."""
 JOBS = {
-    "default job": WholeJob([], "facebook/dinov2-small", _DINOV2_SMALL | {"patch_size": 14}),
+    "default job": WholeJob(
+        ["--image-size=56"], "facebook/dinov2-small", _DINOV2_SMALL | {"patch_size": 14}
+    ),
     "simtrans job": WholeJob(
-        ["--method=simtrans", "--finetune", *_BATCHES_OF_A_GPU],
+        ["--method=simtrans", "--finetune", "--image-size=32", *_BATCHES_OF_A_GPU, _HEAD_RATE],
         "resnet50.a1_in1k",
         {"architecture": "resnet50"},
     ),
 }
-IMAGE_SIZE = 56
-"""The CPU's side must fine-tune a ResNet-50 in about a minute."""
+"""The images are small, since the CPU's side must fine-tune a ResNet-50 in about a minute."""
 _CLASSES = {"web": range(8), "clean": range(8), "test": range(8), "base": range(8, 24)}
 _PER_CLASS = {"web": 64, "clean": 3, "test": 25, "base": 16}
 _WRONG = 0.2
@@ -61,7 +64,7 @@ class _Outcome(NamedTuple):
 def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -> dict[str, Any]:
     """`on_gpu` is what Python runs as `weakshot` there. Without a `task`, one is made up."""
     job, task = JOBS[name], task or _made_up_task(folder / "task")
-    options = [*job.options, f"--image-size={IMAGE_SIZE}", "--workers=1"]
+    options = [*job.options, "--workers=1"]
     options += [f"--{role}={task / role}" for role in _CLASSES if (task / role).exists()]
     options += (random := _random_weights(job, folder / "backbone"))
     sides = {"gpu": (on_gpu, {}), "cpu": (["-m", "weakshot"], {"CUDA_VISIBLE_DEVICES": ""})}
@@ -109,7 +112,7 @@ def _run(
 def _random_weights(job: WholeJob, folder: Path) -> list[str]:
     """The options that ask for them, unless the pretrained ones are in this host's cache."""
     try:
-        find_backbone(job.backbone, image_size=IMAGE_SIZE, pretrained=True)
+        find_backbone(job.backbone, image_size=None, pretrained=True)
     except UsageError:
         folder.mkdir(parents=True)
         (folder / "config.json").write_text(json.dumps(job.config))

@@ -81,7 +81,7 @@ def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, 
         "def test_good(): import brought\ndef test_crash(): os.abort()\n"
         "def test_bad(): assert 0\ndef test_later(): pass\n"
     )
-    (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('absent_package')\n")
+    (tmp_path / "test_b.py").write_text("import absent_package\n")
     with zipfile.ZipFile(tmp_path / "brought.whl", "w") as wheel:
         wheel.writestr("brought.py", "")
     monkeypatch.setattr(gpu_check, "PARTS", {"tests": 1})

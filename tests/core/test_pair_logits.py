@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 
 from weakshot.core import pair_logits
 from weakshot.core.pairwise import reference
@@ -51,7 +53,8 @@ def test_the_papers_size(cuda):
 @pytest.mark.parametrize("shape", [(128, 128, 8), (5, 128, 128), (256, 128, 3), (128, 3, 130)])
 def test_a_result_that_fills_its_tiles_may_be_changed_in_place(cuda, shape):
     """Autograd refuses that for an operator's result that is a view."""
-    cuda.interpret = True
+    # Triton 3.6's interpreter fails with a current NumPy.
+    cuda.interpret = Version(metadata.version("triton")) >= Version("3.8")
     tensors = inputs(*shape, device=cuda.device)
     exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
     g = torch.randn(shape[:2])
