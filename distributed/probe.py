@@ -91,9 +91,10 @@ def on_node(node_id: str, function: Callable[..., Any], *arguments: Any) -> ray.
     """It takes no resources, so it runs on a busy node too."""
     there = {"ray.io/node-id": node_id}
     # Without the strategy, a Tune trial's task would be bound to the trial's own node too.
-    options = {"label_selector": there, "scheduling_strategy": "DEFAULT"}
-    task = ray.remote(num_cpus=0, max_retries=0, **options)(_call)
-    return task.remote(function, *arguments)
+    task = ray.remote(
+        num_cpus=0, max_retries=0, label_selector=there, scheduling_strategy="DEFAULT"
+    )
+    return task(_call).remote(function, *arguments)
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -41,7 +41,7 @@ class State(NamedTuple):
 class _Client(JobSubmissionClient):
     """Ray's own sets no time limit on its requests."""
 
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:  # type: ignore[override]
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
         seconds = ANSWER_SECONDS if endpoint.endswith("/logs") else _SILENT_SECONDS
         return super()._do_request(method, endpoint, timeout=seconds, **options)
 

@@ -7,8 +7,9 @@ processes import this module, which is why torch is imported only inside the wor
 import tempfile
 from typing import Any
 
-from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train import RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from weakshot.distributed.cluster import Cluster

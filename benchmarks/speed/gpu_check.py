@@ -81,8 +81,8 @@ def _environment(wheels: Path | None, scratch: Path) -> dict[str, str]:
     for wheel in wheels.glob("*.whl") if wheels else ():
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(scratch / "wheels")
-    paths = [*filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)), scratch / "wheels"]
-    path = os.pathsep.join(str(Path(own).resolve()) for own in paths)
+    paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(scratch / "wheels")]
+    path = os.pathsep.join(str(Path(own).resolve()) for own in paths if own)
     return os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(scratch), "PYTHONPATH": path}
 
 

@@ -132,7 +132,7 @@ def _made_up_task(folder: Path) -> Path:
             for number in range(_PER_CLASS[role]):
                 is_wrong = role == "web" and rng.random() < _WRONG
                 tint = Image.new("RGB", size, colours[rng.integers(27) if is_wrong else label])
-                Image.blend(photo(rng.integers(1 << 31), size), tint, 0.7).save(
+                Image.blend(photo(int(rng.integers(1 << 31)), size), tint, 0.7).save(
                     own / f"{number}.jpg"
                 )
     return folder
