@@ -13,9 +13,10 @@ import typer
 from PIL import Image
 
 from weakshot.benchmarks.measure import print_machine, print_table
-from weakshot.core.duplicates import near_copies
+from weakshot.core.duplicates.copies import group_copies
+from weakshot.core.duplicates.sketches import look_alikes
 from weakshot.core.sketch import SKETCH_BYTES, SKETCH_SIDE
-from weakshot.data_pipes.images import normalise
+from weakshot.data_pipes.images import Jpeg, normalise
 from weakshot.data_pipes.sources.folders import list_folder
 
 CHANGES: dict[str, tuple[float, str, int]] = {
@@ -30,32 +31,47 @@ CHANGES: dict[str, tuple[float, str, int]] = {
 def main(folder: Path, planted: int = 500, largest: int = 1_000_000) -> None:
     """Plant copies among the folder's images, and then among made-up strangers too."""
     files = [folder / entry.source for entry in list_folder(folder, labelled=False).entries]
-    real, rng = _sketches(files, Path.read_bytes), np.random.default_rng(0)
+    originals, rng = _packed(files, Path.read_bytes), np.random.default_rng(0)
+    real = _sketches(originals)
     chosen = rng.choice(len(files), min(planted, len(files)), replace=False)
     copies = {
-        name: _sketches([files[at] for at in chosen], _changer(*how))
-        for name, how in CHANGES.items()
+        name: _packed([files[at] for at in chosen], _changer(*how)) for name, how in CHANGES.items()
     }
-    groups = near_copies(real)
     print_machine()
-    for row in np.flatnonzero(groups != np.arange(len(real))):
-        print(f"Joined: {files[groups[row]]} and {files[row]}")
+    for row, first in enumerate(look_alikes(real)):
+        if row != first and _are_copies(originals[first], originals[row]):
+            print(f"Joined: {files[first]} and {files[row]}")
+    confirmed = {
+        name: np.array(
+            [_are_copies(originals[at], jpeg) for at, jpeg in zip(chosen, own, strict=True)]
+        )
+        for name, own in copies.items()
+    }
     rows = []
     for total in (len(real), largest // 10, largest):
         strangers = _strangers(real, max(0, total - len(real)), rng)
         found, seconds = [], []
-        for own in copies.values():  # One kind at a time, so that no copy is reached by another.
-            began = time.perf_counter()
-            groups = near_copies(np.concatenate([own, real, strangers]))
+        for name, own in copies.items():  # One kind at a time, so no copy is reached by another.
+            sketches, began = np.concatenate([_sketches(own), real, strangers]), time.perf_counter()
+            groups = look_alikes(sketches)
             seconds.append(time.perf_counter() - began)
-            found.append(f"{np.mean(groups[: len(own)] == groups[len(own) + chosen]):.1%}")
+            proposed = groups[: len(own)] == groups[len(own) + chosen]
+            found.append(f"{np.mean(proposed & confirmed[name]):.1%}")
         rows.append([f"{len(real) + len(strangers):,}", *found, f"{np.median(seconds):.1f} s"])
-    print_table(["Among", *CHANGES, "Time"], rows)
+    print_table(["Among", *CHANGES, "Time to propose"], rows)
 
 
-def _sketches(files: list[Path], read: Callable[[Path], bytes]) -> np.ndarray:
-    rows = (normalise(read(file), short_side=256, quality=90).sketch for file in files)
-    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(-1, SKETCH_BYTES)
+def _packed(files: list[Path], read: Callable[[Path], bytes]) -> list[Jpeg]:
+    return [normalise(read(file), short_side=256, quality=90) for file in files]
+
+
+def _sketches(jpegs: list[Jpeg]) -> np.ndarray:
+    joined = bytearray().join(jpeg.sketch for jpeg in jpegs)
+    return np.frombuffer(joined, np.uint8).reshape(-1, SKETCH_BYTES)
+
+
+def _are_copies(*pair: Jpeg) -> bool:
+    return not group_copies([jpeg.data for jpeg in pair], _sketches([*pair])).any()
 
 
 def _changer(scale: float, format: str, quality: int) -> Callable[[Path], bytes]:

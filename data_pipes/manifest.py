@@ -89,10 +89,9 @@ class Manifest(Samples):
             shards.append(shard if mask.all() else Shard(shard.path, digest, int(mask.sum())))
         return Manifest(*numbered(self.table.filter(kept), shards), renames=self.renames)
 
-    def sketches(self, out: np.ndarray | None = None) -> np.ndarray:
+    def sketches(self) -> np.ndarray:
         """[N, SKETCH_BYTES]."""
-        out = np.empty((len(self), SKETCH_BYTES), np.uint8) if out is None else out
-        done = 0
+        out, done = np.empty((len(self), SKETCH_BYTES), np.uint8), 0
         for file in self.files:
             for chunk in read_table(file, ["sketch"])["sketch"].chunks:
                 values = np.frombuffer(chunk.buffers()[1] or b"", np.uint8)

@@ -23,6 +23,11 @@ def sample_id(*parts: str | bytes) -> int:
     return int.from_bytes(digest.digest()[:8]) >> 1
 
 
+def repeated_id(earlier: int) -> int:
+    """The id of a sample's next occurrence, when several sources hold it."""
+    return sample_id("again", str(earlier))
+
+
 @dataclass(frozen=True)
 class Samples:
     table: pa.Table
@@ -77,5 +82,5 @@ def with_distinct_ids(table: pa.Table) -> pa.Table:
     ids = table["id"].to_numpy().copy()
     while len(firsts := np.unique(ids, return_index=True)[1]) < len(ids):
         repeats = np.setdiff1d(np.arange(len(ids)), firsts)
-        ids[repeats] = [sample_id("again", str(value)) for value in ids[repeats]]
+        ids[repeats] = [repeated_id(value) for value in ids[repeats]]
     return with_column(table, "id", ids)

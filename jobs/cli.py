@@ -149,7 +149,7 @@ def predict(
     typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold))
 
 
-@app.command()
+@app.command(cls=ManyWebSources)
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN")],
     out: Annotated[str, option("PATH", "A new folder, a .csv or .parquet table, or a .onnx file.")],
@@ -160,12 +160,15 @@ def export(
     min_score: Annotated[
         float, typer.Option(metavar="P", help="The least score to keep; 0 keeps all that trained.")
     ] = 0.5,
+    web: Annotated[
+        list[str] | None, option("SRC...", "Where the web images are now, if they have moved.")
+    ] = None,
 ) -> None:
     """Write a run's cleaned web images, or its model as ONNX."""
     from weakshot.jobs.display import Display
     from weakshot.jobs.export import export
 
-    typer.echo(export(path_of(run), path_of(out), form, min_score, Display()))
+    typer.echo(export(path_of(run), path_of(out), form, min_score, Display(), web))
 
 
 @app.command()

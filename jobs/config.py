@@ -28,6 +28,8 @@ from weakshot.data_pipes.settings import AugmentSettings, DuplicateSettings, Pac
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
 from weakshot.data_pipes.storage.locations import Location, is_url, locate
 from weakshot.distributed.settings import EngineSettings
+from weakshot.jobs.copied_config import follow_copy
+from weakshot.jobs.run_files import complete_results
 
 CONFIG_VERSION = 1
 ROLES = ("web", "base", "clean", "val", "test")
@@ -122,14 +124,15 @@ _SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
 
 
 def load_config(
-    file: str | Path | None = None,
+    file: str | Location | None = None,
     flags: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Config:
     """Merge and validate. A flag that is None was not given; a None elsewhere means the default."""
-    values = {} if file is None else _read_file(locate(file))
     given = {name: value for name, value in (flags or {}).items() if value is not None}
-    values |= checked(given, Path.cwd(), "") | checked(overrides or {}, Path.cwd(), "")
+    values = checked(given, Path.cwd(), "") | checked(overrides or {}, Path.cwd(), "")
+    if file is not None:
+        values = _read_file(locate(file), uses_its_out="out" not in values) | values
     tree: dict[str, Any] = {}
     for name, value in values.items():
         section, _, key = name.rpartition(".")
@@ -163,8 +166,11 @@ def parse_overrides(items: Sequence[str], flag: str = "--set") -> dict[str, str 
     return overrides
 
 
-def to_yaml(config: Config, versions: Mapping[str, str]) -> str:
+def to_yaml(config: Config, versions: Mapping[str, str], folder: Location | None = None) -> str:
+    """`folder` is the run or the search that will hold the file."""
     content = {"format_version": CONFIG_VERSION, **dataclasses.asdict(config), "versions": versions}
+    if folder is not None:
+        content["written_in"] = str(folder)
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
@@ -262,7 +268,7 @@ def read_yaml(path: Location, flag: str) -> dict[str, Any]:
         raise UsageError(f"{flag} {path} cannot be read: {error.strerror}.") from error
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold `name: value` lines, with a space after each colon.")
@@ -274,11 +280,17 @@ def origin_of(file: Location) -> Path:
     return file.parent if isinstance(file, Path) else Path.cwd()
 
 
-def _read_file(path: Location) -> dict[str, Any]:
+def _read_file(path: Location, *, uses_its_out: bool) -> dict[str, Any]:
+    complete_results(path.parent)
     tree = read_yaml(path, "--config")
-    tree.pop("versions", None)
+    is_ours, written_in = bool(tree.pop("versions", None)), tree.pop("written_in", None)
     version = str(tree.pop("format_version", CONFIG_VERSION))
     if not version.isdecimal():
         raise UsageError(f"format_version in {path} must be a whole number, not {version!r}.")
     check_version(path, int(version), CONFIG_VERSION)
-    return checked(tree, origin_of(path), f" in {path}")
+    values = checked(tree, origin_of(path), f" in {path}")
+    if not is_ours:
+        return values
+    old = locate(str(written_in)) if written_in else None
+    paths = {name: values[name] for name in _PATHS if values.get(name)}
+    return values | follow_copy(path, old, paths, uses_its_out=uses_its_out)

@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from weakshot.core.duplicates.sketches import exact_copies
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
 from weakshot.jobs.checks import EVALUATION_ROLES, training_roles
 from weakshot.jobs.job import Job, SkippedFile
 from weakshot.jobs.review import Mark, check_agreement
-from weakshot.jobs.stages.duplicates import find_groups
-from weakshot.jobs.stages.scores import Scores
+from weakshot.jobs.stages.duplicates import AllSets, blank_rows, group_copies, join_edits
+from weakshot.jobs.stages.embed import keep_embedded
+from weakshot.jobs.stages.scores import Scores, train_labels
 from weakshot.jobs.stages.subsets import keep_only
 
 DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
@@ -58,7 +60,8 @@ class Copies:
             table = table.append_column(name, scores.table[name].take(rows))
         if "issue" in table.column_names:
             table = _with_issue(table, copied)
-        return table.append_column("duplicate_group", web.table["duplicate_group"])
+        table = table.append_column("duplicate_group", web.table["duplicate_group"])
+        return table.append_column("train_label", train_labels(table))
 
     def rows(
         self, origins: dict[str, Samples], only: list[int] | None = None
@@ -95,38 +98,62 @@ def settle_copies(job: Job, marks: Mapping[int, Mark] = {}) -> Copies:
 
     A reviewer's `marks`, by id, pass to the copies that are left.
     """
-    settings, groups, web = job.config.duplicates, find_groups(job), job.sets["web"]
-    sets = job.groups = _with_groups(job.sets, groups)
-    total = sum(map(len, groups.values()))
-
-    def members(*roles: str) -> np.ndarray:
-        """How many images of these sets each group has."""
-        found = (np.bincount(groups[role], minlength=total) for role in roles if role in groups)
-        return sum(found, np.zeros(total, np.int64))
-
-    tested = members(*EVALUATION_ROLES) > 0
-    barred = tested & (not settings.keep_test_copies)
-    repeated = (members("web") >= (settings.placeholder or np.inf)) & (members("clean") == 0)
-    own, ids = groups["web"], web.column("id")
+    settings, given, web = job.config.duplicates, AllSets(dict(job.sets)), job.sets["web"]
+    copies = group_copies(job, given)
+    own, ids = given.by_role(copies)["web"], web.column("id")
     stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
     judged = stand_ins == np.arange(len(web))
     marked = web.rows_at(list(marks))
     job.verified = _verified(ids[stand_ins[marked]], marks.values())
-    repeated[own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]] = False
-    job.withheld = ids[judged & (barred | repeated)[own]]
+    vouched = [own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]]
+    vouched += [given.by_role(copies).get("clean", own[:0])]
+    is_frequent = np.bincount(own)[own] >= (settings.placeholder or np.inf)
+    placeholders = is_frequent & ~np.isin(own, np.concatenate(vouched))
+    repeated, placeholders = placeholders, placeholders | _blanks(job)
+
+    def barred_by(groups: np.ndarray) -> dict[str, np.ndarray]:
+        barred = _test_copies(given, groups) if not settings.keep_test_copies else {}
+        barred = {role: barred.get(role, np.zeros(len(s), bool)) for role, s in given.sets.items()}
+        _check_remainder(job, given, barred, placeholders)
+        return barred
+
+    barred_by(copies)  # This may refuse the run, which is best done before embedding.
+    keep_only(job, "web", judged)
+    groups = join_edits(job, given, copies)
+    barred = barred_by(groups)
+    job.groups = _with_groups(given, groups)
+    job.withheld = ids[judged & (barred["web"] | placeholders)]
     metrics = {
         "copies": len(own) - len(np.unique(own)),
-        "test_copies": sum(
-            int(tested[groups[r]].sum()) for r in groups if r not in EVALUATION_ROLES
-        ),
-        "placeholder_copies": int(repeated[own].sum()),
+        "test_copies": sum(int(mask.sum()) for mask in _test_copies(given, groups).values()),
+        "placeholder_copies": int(repeated.sum()),
     }
-    _check_remainder(job, {role: barred[groups[role]] for role in groups}, repeated[own])
-    _note(job, metrics, web.table["source"].filter(repeated[own]))
-    for role in filter(groups.__contains__, ("base", "clean")):
-        _drop_test_copies(job, role, barred[groups[role]])
-    keep_only(job, "web", judged)
-    return Copies(sets, ids[stand_ins], ids[judged & repeated[own]], job.withheld, metrics)
+    _note(job, metrics, web.table["source"].filter(repeated))
+    for role in filter(barred.__contains__, ("base", "clean")):
+        _drop_test_copies(job, role, barred[role])
+    return Copies(job.groups, ids[stand_ins], ids[judged & placeholders], job.withheld, metrics)
+
+
+def _blanks(job: Job) -> np.ndarray:
+    """The web rows that are all zeros. Centring would turn them into a direction like any other."""
+    found = {role: blank_rows(samples) for role, samples in job.sets.items()}
+    for role, mask in found.items():
+        if mask.any():
+            first = job.sets[role].table["source"].filter(mask)[0]
+            problem = f"{mask.sum():,} {role} rows, such as row {first}, are all zeros"
+            if role in ("base", "clean"):
+                raise UsageError(f"{problem}, so they show nothing of their class. Remove them.")
+            fate = "They score 0 and stay out of training" if role == "web" else "They still count"
+            job.note(f"{problem}. {fate}.")
+    return found["web"]
+
+
+def _test_copies(given: AllSets, groups: np.ndarray) -> dict[str, np.ndarray]:
+    """For each set that may train, which of its images share a group with an evaluated one."""
+    by_role, is_tested = given.by_role(groups), np.zeros(len(groups), bool)
+    for role in filter(by_role.__contains__, EVALUATION_ROLES):
+        is_tested[by_role.pop(role)] = True
+    return {role: is_tested[numbers] for role, numbers in by_role.items()}
 
 
 def _verified(ids: np.ndarray, marks: Iterable[Mark]) -> dict[int, str | None]:
@@ -136,11 +163,13 @@ def _verified(ids: np.ndarray, marks: Iterable[Mark]) -> dict[int, str | None]:
     return {key: mark.true_label for key, mark in first.items()}
 
 
-def _with_groups(sets: dict[str, Samples], groups: dict[str, np.ndarray]) -> dict[str, Samples]:
+def _with_groups(given: AllSets, leaders: np.ndarray) -> dict[str, Samples]:
     """Groups are numbered from 1, and an image with no copy has none."""
-    shared = np.bincount(np.concatenate(list(groups.values()))) > 1
+    # By first appearance, so that the numbers do not depend on which image leads.
+    firsts = exact_copies(leaders)
+    groups, shared = given.by_role(firsts), np.bincount(firsts) > 1
     numbers, marked = np.cumsum(shared), {}
-    for role, samples in sets.items():
+    for role, samples in given.sets.items():
         column = pa.array(numbers[groups[role]], mask=~shared[groups[role]])
         marked[role] = Samples(
             samples.table.select(IDENTITY).append_column("duplicate_group", column)
@@ -163,10 +192,12 @@ def _drop_test_copies(job: Job, role: str, copied: np.ndarray) -> None:
         rows = with_inputs(job.sets[role].table.filter(copied), job.origins[role]).to_pylist()
         reason = "a copy of a test or validation image"
         job.skipped += [SkippedFile(row["source"], reason, row["input"]) for row in rows]
-        keep_only(job, role, ~copied)
+        keep_embedded(job, role, ~copied)
 
 
-def _check_remainder(job: Job, barred: dict[str, np.ndarray], repeated: np.ndarray) -> None:
+def _check_remainder(
+    job: Job, sets: AllSets, barred: dict[str, np.ndarray], repeated: np.ndarray
+) -> None:
     for role in barred.keys() - EVALUATION_ROLES:
         if barred[role].all():
             raise UsageError(
@@ -175,7 +206,7 @@ def _check_remainder(job: Job, barred: dict[str, np.ndarray], repeated: np.ndarr
             )
     given, left = set(), set()
     for role in training_roles(job.config, job.sets):
-        samples, unused = job.sets[role], barred[role] | (repeated if role == "web" else False)
+        samples, unused = sets.sets[role], barred[role] | (repeated if role == "web" else False)
         given |= set(samples.classes)
         left |= set(Samples(samples.table.select(["label"]).filter(~unused)).classes)
     if emptied := given - left:

@@ -1,14 +1,15 @@
 """Training curves for TensorBoard, a folder per stage."""
 
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tensorboard.summary import Writer
 
-from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.files import replacing
+from weakshot.data_pipes.storage.locations import Location, remove_tree
 
 
 class CurveWriter:
@@ -19,9 +20,6 @@ class CurveWriter:
         self._writers: dict[str, Writer] = {}
         self._last: dict[str, int] = {}
         self.points: dict[tuple[str, str], list[tuple[int, float]]] = {}
-        # They are replayed from the store, and would otherwise be drawn twice.
-        for old in folder.glob("*/events.out.tfevents.*") if folder else ():
-            old.unlink()
 
     def add(self, stage: str, step: int, scalars: Mapping[str, float]) -> None:
         if not scalars or step <= self._last.get(stage, -1):  # Steps repeat after a lost worker.
@@ -40,16 +38,33 @@ class CurveWriter:
         while self._writers:
             self._writers.popitem()[1].close()
 
+    def save(self, target: Location) -> None:
+        """Finish the curves, and copy them to `target`."""
+        self.close()
+        for file in self._folder.glob("*/*") if self._folder else ():
+            with replacing(target / file.parent.name / file.name) as scratch:
+                shutil.copyfile(file, scratch)
+
 
 @contextmanager
-def open_curves(folder: Location) -> Iterator[CurveWriter]:
-    """Objects cannot be appended to, so curves reach a URL only when the run's stages are done."""
-    if not isinstance(folder, Remote):
-        with closing(CurveWriter(folder)) as curves:
+def open_curves(out: Location) -> Iterator[CurveWriter]:
+    """A run's live curves, apart from those of its last results.
+
+    Objects cannot be appended to, so for a URL they are on this machine until they are saved.
+    """
+    if not isinstance(out, Path):
+        with (
+            tempfile.TemporaryDirectory(prefix="weakshot-") as scratch,
+            closing(CurveWriter(Path(scratch))) as curves,
+        ):
             yield curves
         return
-    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-        with closing(CurveWriter(Path(scratch))) as curves:
+    live = out / "tensorboard" / "running"
+    remove_tree(live)  # They are replayed from the store, and would otherwise be drawn twice.
+    try:
+        with closing(CurveWriter(live)) as curves:
             yield curves
-        for file in Path(scratch).glob("*/*"):  # One name a stage, so a rerun replaces it.
-            (folder / file.parent.name / "events.out.tfevents.0").upload(file)
+    finally:
+        if (out / "metrics.json").exists():  # Or they are all that a failed run has to show.
+            with suppress(OSError):
+                remove_tree(live)

@@ -14,11 +14,13 @@ from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.weights import DESCRIPTION, describe, load_head
 from weakshot.distributed.place import local_device
 from weakshot.jobs.answers import Answers
+from weakshot.jobs.run_files import complete_results
 
 
 def find_model(path: str | PathLike[str] | Location) -> Location:
     """The model folder at `path`, or in the run there."""
     given = locate(path)
+    complete_results(given.parent if given.name == "model" else given)
     folder = given if (given / DESCRIPTION).is_file() else given / "model"
     if not (folder / DESCRIPTION).is_file() or "classes" not in describe(folder):
         raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")

@@ -8,7 +8,7 @@ import os
 import platform
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,11 @@ from weakshot.data_pipes.storage.locations import Location, children, locate, st
 from weakshot.jobs.config import Config
 from weakshot.jobs.display import Display
 from weakshot.jobs.inputs import Source, find_sources
+from weakshot.jobs.run_files import OUTPUTS, RUN_VERSION, VERDICTS, complete_results
 from weakshot.jobs.targets import exclusively
 from weakshot.jobs.versions import library_versions
 
-RUN_VERSION = 1
 RECEIPT = ".weakshot-finished"
-OUTPUTS = (
-    *("scores.parquet", "skipped.csv", "metrics.json", "model", "report.html", "config.yaml"),
-    *("duplicates.csv", "tensorboard"),
-)
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,8 @@ class Run:
 
 def run_unless_finished(config: Config, display: Display) -> Run:
     asked, sources = _asked(config), None
+    if config.out is not None:
+        complete_results(locate(config.out))
     if config.out is not None and (receipt := _receipt(out := locate(config.out), asked)):
         sources = find_sources(config)
         with exclusively(out):
@@ -82,6 +80,8 @@ def _asked(config: Config) -> str:
         for file in sorted((package / folder).rglob("*.*")):
             if file.suffix in (".py", ".html", ".css", ".js"):
                 code.update(file.read_bytes())
+    if config.out and config.reviewed == str(locate(config.out) / VERDICTS):
+        config = replace(config, reviewed=None)  # They always apply, and count among the results.
     named = [locate(name) for name in (config.reviewed, config.backbone) if name]
     # The decoder and the precision follow from the libraries and the hardware.
     host = (library_versions(), platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"))

@@ -5,12 +5,12 @@ import shutil
 import tempfile
 import unicodedata
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from weakshot.data_pipes.files import replacing
-from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.locations import Location, remove_tree
 
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.]|[. ]$')
 _MOST_NAME_BYTES = 200
@@ -18,9 +18,14 @@ _MOST_NAME_BYTES = 200
 
 @contextmanager
 def staged(out: Location) -> Iterator[Location]:
-    """A local folder appears whole or not at all. Object storage cannot rename."""
-    if not isinstance(out, Path):
-        yield out
+    """Fill `out`, which is new or empty. After a failure it holds nothing."""
+    if not isinstance(out, Path):  # Object storage cannot rename.
+        try:
+            yield out
+        except BaseException:
+            with suppress(OSError):
+                remove_tree(out)
+            raise
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".weakshot-", dir=out if out.is_dir() else out.parent))

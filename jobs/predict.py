@@ -1,7 +1,7 @@
 """The predict command: a label for every image of a source."""
 
 from collections.abc import Iterator
-from itertools import tee
+from itertools import count, tee
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.bad_images import BadImage
@@ -18,7 +18,8 @@ from weakshot.jobs.answers import Answers
 from weakshot.jobs.display import Display
 from weakshot.jobs.feature_model import FeatureClassifier, find_model
 from weakshot.jobs.model import Classifier
-from weakshot.jobs.tables import write_csv
+from weakshot.jobs.own_files import check_replaceable, is_replaceable, remove_own, replacing_own
+from weakshot.jobs.tables import fill_csv
 from weakshot.jobs.targets import check_target
 
 
@@ -39,13 +40,15 @@ def predict(
             f"--out {out} is the source, which it would overwrite. Choose another name."
         )
     check_target("--out", out.parent, [])
+    check_replaceable("--out", out)
     folder = find_model(model)
     answers = Answers(describe(folder)["classes"], top_k, threshold)
     content = open_source(source, labelled=False)
     if isinstance(content, Archive):
         found = _from_features(FeatureClassifier(folder), content, answers, display)
-        write_csv(out, answers.columns, found)
-        return f"{len(content):,} predictions: {out}"
+        with replacing_own("--out", out) as scratch:
+            fill_csv(scratch, answers.columns, found)
+        return f"{len(content):,} predictions: {out}{_write_skipped(out, [])}"
     classifier, predicted = Classifier(folder), 0
     total, skipped, loaded = load_source(content, Form(**classifier._pack))
 
@@ -65,16 +68,21 @@ def predict(
             cause = f" ({skipped[0].source}: {skipped[0].reason})" if skipped else ""
             raise UsageError(f"{source[0]} has no readable image{cause}.")
 
-    write_csv(out, answers.columns, rows())
-    summary, beside = (
-        f"{predicted:,} predictions: {out}",
-        out.parent / f"{out.name[:-4]}.skipped.csv",
-    )
+    with replacing_own("--out", out) as scratch:
+        fill_csv(scratch, answers.columns, rows())
+    return f"{predicted:,} predictions: {out}{_write_skipped(out, skipped)}"
+
+
+def _write_skipped(out: Location, skipped: list[Skipped]) -> str:
+    """Under the first name that the user has not taken. Returns a line for the summary."""
+    names = (f"{out.name[:-4]}.skipped{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
+    beside = next(out.parent / name for name in names if is_replaceable(out.parent / name))
     if not skipped:
-        beside.unlink(missing_ok=True)
-        return summary
-    write_csv(beside, Skipped._fields, sorted(skipped))
-    return f"{summary}\n{len(skipped):,} skipped: {beside}"
+        remove_own(beside)
+        return ""
+    with replacing_own("The list of skipped files", beside) as scratch:
+        fill_csv(scratch, Skipped._fields, sorted(skipped))
+    return f"\n{len(skipped):,} skipped: {beside}"
 
 
 def _from_features(

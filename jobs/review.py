@@ -15,7 +15,7 @@ from weakshot.jobs.class_names import class_named, folded, spellings
 
 COLUMNS = ("source", "label", "verdict", "new_label", "input")
 _VERDICTS = {"right": "right", "wrong": "wrong", "relabel": "relabel"}
-_VERDICTS |= {"relabelled": "relabel", "relabeled": "relabel"}
+_VERDICTS |= {"relabelled": "relabel", "relabeled": "relabel", "none": "none"}
 
 
 class Mark(NamedTuple):
@@ -26,6 +26,8 @@ class Mark(NamedTuple):
     input: str
     where: str = ""
     """The file and the line."""
+    thumbnail: str | None = None
+    """What the image looked like, if a run has kept this mark. A row of features has ""."""
 
     @property
     def true_label(self) -> str | None:
@@ -54,7 +56,7 @@ def read_marks(file: Location) -> list[Mark]:
                 "holds the separator."
             )
         mark = Mark(*(str(named.get(column_key(name), "")) for name in COLUMNS))._replace(
-            where=where
+            where=where, thumbnail=named.get("thumbnail", "") if "thumbnail" in keys else None
         )
         if mark.verdict or mark.new_label:
             marks.append(_checked(mark))
@@ -64,7 +66,7 @@ def read_marks(file: Location) -> list[Mark]:
 def _checked(mark: Mark) -> Mark:
     verdict = _VERDICTS.get(mark.verdict.casefold() or "relabel")
     if verdict is None:
-        raise UsageError(f"{mark.where}: {mark.verdict!r} is not right, wrong or relabel.")
+        raise UsageError(f"{mark.where}: {mark.verdict!r} is not right, wrong, relabel or none.")
     if verdict == "relabel" and not mark.new_label:
         raise UsageError(f"{mark.where}: a relabelled image needs its class in `new_label`.")
     if verdict == "right" and folded(mark.new_label) not in ("", folded(mark.label)):
@@ -72,33 +74,28 @@ def _checked(mark: Mark) -> Mark:
     return mark._replace(verdict="relabel" if verdict == "wrong" and mark.new_label else verdict)
 
 
-def match_marks(
-    marks: list[Mark], web: Samples, classes: Collection[str]
-) -> tuple[dict[int, Mark], list[Mark]]:
-    """The marks by their images' ids and spelt as the run does; and those that fit no image.
+class WebImages:
+    """Finds the images that marks mean. `web` has the column `input`."""
 
-    `web` has the column `input`. That and `label` are only needed where a source is not unique.
-    """
-    named = pa.array([mark.source for mark in marks], pa.large_string())
-    trimmed = pc.utf8_trim_whitespace(web.table["source"])  # As a table's cells are.
-    images = defaultdict(list)
-    for row in web.table.filter(pc.is_in(trimmed, named)).to_pylist():
-        images[row["source"].strip()].append(row)
-    matched: dict[int, Mark] = {}
-    for mark in filter(lambda mark: mark.source in images, marks):
-        row = _image_of(mark, images[mark.source])
-        new = class_named(mark.new_label, classes, mark.where) if mark.verdict == "relabel" else ""
-        mark = mark._replace(
+    def __init__(self, web: Samples, classes: Collection[str], marks: list[Mark]) -> None:
+        named = pa.array([mark.source.strip() for mark in marks], pa.large_string())
+        trimmed = pc.utf8_trim_whitespace(web.table["source"])  # As a table's cells are.
+        self._classes, self._rows = classes, defaultdict(list)
+        for row in web.table.filter(pc.is_in(trimmed, named)).to_pylist():
+            self._rows[row["source"].strip()].append(row)
+
+    def find(self, mark: Mark) -> tuple[int, Mark] | None:
+        """The image's id, and the mark as the run spells it. None if no image has its source.
+
+        A mark's `label` and `input` are only needed where a source is not unique.
+        """
+        if not (rows := self._rows.get(mark.source.strip())):
+            return None
+        row, is_moved = _image_of(mark, rows), mark.verdict == "relabel"
+        new = class_named(mark.new_label, self._classes, mark.where) if is_moved else ""
+        return row["id"], mark._replace(
             source=row["source"], label=row["label"], input=row["input"], new_label=new
         )
-        check_agreement(matched.setdefault(row["id"], mark), mark)
-    lost = [mark for mark in marks if mark.source not in images]
-    if lost and not matched:
-        raise UsageError(
-            f"{lost[0].where}: {lost[0].source!r} is not a --web image, and nor is any other "
-            "there. Is it the review of another set?"
-        )
-    return matched, lost
 
 
 def _image_of(mark: Mark, rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -121,5 +118,5 @@ def _image_of(mark: Mark, rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def check_agreement(first: Mark, second: Mark) -> None:
-    if first.true_label != second.true_label:
+    if (first.true_label, first.verdict == "none") != (second.true_label, second.verdict == "none"):
         raise UsageError(f"{first.where} and {second.where} disagree on one picture. Keep one.")

@@ -15,7 +15,7 @@ from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed import stopping
 from weakshot.distributed.workers import LOGS, Workers, open_workers
-from weakshot.jobs import checks, inputs, run_folder
+from weakshot.jobs import checks, inputs, run_files
 from weakshot.jobs.comparisons import compare
 from weakshot.jobs.config import Config
 from weakshot.jobs.copies import DUPLICATE_COLUMNS, Copies, settle_copies, with_inputs
@@ -27,7 +27,7 @@ from weakshot.jobs.job import Job
 from weakshot.jobs.methods.verdict import choose_method, judge
 from weakshot.jobs.per_class import class_figures, issue_counts
 from weakshot.jobs.report import write_report
-from weakshot.jobs.review import Mark, match_marks, read_marks
+from weakshot.jobs.run_folder import write_results
 from weakshot.jobs.schedules import fit_to_data
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
@@ -37,6 +37,7 @@ from weakshot.jobs.stages.read_features import read_sources
 from weakshot.jobs.store import Store
 from weakshot.jobs.tables import write_csv
 from weakshot.jobs.targets import check_target, exclusively
+from weakshot.jobs.verdicts import Marks, Review, keep_verdicts, match_review, open_marks
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Plan:
     out: Location
     sources: list[inputs.Source]
     notes: list[str]
-    marks: list[Mark]
+    marks: Marks
 
     @property
     def has_images(self) -> bool:
@@ -75,7 +76,8 @@ def plan_run(
     paths = [spec.location for specs in given.values() for spec in specs]
     check_target("--out", out, paths)
     check_target("--store", locate(config.store or out / "store"), paths)
-    run_folder.check_run_folder(out)
+    run_files.check_run_folder(out)
+    run_files.complete_results(out)
     fitted, notes = fit_to_host(replace(config, method=method))
     if method == "simtrans" and config.finetune and config.features.pca:
         raise UsageError(
@@ -83,7 +85,7 @@ def plan_run(
         )
     if method == "plain" and "base" in given and not config.generalized:
         notes.append("The method is plain, which learns nothing from --base. Try --method auto.")
-    marks = read_marks(locate(config.reviewed)) if config.reviewed else []
+    marks = open_marks(out, config.reviewed)
     sources = sources or inputs.find_sources(config)
     if config.backbone and not isinstance(sources[0].content, Archive):
         locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
@@ -114,7 +116,7 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
             stack.callback(workers.close)
         workers.check()
         lock.enter_context(exclusively(plan.out))
-        run_folder.claim(plan.out)
+        run_files.claim(plan.out)
         job = Job(config, Store(locate(config.store or plan.out / "store")), display, workers)
         for note in plan.notes:
             job.note(note)
@@ -139,12 +141,11 @@ def carry_out(
     `when_written` is called while no other command can yet have changed that directory.
     """
     began, out = time.monotonic(), plan.out
-    with open_job(plan, display, workers) as job:
-        with open_curves(out / "tensorboard") as job.curves:
-            marks, copies = settle(job, plan.marks)
-            verdict = judge(job)
-            classifier = train_classifier(job, verdict.guidance)
-            accuracy, by_class = _accuracy(job, classifier)
+    with open_job(plan, display, workers) as job, open_curves(out) as job.curves:
+        review, copies = settle(job, plan.marks)
+        verdict = judge(job)
+        classifier = train_classifier(job, verdict.guidance)
+        accuracy, by_class = _accuracy(job, classifier)
         if workers is None:
             job.workers.close()
         if job.config.profile and not job.traces:
@@ -164,12 +165,14 @@ def carry_out(
             "stages": job.timings,
             "per_class": class_figures(scores, judged.per_class, by_class),
         }
-        run_folder.write_skipped(out, job.skipped)
-        write_csv(out / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
-        shown = Samples(with_inputs(judged.table, origins))
-        write_report(out / "report.html", job, shown, copies, [*marks.values()], metrics)
-        metrics["seconds"] = time.monotonic() - began
-        run_folder.write_results(out, job.config, scores.table, classifier, metrics)
+        with run_files.new_results(out) as folder:
+            keep_verdicts(folder, out, plan.marks, review)
+            job.curves.save(folder / "tensorboard")
+            write_csv(folder / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(job.origins))
+            shown, marks = Samples(with_inputs(judged.table, origins)), [*review.applied.values()]
+            write_report(folder / "report.html", job, shown, copies, marks, metrics)
+            metrics["seconds"] = time.monotonic() - began
+            write_results(folder, out, job, scores.table, classifier, metrics)
         when_written()
         return Run.open(out)
 
@@ -186,26 +189,14 @@ def _accuracy(job: Job, classifier: TrainedClassifier) -> tuple[dict[str, Any], 
     return test | found | compare(job, classifier), by_class
 
 
-def settle(job: Job, marks: list[Mark]) -> tuple[dict[int, Mark], Copies]:
+def settle(job: Job, marks: Marks) -> tuple[Review, Copies]:
     """Ready an opened job for its method: apply the review, and fit it to what copies leave."""
     job.config = checks.with_catch_all(job.config, job.sets["web"].classes)
-    matched = _match_review(job, marks)
-    copies = settle_copies(job, matched)
+    review = match_review(job, marks)
+    copies = settle_copies(job, review.applied)
     checks.check_base(job.config, job.sets.get("base"))
     job.config = fit_to_data(job.config, job.sets)
-    return matched, copies
-
-
-def _match_review(job: Job, marks: list[Mark]) -> dict[int, Mark]:
-    matched, lost = match_marks(
-        marks, job.origins["web"], checks.trained_classes(job.config, job.sets)
-    )
-    if lost:
-        job.note(
-            f"{len(lost):,} reviewed images, such as {lost[0].source}, are not among the web "
-            "images. Their verdicts are not used."
-        )
-    return matched
+    return review, copies
 
 
 def _sized(config: Config, backbone: BackboneSource) -> Config:

@@ -51,12 +51,9 @@ def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Ta
         check_base(config, job.sets.get("base"))
         job.config = fit_to_data(config, job.sets)
         table = copies.everyone(copies.overruled(judge(job).scores)).sort_by("id")
-    if "suggested_label" in table.column_names:  # Numbers come back as numbers.
-        table = with_column(
-            table,
-            "suggested_label",
-            table["suggested_label"].cast(given["web"][1].type).combine_chunks(),
-        )
+    for name in {"suggested_label", "train_label"} & set(table.column_names):
+        # Numbers come back as numbers.
+        table = with_column(table, name, table[name].cast(given["web"][1].type).combine_chunks())
     return with_column(table, "label", given["web"][1])
 
 

@@ -2,13 +2,19 @@
 
 import csv
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from weakshot.data_pipes.files import replacing
 from weakshot.data_pipes.storage.locations import Location
 
 
 def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with replacing(path) as scratch:
+        fill_csv(scratch, header, rows)
+
+
+def fill_csv(scratch: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    with scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(header)
         writer.writerows([_as_text(cell) for cell in row] for row in rows)

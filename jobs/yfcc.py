@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.files import read_json, read_table, replacing
+from weakshot.data_pipes.files import read_json, read_table
 from weakshot.data_pipes.pack import clear
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.yfcc.photos import parse_photo, read_classes
@@ -21,7 +21,8 @@ from weakshot.distributed.crew import crew_of
 from weakshot.distributed.workers import Workers
 from weakshot.jobs.display import Display
 from weakshot.jobs.inputs import show_classes
-from weakshot.jobs.tables import write_csv
+from weakshot.jobs.own_files import check_replaceable, replacing_own
+from weakshot.jobs.tables import fill_csv
 from weakshot.jobs.targets import check_target
 
 LEAST_NAMED_SHARE = 0.3
@@ -39,6 +40,7 @@ def select_photos(request: Request, out: Location, workers: Workers, display: Di
     if out.suffix not in (".parquet", ".csv") or out in (request.classes, *request.lists):
         raise UsageError(f"--out {out} must name a new .parquet or .csv file.")
     check_target("--out", out.parent, [])
+    check_replaceable("--out", out)
     classes, root = read_classes(request.classes), _images_root(request.images)
     listed = read_lists(request.lists, classes) if request.lists else None
     selection = Selection(out.parent / f".{out.name}.parts", classes, listed)
@@ -124,11 +126,12 @@ def _write(out: Location, tables: Iterator[pa.Table], root: Location | None) -> 
             yield table
 
     schema = _shaped(SCHEMA.empty_table(), 0, root).schema
-    if out.suffix == ".csv":
-        rows = (row for table in counted() for row in zip(*table.to_pydict().values(), strict=True))
-        write_csv(out, schema.names, rows)
-    else:
-        with replacing(out) as scratch, pq.ParquetWriter(scratch, schema) as writer:
-            for table in counted():
-                writer.write_table(table)
+    with replacing_own("--out", out) as scratch:
+        if out.suffix == ".csv":
+            rows = (row for t in counted() for row in zip(*t.to_pydict().values(), strict=True))
+            fill_csv(scratch, schema.names, rows)
+        else:
+            with pq.ParquetWriter(scratch, schema) as writer:
+                for table in counted():
+                    writer.write_table(table)
     return counts

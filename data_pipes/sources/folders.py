@@ -55,7 +55,7 @@ def enclosing_zip(location: Location) -> Location | None:
 def _files(root: Location) -> Iterable[Found]:
     if archive := enclosing_zip(root):
         return _in_zip(archive, str(root)[len(str(archive)) + 1 :])
-    walk = _walk_remote(root) if isinstance(root, Remote) else _walk(root, "", frozenset())
+    walk = _walk_remote(root) if isinstance(root, Remote) else _walk(root)
     return _opening_zips(root, walk)
 
 
@@ -94,25 +94,30 @@ def _walk_remote(root: Remote) -> Iterator[Found]:
             yield from (Found(f"{folder}/{name}", found) for name, found in files.items())
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[Found]:
-    """Every file, following links."""
-    real = folder.resolve()
-    try:
-        if real in ancestors:
-            raise OSError(0, "a link to a folder that holds it")
-        children = list(os.scandir(folder))
-    except OSError as error:
-        yield Found(prefix.rstrip("/"), problem=f"cannot be listed: {error.strerror}")
-        return
-    while children:  # Each holds its stat once asked, so let go of them one by one.
-        child = children.pop()
-        path = prefix + child.name
+def _walk(root: Path) -> Iterator[Found]:
+    """Every file, following links. There is no recursion, since folders nest deeper than calls."""
+    waiting: list[tuple[str, frozenset[tuple[int, int]]]] = [("", frozenset())]
+    while waiting:
+        prefix, ancestors = waiting.pop()
         try:
-            if child.is_dir():
-                yield from _walk(Path(child.path), f"{path}/", ancestors | {real})
-            else:
-                found = child.stat()
-                problem = "" if child.is_file() else "not a regular file"
-                yield Found(path, Stat(found.st_size, str(found.st_mtime_ns)), problem)
+            found = (root / prefix).stat()
+            if (identity := (found.st_dev, found.st_ino)) in ancestors:
+                raise OSError(0, "a link to a folder that holds it")
+            children = list(os.scandir(root / prefix))
         except OSError as error:
-            yield Found(path, problem=f"{UNREADABLE}: {error.strerror}")
+            yield Found(prefix.rstrip("/"), problem=f"cannot be listed: {error.strerror}")
+            continue
+        # Some FUSE mounts give every folder the inode 0.
+        ancestors |= {identity} if found.st_ino else set()
+        while children:  # Each holds its stat once asked, so let go of them one by one.
+            child = children.pop()
+            path = prefix + child.name
+            try:
+                if child.is_dir():
+                    waiting.append((f"{path}/", ancestors))
+                else:
+                    found = child.stat()
+                    problem = "" if child.is_file() else "not a regular file"
+                    yield Found(path, Stat(found.st_size, str(found.st_mtime_ns)), problem)
+            except OSError as error:
+                yield Found(path, problem=f"{UNREADABLE}: {error.strerror}")

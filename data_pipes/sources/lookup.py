@@ -94,10 +94,14 @@ class _Local:
         return Stat(found.st_size, str(found.st_mtime_ns)), file
 
     def _respelt(self, path: Path) -> Path:
-        if path.exists() or path.parent == path:
-            return path
-        folder = self._respelt(path.parent)
-        return folder / (self._spellings(folder).get(_folded(path.name)) or path.name)
+        names = []
+        while not path.exists():
+            names.append(path.name)
+            path = path.parent
+        for name in reversed(names):
+            is_there = (path / name).exists()
+            path /= name if is_there else self._spellings(path).get(_folded(name)) or name
+        return path
 
 
 def _spellings(folder: Path) -> dict[str, str | None]:

@@ -22,6 +22,9 @@ SAMPLE_ROWS = 100
 _END = "\0"
 _IMAGE = r"\.(?:jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p[bgp]m|jp2|heic)(?:[?:!&]\S*)?"
 _IMAGE_NAME = re.compile(rf"(?i){_IMAGE}$")
+_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}$")
+_ESCAPE = re.compile(r"^'(?= *[-=+@\t\r\n'])")
+"""The apostrophe that keeps text from being a formula, as weakshot's own CSVs have."""
 _LIST_LINE = re.compile(rf'(?i)(?:"(.*?)"|(.*?{_IMAGE})(?!\S)|(\S+))\s*(.*)')
 
 Row = tuple[int, list[Any]]
@@ -75,47 +78,54 @@ def _delimiter(text: str, path_names: Collection[str]) -> str | None:
 
 def _split(file: Location, text: str, delimiter: str | None) -> Iterator[Row]:
     """Rows that hold anything, without their trailing empty cells."""
-    lines = io.StringIO(text, newline=None)
     if delimiter is None:
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
             if found := _LIST_LINE.match(line.strip()):
                 yield number, [cell for cell in found.groups() if cell]
         return
     # An open quotation mark swallows the closing line too, which no text can hold.
-    reader = csv.reader(chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
-    number = 1
+    lines = chain(io.StringIO(text, newline=""), [_END])
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    number, width = 1, 0
     try:
         for raw in reader:
-            cells = [_unescaped(cell.strip()) for cell in raw]
-            while cells and not cells[-1]:
-                cells.pop()
             if reader.line_num > number and (
-                raw[-1].endswith(_END) or any(map(is_image_name, _words(cells, delimiter)))
+                raw[-1].endswith(_END) or _swallows_rows(raw, delimiter, width or len(raw))
             ):
                 raise csv.Error("a quotation mark is never closed")
+            cells = [_ESCAPE.sub("", cell.strip()).strip() for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
             if cells and cells != [_END]:
                 yield number, cells
-            number = reader.line_num + 1
+            number, width = reader.line_num + 1, len(raw) or width
     except csv.Error as error:
         raise UsageError(f"{file}, line {number:,}: {error}. Correct that line.") from error
 
 
-def _words(cells: list[str], delimiter: str) -> list[str]:
-    """What lies after the first line break within each cell."""
-    rests = (cell.partition("\n")[2].replace("\n", delimiter) for cell in cells)
-    return [word.strip('" ') for rest in rests for word in rest.split(delimiter)]
+def _swallows_rows(cells: list[str], delimiter: str, width: int) -> bool:
+    """Whether a record of several lines is rows that stray quotation marks have joined.
 
-
-def _unescaped(cell: str) -> str:
-    """Undo the apostrophe that keeps text from being a formula, as weakshot's own CSVs have."""
-    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "''")) else cell
+    A name may hold a line break too. Its record has the usual `width`, and its cell holds no row.
+    """
+    for cell in cells:
+        later = (word for line in cell.splitlines()[1:] for word in line.split(delimiter))
+        is_odd = len(cells) != width or cell.count(delimiter) >= width - 1
+        if is_odd and any(is_image_name(word.strip('" ')) for word in later):
+            return True
+    return False
 
 
 def _find_header(
     rows: list[list[str]], path_names: Collection[str], is_path: Callable[[str], bool]
 ) -> tuple[list[str], int]:
     """The header, if there is one, and the first row of data. Rows above the header are titles."""
-    named = [at for at, row in enumerate(rows) if any(column_key(c) in path_names for c in row)]
+    named = [
+        at
+        for at, row in enumerate(rows)
+        # In `notes.txt,file`, the usual name is a class.
+        if any(column_key(cell) in path_names for cell in row) and not _FILE_NAME.search(row[0])
+    ]
     # A column may share its name with a file.
     tests = (is_image_name if [at] == named[:1] else is_path for at in range(len(rows)))
     data = next((at for at, test in enumerate(tests) if any(map(test, rows[at]))), len(rows))
@@ -125,11 +135,29 @@ def _find_header(
         return rows[at], at + 1
     if data == len(rows):
         return [], 0
-    # Names that mean nothing to us: unlike a row of data, a header shares no cell with the rest.
-    below = {cell for row in rows[data:] for cell in row if cell}
-    while data and not below.isdisjoint(rows[data - 1]):
-        data -= 1
-    return (rows[data - 1] if data and len(rows[data - 1]) >= len(rows[data]) else []), data
+    return _unknown_header(rows, data, next(at for at, c in enumerate(rows[data]) if is_path(c)))
+
+
+def _unknown_header(rows: list[list[str]], first: int, column: int) -> tuple[list[str], int]:
+    """For names that mean nothing to us. `first` is the first row with a known path, in `column`.
+
+    A row above it may be data too, whose file is missing or no image. Then it shares a cell with
+    the rest, or has something like a path in that column.
+    """
+    below, width = {cell for row in rows[first:] for cell in row if cell}, len(rows[first])
+    is_numbered = any(map(str.isdigit, rows[first][column]))
+
+    def is_data(row: list[str]) -> bool:
+        cell = row[column] if column < len(row) else ""
+        if len(row) < width:  # A title, or a path without a label.
+            return " " not in cell and _FILE_NAME.search(cell) is not None
+        is_like_path = "/" in cell or "\\" in cell or _FILE_NAME.search(cell) is not None
+        is_like_id = is_numbered and len(row) == width and re.search(r"^\S*\d\d\S*$", cell)
+        return bool(is_like_path or is_like_id or not below.isdisjoint(row))
+
+    # Titles come first, so everything from the first row of data on is data.
+    data = next((at for at in range(first) if is_data(rows[at])), first)
+    return (rows[data - 1] if data and len(rows[data - 1]) >= width else []), data
 
 
 def _json(file: Location, text: str) -> Rows:
@@ -148,6 +176,8 @@ def _json(file: Location, text: str) -> Rows:
             f"{file}, line {number + error.lineno - 1:,} is not JSON ({error.msg}). Write one "
             'object a line, such as {"path": "a.jpg", "label": "cat"}.'
         ) from error
+    except RecursionError as error:
+        raise UsageError(f"{file}, line {number:,} is nested too deeply to be a table.") from error
     for number, record in records:
         if not isinstance(record, dict):
             raise UsageError(f"{file}: record {number:,} is not an object with a path and a label.")

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -63,6 +64,15 @@ def lineage(location: Location) -> Iterator[Location]:
     yield location
     while location.parent != location:
         yield (location := location.parent)
+
+
+def remove_tree(folder: Location) -> None:
+    """Delete a folder and all that it holds, if it exists."""
+    if isinstance(folder, Remote):
+        for name in folder.descendants():
+            (folder / name).unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
 
 
 def read_range(file: Location, start: int, length: int) -> bytes:

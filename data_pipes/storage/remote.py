@@ -102,6 +102,11 @@ class Remote:
     def write_bytes(self, data: bytes) -> None:
         self._call(lambda fs, path: fs.pipe_file(path, data), guarded=True)
 
+    def replace(self, target: "Remote") -> None:
+        """Move within one store. The server copies, so the target appears whole."""
+        target._call(lambda fs, path: fs.cp_file(fs._strip_protocol(self.url), path), guarded=True)
+        self.unlink()
+
     def write_if(self, version: str | None, data: bytes) -> bool:
         """Write only if the object still has this version or, for None, does not exist.
 

@@ -7,6 +7,7 @@ from weakshot.jobs.export import writers
 from weakshot.jobs.export.cleaned import open_cleaned
 from weakshot.jobs.feature_model import find_model
 from weakshot.jobs.new_folder import staged
+from weakshot.jobs.run_files import complete_results
 from weakshot.jobs.targets import check_target
 
 SUFFIXES = {".csv": "table", ".parquet": "table", ".onnx": "onnx"}
@@ -14,7 +15,12 @@ FOLDER_FORMATS = {"folders": writers.write_folders, "shards": writers.write_shar
 
 
 def export(
-    run: Location, out: Location, form: str | None, min_score: float, display: Display
+    run: Location,
+    out: Location,
+    form: str | None,
+    min_score: float,
+    display: Display,
+    web: list[str] | None = None,
 ) -> str:
     """Returns a summary. Without a `form`, the suffix of `out` decides."""
     implied = SUFFIXES.get(out.suffix.lower())
@@ -27,13 +33,16 @@ def export(
         return f"Model: {out}"
     if not 0 <= min_score <= 1:
         raise UsageError(f"--min-score must be from 0 to 1, not {min_score}.")
-    cleaned = open_cleaned(run, min_score)
-    if form == "table":
-        writers.write_list(cleaned, out)
-    else:
-        check_target("--out", out, [spec.location for spec in cleaned.specs])
-        with staged(out) as folder, display.bar("export", len(cleaned)) as advance:
-            FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
+    complete_results(run)
+    cleaned = open_cleaned(run, min_score, web)
+    sources = [spec.location for specs in cleaned.config.sources().values() for spec in specs]
+    check_target("--out", out, sources)
+    with display.bar("export", len(cleaned)) as advance:
+        if form == "table":
+            writers.write_list(cleaned, out, lambda: advance(1, False))
+        else:
+            with staged(out) as folder:
+                FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
     return f"{cleaned.summary()}: {out}"
 
 

@@ -1,39 +1,133 @@
-"""The duplicates stage: which images of all of a run's sets are copies of one another."""
+"""The stages that find which images of all of a run's sets are copies or edits of one another.
+
+They number a run's images by laying its sets end to end. A group is known by its leader's number.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from weakshot.core.duplicates import exact_copies, near_copies, row_digests
-from weakshot.core.sketch import SKETCH_BYTES
-from weakshot.data_pipes.features import FeatureStore
+from weakshot.core.duplicates.scenes import edits_among
+from weakshot.core.duplicates.sketches import exact_copies, row_digests
+from weakshot.data_pipes.features import FeatureStore, UnitRows
 from weakshot.data_pipes.files import read_table, write_table
-from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.manifest import Manifest, join
+from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.duplicate_tasks import Embedded, StoredImages, find_copies, find_overlaps
 from weakshot.distributed.place import Event, Listener
+from weakshot.jobs.checks import EVALUATION_ROLES
 from weakshot.jobs.job import Job
+from weakshot.jobs.stages.embed import embed_unprojected
+
+HELD_OUT = ("test", "val", "clean")
+"""The sets on which accuracy is measured or estimated. Their images lead groups, in this order."""
 
 
-def find_groups(job: Job) -> dict[str, np.ndarray]:
-    """By role, a number for each row, shared by copies: the first's row, with sets end to end."""
-    sets = [
-        samples for samples in job.sets.values() if isinstance(samples, Manifest | FeatureStore)
-    ]
-    cuts, total = np.cumsum([*map(len, sets)])[:-1], sum(map(len, sets))
+@dataclass(frozen=True)
+class AllSets:
+    sets: Mapping[str, Samples]
+    """By role, as they were given."""
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sets.values()))
+
+    def by_role(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        cuts = np.cumsum([len(samples) for samples in self.sets.values()])[:-1]
+        return dict(zip(self.sets, np.split(values, cuts), strict=True))
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        return join([samples for samples in self.sets.values() if isinstance(samples, Manifest)])
+
+    @cached_property
+    def ranks(self) -> np.ndarray:
+        """Who leads a group: a held-out image or else the largest, which has lost least detail."""
+        roles = [HELD_OUT.index(role) if role in HELD_OUT else len(HELD_OUT) for role in self.sets]
+        by_role = np.repeat(roles, [len(samples) for samples in self.sets.values()])
+        return np.lexsort((-self.manifest.column("width"), by_role)).argsort()
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            role: samples.fingerprint
+            for role, samples in self.sets.items()
+            if isinstance(samples, Manifest | FeatureStore)
+        }
+
+
+def group_copies(job: Job, given: AllSets) -> np.ndarray:
+    """Each image's group of copies. Rows of features are copies if they are equal."""
 
     def build(folder: Location, listener: Listener) -> None:
-        if stores := [store for store in sets if isinstance(store, FeatureStore)]:
+        if stores := [store for store in given.sets.values() if isinstance(store, FeatureStore)]:
             digests = [row_digests(rows) for store in stores for _, rows in store.half_chunks()]
             groups = exact_copies(np.concatenate(digests))
         else:
-            sketches = np.empty((total, SKETCH_BYTES), np.uint8)
-            for images, own in zip(sets, np.split(sketches, cuts), strict=True):
-                assert isinstance(images, Manifest)
-                images.sketches(own)
-            groups = near_copies(sketches)
+            groups = find_copies(job.workers, StoredImages.of(given.manifest), given.ranks)
         write_table(folder / "groups.parquet", pa.table({"group": groups}))
-        listener(Event(total))
+        listener(Event(len(given)))
 
-    depends = [samples.fingerprint for samples in sets]
-    stage = job.stage("find duplicates", "duplicates", 1, depends, build, total)
-    groups = read_table(stage.path / "groups.parquet")["group"].to_numpy()
-    return dict(zip(job.sets, np.split(groups, cuts), strict=True))
+    depends = [*given.fingerprints.items()]
+    stage = job.stage("find duplicates", "duplicates", 2, depends, build, len(given))
+    return read_table(stage.path / "groups.parquet")["group"].to_numpy()
+
+
+def blank_rows(samples: Samples) -> np.ndarray:
+    """Which samples are rows of zeros, as feature extractors write for unreadable files."""
+    if not isinstance(samples, FeatureStore):
+        return np.zeros(len(samples), bool)
+    return np.concatenate([~rows.any(1) for _, rows in samples.half_chunks()])
+
+
+def join_edits(job: Job, given: AllSets, groups: np.ndarray) -> np.ndarray:
+    """The `groups`, with each edit of a held-out image moved into that image's group.
+
+    The job's own sets may lack some copies by now. Only what they hold is embedded and searched.
+    """
+    if job.backbone is None or job.sets.keys().isdisjoint(HELD_OUT):
+        return groups
+    stores = {role: embed_unprojected(job, role, job.backbone) for role in job.sets}
+
+    def build(folder: Location, listener: Listener) -> None:
+        numbers, centre = given.by_role(np.arange(len(given))), stores["web"].mean
+        sets = {
+            role: Embedded(
+                UnitRows(store.file, centre), numbers[role][given.sets[role].rows_of(store)]
+            )
+            for role, store in stores.items()
+        }
+        held_out = [sets[role] for role in HELD_OUT if role in sets]
+        images = StoredImages.of(given.manifest)
+        overlaps = find_overlaps(
+            job.workers, images, [*sets.values()], held_out, folder.name, listener
+        )
+        write_table(
+            folder / "groups.parquet", pa.table({"group": _joined(given, groups, overlaps)})
+        )
+
+    depends = ([*given.fingerprints.items()], [store.fingerprint for store in stores.values()])
+    stage = job.stage(
+        "find edited copies", "edits", 1, depends, build, sum(map(len, stores.values()))
+    )
+    return read_table(stage.path / "groups.parquet")["group"].to_numpy()
+
+
+def _joined(given: AllSets, groups: np.ndarray, overlaps: np.ndarray) -> np.ndarray:
+    """A group joins only one whose leader ranks higher and has joined no other, so none chain."""
+    for side in ("image", "reference"):
+        overlaps[side] = groups[overlaps[side]]
+    overlaps = overlaps[np.unique(overlaps[["image", "reference"]], return_index=True)[1]]
+    overlaps = overlaps[overlaps["image"] != overlaps["reference"]]
+    edits = edits_among(overlaps, given.manifest.labels(given.manifest.classes))
+    ranks, leaders = given.ranks, np.arange(len(groups))
+    evaluated = sum(len(given.sets.get(role, ())) for role in EVALUATION_ROLES)
+    edits = edits[np.lexsort((ranks[edits["reference"]], ranks[edits["image"]]))]
+    for image, reference in edits[["image", "reference"]].tolist():
+        is_free = leaders[image] == image and leaders[reference] == reference
+        if is_free and ranks[image] >= max(evaluated, ranks[reference]):
+            leaders[image] = reference
+    return leaders[groups]

@@ -6,7 +6,7 @@ import numpy as np
 
 from weakshot.data_pipes.ahead import map_ahead
 from weakshot.data_pipes.features import FeatureStore, open_features, write_features
-from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.files import fingerprint, replacing
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.weights import load_spec
@@ -14,6 +14,7 @@ from weakshot.distributed.embed import Embedder, ShardToEmbed
 from weakshot.distributed.place import Event, Listener
 from weakshot.jobs.job import Job
 from weakshot.jobs.stages.project import fit_pca, project
+from weakshot.jobs.stages.subsets import keep_only
 from weakshot.jobs.store import Artifact
 
 VERSION = 3
@@ -39,22 +40,20 @@ def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = 
         return images
     assert isinstance(images, Manifest)
     assert backbone is not None
-    engine = job.config.engine
-    how = (VERSION, backbone.fingerprint, engine.precision, engine.decoder)
+    how = _how(job, backbone)
     title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
 
     def build(folder: Location, listener: Listener) -> None:
         shards = images.by_shard()
-        kept = job.store.root / "shard-features"
-        paths = [kept / f"{fingerprint(how, shard.fingerprint)}.npy" for shard in shards]
-        present = set(kept.glob("*.npy"))
+        paths = [_shard_features(job, backbone, shard) for shard in shards]
+        present = set(paths[0].parent.glob("*.npy"))
         missing = {p: shard for shard, p in zip(shards, paths, strict=True) if p not in present}
         listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
         work = [
             ShardToEmbed(shard, path, None if number else job.trace(title))
             for number, (path, shard) in enumerate(missing.items())
         ]
-        job.workers.map(Embedder(backbone.path, engine), work, listener)
+        job.workers.map(Embedder(backbone.path, job.config.engine), work, listener)
         width = load_spec(backbone.path).width
         write_features(
             folder, images, map_ahead(_load, paths, threads=4, depth=8), width, folder.name
@@ -62,6 +61,27 @@ def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = 
 
     stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)
+
+
+def keep_embedded(job: Job, role: str, kept: np.ndarray) -> None:
+    """Narrow a set that the given backbone has embedded, so that it need not be embedded again."""
+    store = embed_unprojected(job, role, job.backbone)
+    keep_only(job, role, kept)
+    if isinstance(images := job.sets[role], Manifest) and job.backbone is not None:
+        for shard in images.by_shard():
+            if not (path := _shard_features(job, job.backbone, shard)).exists():
+                with replacing(path) as scratch, scratch.open("wb") as file:
+                    np.save(file, store.file[store.rows_of(shard)])
+
+
+def _how(job: Job, backbone: Artifact) -> tuple[object, ...]:
+    """All that features depend on, besides their images."""
+    return VERSION, backbone.fingerprint, job.config.engine.precision, job.config.engine.decoder
+
+
+def _shard_features(job: Job, backbone: Artifact, shard: Manifest) -> Location:
+    name = fingerprint(_how(job, backbone), shard.fingerprint)
+    return job.store.root / "shard-features" / f"{name}.npy"
 
 
 def _load(path: Location) -> np.ndarray:

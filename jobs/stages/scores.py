@@ -30,11 +30,16 @@ class Scores(Samples):
         return self.column("weight")[self.rows_of(samples)]
 
     def labels_of(self, samples: Samples, classes: list[str]) -> np.ndarray:
-        """What the samples train as: their suggested labels, where they have any."""
-        labels = self.table["label"]
-        if "suggested_label" in self.table.column_names:
-            labels = pc.coalesce(self.table["suggested_label"], labels)
-        return Samples(pa.table({"label": labels})).labels(classes)[self.rows_of(samples)]
+        """What the samples train as, by index in `classes`."""
+        labels = Samples(pa.table({"label": train_labels(self.table)}))
+        return labels.labels(classes)[self.rows_of(samples)]
+
+
+def train_labels(scores: pa.Table) -> pa.ChunkedArray:
+    """The label that goes with each `weight`: the suggested one, or else the given one."""
+    if "suggested_label" not in scores.column_names:
+        return scores["label"]
+    return pc.coalesce(scores["suggested_label"], scores["label"])
 
 
 class Scored(NamedTuple):

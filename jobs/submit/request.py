@@ -72,7 +72,7 @@ def parse(root: Any, words: Sequence[str]) -> Request:
     if given.pop("address", None):
         raise UsageError("A submitted command runs on that cluster. Take its own --address out.")
     request = Request(names, given, "address" in context.params)
-    if "web" in context.params:
+    if "config" in context.params and "web" in context.params:
         request = _with_config(request)
     return request.changed(INPUTS + OUTPUTS, lambda value: str(parse_spec(value)))
 

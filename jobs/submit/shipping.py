@@ -15,6 +15,8 @@ from weakshot.data_pipes.sources.spec import Spec
 from weakshot.data_pipes.storage.locations import Location, locate
 
 MOST_BYTES = 64 << 20
+MAX_DEPTH = 100
+"""Python walks, makes and removes folders by recursion, which fails near 1,000."""
 SHIPPED = "/weakshot-shipped"
 """Stands in a path for the folder where the inputs are unpacked."""
 _HEADER_BYTES = 2048
@@ -100,6 +102,11 @@ def _files(name: str, spec: Spec) -> Iterator[Path]:
             yield anchor
         elif not table:
             for folder, _, names in os.walk(anchor, followlinks=True):
+                if len(Path(folder).relative_to(anchor).parts) > MAX_DEPTH:
+                    raise UsageError(
+                        f"{anchor} nests more than {MAX_DEPTH} folders deep, so it cannot go with "
+                        "a job. Use `weakshot pack SRC --out s3://...`."
+                    )
                 yield from filter(Path.is_file, (Path(folder, own) for own in names))
     if table and isinstance((listing := tables.list_table(spec, labelled=False)).root, Path):
         for entry in listing.entries:

@@ -131,4 +131,4 @@ def _shared(job: Job, space: Space) -> Fold:
 
 def _write_best(out: Location, given: Config, best: Report) -> None:
     config = replace(with_settings(given, best.point), out=str(out / "best"))
-    write_text(out / "best.yaml", to_yaml(config, library_versions()))
+    write_text(out / "best.yaml", to_yaml(config, library_versions(), out))

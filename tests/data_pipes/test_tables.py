@@ -165,3 +165,49 @@ def test_numbers_that_the_class_list_does_not_cover_are_refused(read, tmp_path):
     assert read("t.csv", rows, "#classes=names.txt").classes == ["cat", "dog"]
     with pytest.raises(UsageError, match="labels 0 to 1, but there is a label 2"):
         read("t.csv", rows + "img/é.jpg,2\n", "#classes=names.txt")
+
+
+@pytest.mark.parametrize("header", ["", "Bild,Klasse\n", "My photos\nBild,Klasse\n"])
+@pytest.mark.parametrize(
+    "leading",
+    [
+        ["img/gone,zebra"],
+        ["notes.txt,zebra", "img/clip.mp4,yak"],
+        ["report.pdf,file"],
+        ["gone,NA", "lost,zebra"],
+        ["img/gone.jpg,zebra", "notes.txt"],
+    ],
+)
+def test_leading_rows_without_an_image_are_skipped_and_not_taken_for_titles(read, header, leading):
+    listing = read("t.csv", header + "\n".join(leading) + "\n" + lines("{p},{l}"))
+    assert sorted(row.source for row in listing.skipped) == sorted(r.split(",")[0] for r in leading)
+    assert [(entry.source, entry.label) for entry in listing.entries] == ROWS
+
+
+def test_a_name_may_hold_a_line_break(read, tmp_path):
+    for name in ("a\nb.jpg", "c\r\nd.jpg"):
+        (tmp_path / name).write_text(name)
+    listing = read("t.csv", 'path,label\r\n"a\nb.jpg",x\r\n"c\r\nd.jpg",y\r\n')
+    assert [entry.source for entry in listing.entries] == ["a\nb.jpg", "c\r\nd.jpg"]
+
+
+def test_folders_nested_deeper_than_python_recurses_are_read(read, tmp_path):
+    folders = [tmp_path / "cat"]
+    while len(folders) < 1100:
+        folders.append(folders[-1] / "d")
+    for folder in folders:
+        folder.mkdir()
+    (file := folders[-1] / "a.jpg").write_text("x")
+    try:
+        path = str(file.relative_to(tmp_path))
+        assert path in [entry.source for entry in open_source([parse_spec(tmp_path)]).entries]
+        assert len(read("t.csv", f"{path.upper()},cat\nimg/c.png,dog").entries) == 2
+    finally:  # pytest's own clean-up recurses.
+        file.unlink()
+        for folder in reversed(folders):
+            folder.rmdir()
+
+
+def test_json_nested_without_end_is_refused(read):
+    with pytest.raises(UsageError, match="nested too deeply"):
+        read("t.json", "[" * 100_000)

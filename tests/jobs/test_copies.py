@@ -4,8 +4,10 @@ import shutil
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import weakshot
+from weakshot.benchmarks.edits import EDITS
 from weakshot.jobs.methods import METHODS
 
 
@@ -92,3 +94,54 @@ def test_equal_rows_of_features_are_copies():
     off = {"duplicates.placeholder": 0, "duplicates.collapse": False}
     table = weakshot.score(features, labels, method="plain", settings=off)
     assert set(table["weight"].to_pylist()) == {1}
+
+
+def put(image, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, quality=90)
+
+
+@pytest.mark.parametrize("role", ["test", "val"])
+def test_edited_copies_of_held_out_images_do_not_train(photo, run_task, tmp_path, role):
+    # Without trained features, these have no search that proposes them.
+    edits = [edit for name, edit in EDITS.items() if not name.startswith(("15%", "Turned by 90"))]
+    for seed, edit in enumerate(edits):
+        image, label = photo(seed, (128, 128)), f"kind{seed % 2}"
+        put(image, tmp_path / role / label / f"{seed}.png")
+        put(edit(image), tmp_path / "web" / label / f"edited{seed}.jpg")
+        put(photo(seed + 50, (128, 128)), tmp_path / "web" / label / f"own{seed}.jpg")
+    put(edits[0](photo(0, (128, 128))), tmp_path / "clean/kind0/edited.jpg")
+    put(photo(99, (128, 128)), tmp_path / "clean/kind0/own.jpg")
+    sets = {"test": None, "base": None} | {name: tmp_path / name for name in ("web", "clean", role)}
+    run = run_task(tmp_path / "run", method="plain", epochs=1, **sets)
+    assert all(row["weight"] == ("own" in source) for source, row in scores_of(run).items())
+    assert run.metrics["duplicates"]["test_copies"] == len(edits) + 1
+    assert "kind0/edited.jpg,a copy of a test" in (run.out / "skipped.csv").read_text()
+
+
+def test_a_fixed_cameras_frames_all_train_though_others_are_tested(photo, run_task, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(80):
+        frame, label = photo(0, (96, 96)), "empty" if number % 4 else "animal"
+        if label == "animal":
+            frame.paste(photo(number + 1, (20, 20)), tuple(rng.integers(0, 76, 2)))
+        pixels = (np.float32(frame) + rng.normal(0, 3, (96, 96, 3))).clip(0, 255)
+        role = "test" if number < 12 else "web"
+        put(Image.fromarray(pixels.astype(np.uint8)), tmp_path / role / label / f"{number}.jpg")
+    shutil.copy(tmp_path / "test/empty/1.jpg", tmp_path / "web/empty/leak.jpg")
+    sets = {"web": tmp_path / "web", "test": tmp_path / "test", "base": None}
+    scores = scores_of(run_task(tmp_path / "run", method="plain", epochs=1, **sets))
+    assert [source for source, row in scores.items() if not row["weight"]] == ["empty/leak.jpg"]
+
+
+@pytest.mark.parametrize("method", ["auto", "simnoipro", "similarity", "plain"])
+def test_a_row_of_zeros_scores_0_and_does_not_train(method):
+    labels = np.arange(60) % 2
+    features = np.random.default_rng(0).normal(size=(60, 8)) + 3 * labels[:, None]
+    shots = {"clean_features": features[-6:] + 0.1, "clean_labels": labels[-6:]}
+    features[4] = 0
+    rows = weakshot.score(features, labels, method=method, **shots).to_pylist()
+    assert (rows[4]["score"], rows[4]["weight"], rows[5]["train_label"]) == (0, 0, 1)
+    shots["clean_features"][2] = 0
+    with pytest.raises(weakshot.UsageError, match="1 clean rows, such as row 2, are all zeros"):
+        weakshot.score(features, labels, method=method, **shots)

@@ -160,3 +160,68 @@ def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
         pytest.approx(model.probabilities(paths), abs=0.01),
         model.classes,
     )
+
+
+@pytest.fixture
+def export(command):
+    return lambda *options: command("export", *options, "--min-score=0")
+
+
+@pytest.fixture
+def movable(run_task, task, tmp_path):
+    """A run on a copy of the web images, of which every one has weight."""
+    web, test = (shutil.copytree(task / role, tmp_path / role) for role in ("web", "test"))
+    Image.open(web / "kind0/right9.jpg").resize((400, 300)).save(web / "kind0/right9.jpg")
+    (web / "kind1/right9.jpg").rename(web / 'kind1/two\nlines, \r"odd".jpg')
+    return run_task(tmp_path / "run", web=web, test=test, base=None, method="plain", epochs=1).out
+
+
+@pytest.mark.parametrize("told_by", ["a link", "its config", "--web"])
+def test_a_moved_source_is_found_by_its_ids(export, movable, tmp_path, told_by):
+    moved, options = (tmp_path / "web").rename(tmp_path / "moved"), []
+    status, _, said = export(movable, "--out", tmp_path / "set")
+    assert (status, "give their new place as --web" in said) == (2, True)
+    if told_by == "a link":
+        (tmp_path / "web").symlink_to(moved)
+    elif told_by == "its config":
+        config = movable / "config.yaml"
+        config.write_text(config.read_text().replace(str(tmp_path / "web"), str(moved)))
+    else:
+        options = ["--web", moved]
+    for out, table in (("set", "set/labels.csv"), ("t.csv", "t.csv")):
+        status, said, _ = export(movable, "--out", tmp_path / out, *options)
+        assert (status, said[:8]) == (0, "96 of 96")
+        listing = open_source([parse_spec(tmp_path / table)])
+        written = sorted(entry.read(listing.root) for entry in listing.entries)
+        assert written == sorted(file.read_bytes() for file in moved.glob("*/*"))
+
+
+@pytest.mark.parametrize("options", [["set"], ["set", "--format=shards"], ["t.parquet"]])
+def test_a_file_that_was_replaced_after_the_run_is_refused(export, movable, tmp_path, options):
+    for content in (b"<html>", (tmp_path / "web/kind2/right8.jpg").read_bytes()):
+        (tmp_path / "web/kind2/right7.jpg").write_bytes(content)
+        status, _, said = export(movable, "--out", tmp_path / options[0], *options[1:])
+        assert (status, (tmp_path / options[0]).exists()) == (2, False)
+        assert "such as kind2/right7.jpg, have changed since the run" in said
+
+
+@pytest.mark.parametrize("out", ["test/set", "test/kind0/t.csv", "web/t.csv"])
+def test_an_out_inside_any_source_is_refused(export, movable, tmp_path, out):
+    status, _, said = export(movable, "--out", tmp_path / out)
+    assert (status, "lies inside the source" in said) == (2, True)
+
+
+def test_an_image_that_two_sources_hold_is_exported_for_each_of_its_rows(
+    export, run_task, task, tmp_path, write_tar, encoded
+):
+    members = {f"{n}.{kind}": own for n in range(6) for kind, own in _large_sample(n, encoded)}
+    web = [write_tar(tmp_path / name, members).parent for name in ("a/0.tar", "b/0.tar", "c/0.tgz")]
+    options = {"method": "plain", "epochs": 1, "duplicates__collapse": False}
+    run = run_task(tmp_path / "run", web=web, base=None, test=None, **options)
+    assert export(run.out, "--out", tmp_path / "set")[1].startswith("18 of 18")
+    assert len([*tmp_path.glob("set/*/*.jpg")]) == 18
+
+
+def _large_sample(number, encoded):
+    """A run reads it in place from a plain tar, and shrinks it from a gzipped one."""
+    return [("jpg", encoded(number, size=(400, 300))), ("cls", str(number % 2))]

@@ -80,3 +80,21 @@ def test_a_missing_or_damaged_model_is_named(finished, tmp_path):
     (model / "model.safetensors").write_bytes(b"cut")
     with pytest.raises(weakshot.UsageError, match=r"model\.safetensors is missing or damaged"):
         weakshot.load(model)
+
+
+def test_predict_replaces_only_its_own_unedited_files(command, finished, task, tmp_path):
+    def predict(source):
+        return command("predict", finished.out, source, "--out", out)
+
+    out, skipped = tmp_path / "labels.csv", tmp_path / "labels.skipped.csv"
+    spoilt = shutil.copytree(task / "test", tmp_path / "spoilt")
+    (spoilt / "page.jpg").write_text("<html>")
+    assert (predict(spoilt)[0], skipped.exists()) == (0, True)
+    assert (predict(task / "test")[0], skipped.exists()) == (0, False)
+    skipped.write_text("mine")
+    assert predict(task / "test")[0] == 0
+    assert f"1 skipped: {tmp_path / 'labels.skipped-2.csv'}" in predict(spoilt)[1]
+    out.write_bytes(corrected := out.read_bytes().replace(b",kind1,", b",kind2,"))
+    status, _, said = predict(task / "test")
+    assert (status, "is not what this command last wrote" in said) == (2, True)
+    assert (out.read_bytes(), skipped.read_text()) == (corrected, "mine")

@@ -84,7 +84,7 @@ def test_class_names_survive_a_spreadsheet():
     ("text", "message"),
     [
         ("source,label\nkind0/right9.jpg,kind0\n", "needs one `verdict` column"),
-        (REVIEW.replace(",right,", ",maybe,"), "line 2: 'maybe' is not right, wrong or relabel"),
+        (REVIEW.replace(",right,", ",maybe,"), "line 2: 'maybe' is not right, wrong, relabel or none"),
         (REVIEW.replace("kind3", ""), "line 4: a relabelled image needs its class"),
         (REVIEW.replace("kind3", "kind9"), "line 4: 'kind9' names none of the classes"),
         (REVIEW.replace(",right,", ",right,kind2"), "line 2 is marked right, yet"),
@@ -100,7 +100,7 @@ def test_an_unclear_review_is_refused_by_its_line(reviewed, text, message):
 
 def test_verdicts_on_images_that_are_gone_are_counted(reviewed):
     notes = reviewed(REVIEW + "kind0/gone.jpg,kind0,wrong\n", epochs=1).metrics["notes"]
-    assert notes[0].startswith("1 reviewed images, such as kind0/gone.jpg")
+    assert notes[0].startswith("1 verdicts are kept but not used, such as that on kind0/gone.jpg")
 
 
 def test_a_review_of_every_image_counts_names_with_outer_spaces(reviewed, task, tmp_path):

@@ -67,11 +67,12 @@ def test_a_run_exports_the_same_images(stored, command, name):
 
 
 @pytest.mark.parametrize("name", ["frozen", "finetuned"])
-def test_a_rerun_from_its_config_reuses_every_stage(stored, name):
+def test_a_rerun_from_its_config_only_searches_for_copies_again(stored, name):
     before = read_table(stored / name / "scores.parquet")
     run = weakshot.run(config=f"{name}/config.yaml", quiet=True)
-    assert {stage["reused"] for stage in run.metrics["stages"].values()} == {True}
-    assert read_table(run.out / "scores.parquet").equals(before)
+    redone = {title for title, stage in run.metrics["stages"].items() if not stage["reused"]}
+    assert redone == {"find duplicates", "find edited copies"}
+    assert read_table(run.out / "scores.parquet", before.column_names).equals(before)
     assert_same_predictions(run.out, name, 2e-3)
 
 
@@ -83,6 +84,14 @@ def test_a_rerun_without_the_store_applies_the_review_and_ends_alike(stored):
     verdicts = [(row["score"], row["weight"], row["suggested_label"]) for row in reviewed]
     assert verdicts == [(0, 0, None), (0, 1, "ibis"), (1, 1, "ibis")]
     assert run.metrics["top1"] == 100
+
+
+@pytest.mark.parametrize("reviewed", [{}, {"reviewed": None}])
+def test_a_runs_verdicts_outlive_the_file_that_it_was_given(stored, reviewed):
+    wanted = {row["source"]: row["verdict"] for row in rows("review.csv")}
+    Path("review.csv").unlink()
+    weakshot.run(config="frozen/config.yaml", settings=reviewed, quiet=True)
+    assert {row["source"]: row["verdict"] for row in rows("frozen/verdicts.csv")} == wanted
 
 
 def test_a_checkpoint_resumes_to_the_uninterrupted_model(stored):

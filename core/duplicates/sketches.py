@@ -1,9 +1,11 @@
-"""Finding copies of images, even resized or re-encoded, in time N log N.
+"""Finding the images whose sketches look alike, in time N log N.
 
 A sketch's code is the signs of random projections of its gradients. Copies' codes differ in a few
 bits, and strangers' in half. Each of several passes sorts the codes by other bits, and compares
 each sketch with the next few.
 """
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -14,13 +16,13 @@ from weakshot.core.sketch import SKETCH_BYTES, SKETCH_SIDE
 
 _GREY = SKETCH_SIDE**2
 _CODE_BITS = 256
-_PASSES = 24
+PASSES = 24
 _WINDOW = 4
 _MOST_CODE_BITS = 64
 """Codes that differ in more bits are not compared further."""
 _CHUNK_ROWS = 16_384
 
-# Two sketches are copies within all of these, in levels out of 255.
+# Two sketches look alike within all of these, in levels out of 255.
 _MOST_PIXEL = 20
 _MOST_RMS = 5.0
 _MOST_COLOUR = 4
@@ -30,16 +32,27 @@ _ROUNDING = 0.5
 _ENOUGH_GRADIENTS = 48
 
 
-def near_copies(sketches: np.ndarray) -> np.ndarray:
-    """Sketches [N, SKETCH_BYTES] -> for each row, the first row of its group of copies."""
+def look_alikes(sketches: np.ndarray, passes: Iterable[int] = range(PASSES)) -> np.ndarray:
+    """Sketches [N, SKETCH_BYTES] -> for each row, the first row of its set of look-alikes.
+
+    The sets are chains, so they only say which images are worth comparing. Those of separate
+    `passes` can be `joined`.
+    """
     # Blank images share one code whatever their colour, so equal sketches are joined first.
     codes, groups = _codes(sketches), exact_copies(row_digests(sketches))
-    for turn in range(_PASSES):
+    for turn in passes:
         chosen = generator(0, "code bytes", turn).choice(codes.shape[1], 8, replace=False)
         order = np.argsort(
             np.ascontiguousarray(codes[:, chosen]).view(np.uint64)[:, 0], kind="stable"
         )
         _join_neighbours(order, codes[order].view(np.uint64), sketches, groups)
+    return _roots(groups)
+
+
+def joined(count: int, links: np.ndarray) -> np.ndarray:
+    """Links [L, 2] between rows -> for each row, the first row that a path of links leads to."""
+    groups = np.arange(count)
+    _join_links(np.ascontiguousarray(links, np.int64), groups)
     return _roots(groups)
 
 
@@ -81,12 +94,19 @@ def _join_neighbours(
                 bits += _count_bits(codes[place, word] ^ codes[other, word])
             if bits <= _MOST_CODE_BITS:
                 a, b = _root(groups, order[place]), _root(groups, order[other])
-                if a != b and are_copies(sketches[order[place]], sketches[order[other]]):
+                if a != b and look_alike(sketches[order[place]], sketches[order[other]]):
                     groups[max(a, b)] = min(a, b)
 
 
 @njit(cache=True)
-def are_copies(a: np.ndarray, b: np.ndarray) -> bool:
+def _join_links(links: np.ndarray, groups: np.ndarray) -> None:
+    for link in range(len(links)):
+        a, b = _root(groups, links[link, 0]), _root(groups, links[link, 1])
+        groups[max(a, b)] = min(a, b)
+
+
+@njit(cache=True)
+def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
     squares = detail = fourths = error = np.int64(0)
     for at in range(SKETCH_BYTES):
         gap = np.int64(a[at]) - np.int64(b[at])

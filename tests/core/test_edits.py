@@ -1,0 +1,50 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from weakshot.benchmarks.edits import EDITS
+from weakshot.core.duplicates import candidates
+from weakshot.core.duplicates.edits import overlap
+from weakshot.core.duplicates.placement import best_placements
+from weakshot.data_pipes.images import normalise
+
+
+def overlap_of(*images):
+    packed = []
+    for image in images:
+        image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+        packed.append(normalise(buffer.getvalue(), short_side=256, quality=90))
+    grey = (np.frombuffer(own.sketch, np.uint8)[:256].reshape(1, 16, 16) for own in packed)
+    (start,) = best_placements(*grey)
+    return overlap(*(Image.open(io.BytesIO(own.data)) for own in packed), start)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_overlaps_its_original_both_ways_and_no_other_photo(photo, edit):
+    for seed in range(3):
+        original, stranger = photo(seed, (128, 112)), photo(seed + 9, (128, 112))
+        edited = EDITS[edit](original)
+        assert overlap_of(edited, original) is not None
+        assert overlap_of(original, edited) is not None
+        assert overlap_of(edited, stranger) is None
+
+
+def test_two_drawings_of_one_shape_do_not_overlap():
+    def letter(*points):
+        image = Image.new("RGB", (200, 200), "white")
+        ImageDraw.Draw(image).line(points, "black", 6, "curve")
+        return image
+
+    first = letter((60, 60), (80, 105), (100, 140), (118, 100), (140, 55))
+    assert overlap_of(first, letter((62, 58), (76, 100), (96, 142), (122, 104), (138, 60))) is None
+    assert overlap_of(first, first.crop((8, 8, 196, 190))) is not None
+
+
+def test_the_inverted_file_finds_near_rows_though_it_reads_few_cells(monkeypatch):
+    monkeypatch.setattr(candidates, "CELL_ROWS", 32)
+    references = torch.nn.functional.normalize(torch.randn(4000, 24))
+    queries = torch.nn.functional.normalize(references[:300] + 0.03 * torch.randn(300, 24))
+    assert candidates.InvertedFile(references).nearest(queries, 2)[:, 0].tolist() == [*range(300)]
