@@ -9,12 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from weakshot.core.errors import UsageError
 from weakshot.data_pipes.files import read_json, write_json
 from weakshot.data_pipes.locks import locked
 from weakshot.data_pipes.storage.locations import Location, remove_tree
 from weakshot.data_pipes.storage.remote import Remote
-from weakshot.jobs.targets import LOCK
+from weakshot.jobs.targets import LOCK, check_unclaimed
 
 RUN_VERSION = 1
 MARKER = ".weakshot-run"
@@ -27,12 +26,7 @@ _JOURNAL = "journal.json"
 
 
 def check_run_folder(out: Location) -> None:
-    taken = [name for name in OUTPUTS if (out / name).exists()]
-    if taken and not (out / MARKER).exists():
-        raise UsageError(
-            f"--out {out} is not a weakshot run, and a run would overwrite its {taken[0]}. "
-            "Choose another folder."
-        )
+    check_unclaimed(out, MARKER, OUTPUTS, "run")
 
 
 def claim(out: Location) -> None:

@@ -23,6 +23,16 @@ def exclusively(out: Location) -> AbstractContextManager[None]:
     return locked(out / LOCK, (lambda holder: None) if RESUBMITTED in os.environ else refuse)
 
 
+def check_unclaimed(out: Location, marker: str, names: Iterable[str], what: str) -> None:
+    """Refuse a folder that lacks `marker`, yet holds files under the `names` that `what` writes."""
+    taken = [name for name in names if (out / name).exists()]
+    if taken and not (out / marker).exists():
+        raise UsageError(
+            f"--out {out} is not a weakshot {what}, and a {what} would overwrite its {taken[0]}. "
+            "Choose another folder."
+        )
+
+
 def check_target(flag: str, target: Location, sources: Iterable[Location]) -> None:
     """Refuse a folder to write in that is a file, or that would become part of a source."""
     if isinstance(target, Path):

@@ -15,6 +15,7 @@ from weakshot.jobs.methods import METHODS
 from weakshot.jobs.methods.verdict import choose_method
 from weakshot.jobs.run import Plan, open_job, plan_run, settle
 from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.targets import check_unclaimed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
 from weakshot.jobs.tune.space import MOST_TRIALS, Point, Space
@@ -48,6 +49,7 @@ def search_settings(
     plan = _plan(given, space, how, way, display)
     config, out = plan.config, plan.out
     assert config.workers is not None
+    check_unclaimed(out, "search.json", ("trials.csv", "trials.svg", "best.yaml"), "search")
     display.say(f"{len(points)} trials, scored by {how.metric} on {validation.DESCRIPTIONS[way]}")
     if dry_run:
         return "Nothing was written."

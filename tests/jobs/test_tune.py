@@ -13,6 +13,7 @@ from weakshot.jobs.display import Display
 from weakshot.jobs.run import open_job, plan_run, settle
 from weakshot.jobs.tune.space import read_space
 from weakshot.jobs.tune.validation import folds_of, read_classes
+from weakshot.jobs.verdicts import Marks
 
 QUIET = Display(quiet=True)
 
@@ -83,9 +84,17 @@ def test_a_mistake_is_refused_before_anything_is_written(command, sets, tmp_path
     assert (status, message in said, (tmp_path / "out").exists()) == (2, True, False), said
 
 
+def test_a_search_leaves_the_users_own_files(command, sets, tmp_path):
+    (tmp_path / "best.yaml").write_text("mine")
+    options = ["--web", sets["web"], "--val", sets["val"], "--vary=epochs=1,2", "--out", tmp_path]
+    status, _, said = command("tune", *options)
+    assert (status, "would overwrite its best.yaml" in said) == (2, True), said
+    assert (tmp_path / "best.yaml").read_text() == "mine"
+
+
 def folds(way, classes=None, **settings):
     with open_job(plan_run(load_config(None, None, settings), QUIET), QUIET) as job:
-        settle(job, [])
+        settle(job, Marks([], []))
         return job, folds_of(job, way, classes)
 
 

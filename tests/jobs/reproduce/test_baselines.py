@@ -37,6 +37,7 @@ from weakshot.jobs.baselines.objective import Adapting, Baseline, Setup, Shape, 
 from weakshot.jobs.config import load_config
 from weakshot.jobs.display import Display
 from weakshot.jobs.run import open_job, plan_run, settle
+from weakshot.jobs.verdicts import Marks
 
 CENTRES = 4 * torch.eye(16)
 
@@ -87,7 +88,7 @@ def lab(tmp_path_factory):
     settings |= {"method": "plain", "workers": 1, "epochs": 30, "train.lr": 0.02}
     display = Display(quiet=True)
     with open_job(plan_run(load_config(None, None, settings), display), display) as job:
-        settle(job, [])
+        settle(job, Marks([], []))
         yield Lab(job)
 
 
