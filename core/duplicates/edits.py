@@ -32,6 +32,10 @@ MAX_DISAGREEMENT = 0.16
 MIN_DISAGREEMENT = 0.008
 _ENOUGH_CELLS = 64
 _ENOUGH_SHARE = 0.5
+# A soft photo has only compression's noise at the finest level, so the level before decides. It
+# must have detail nearly everywhere, as a drawing on a plain ground has not, and agree better.
+_SOFT_SHARE = 0.8
+_SOFT_DISAGREEMENT = 0.04
 
 
 class Overlap(NamedTuple):
@@ -53,6 +57,7 @@ def overlap(first: Image.Image, second: Image.Image, start: Placement) -> Overla
     warp = np.array([[width, 0, x], [0, height, y], [0, 0, 1]])
     # Detail that only one of the two is large enough to hold cannot agree.
     finest = np.minimum(inner.size, np.multiply(outer.size, (width, height)))
+    aligned = []
     for side, needed in LEVELS:
         size = np.clip(finest.round().astype(int), 8, side)
         template = np.asarray(_shrunk(inner, size))
@@ -60,13 +65,16 @@ def overlap(first: Image.Image, second: Image.Image, start: Placement) -> Overla
         warp, warped, correlation = _align(template, source, warp)
         if correlation < needed or warped is None:
             return None
+        aligned.append((template, warped))
         if side >= finest.max():
             break
-    assert warped is not None
     if _shear(warp[:2, :2], inner.size, outer.size) > MAX_SHEAR:
         return None
     is_moved = start.orientation > 0 or np.abs(warp - np.eye(3)).sum(1).max() > _SHAKE
-    return _compare(template, warped, bool(is_moved))
+    fine = _compare(*aligned[-1])
+    if not fine.agrees and not _agrees_though_soft(fine, aligned[:-1]):
+        return None
+    return _overlap(*aligned[-1], fine.gain, bool(is_moved))
 
 
 def _shear(linear: np.ndarray, *frames: tuple[int, int]) -> float:
@@ -131,20 +139,47 @@ def _normalised(image: np.ndarray) -> np.ndarray:
     return detail / np.sqrt(blur(detail**2, 3.0) + _FLAT**2)
 
 
-def _compare(template: np.ndarray, warped: np.ndarray, is_moved: bool) -> Overlap | None:
+class _Comparison(NamedTuple):
+    disagreement: float
+    """One minus the correlation of detail, in a typical cell of those that have any."""
+    textured: np.ndarray
+    """Which cells have detail in both images."""
+    gain: float
+    """The template's contrast over the other's."""
+
+    @property
+    def agrees(self) -> bool:
+        cells, share = self.textured.sum() / _ENOUGH_CELLS, self.textured.mean() / _ENOUGH_SHARE
+        evidence = min(1, cells) * min(1, share)
+        return self.disagreement <= max(MIN_DISAGREEMENT, MAX_DISAGREEMENT * evidence)
+
+
+def _details(template: np.ndarray, warped: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     inside = ~np.isnan(warped)
-    warped = np.where(inside, warped, template)
-    a, b = _detail(template) * inside, _detail(warped) * inside
+    return _detail(template) * inside, _detail(np.where(inside, warped, template)) * inside
+
+
+def _compare(template: np.ndarray, warped: np.ndarray) -> _Comparison:
+    a, b = _details(template, warped)
     of_a, of_b, shared = cell_means(a * a), cell_means(b * b), cell_means(a * b)
     textured = np.minimum(of_a, of_b) > _FLAT**2
     if not textured.any():
-        return None
-    correlations = shared[textured] / np.sqrt(of_a * of_b)[textured]
-    evidence = min(1, textured.sum() / _ENOUGH_CELLS) * min(1, textured.mean() / _ENOUGH_SHARE)
-    if 1 - np.median(correlations) > max(MIN_DISAGREEMENT, MAX_DISAGREEMENT * evidence):
-        return None
-    gain = np.median(shared[textured] / of_b[textured])
+        return _Comparison(1, textured, 1)
+    correlation = np.median(shared[textured] / np.sqrt(of_a * of_b)[textured])
+    return _Comparison(1 - correlation, textured, np.median(shared[textured] / of_b[textured]))
+
+
+def _agrees_though_soft(fine: _Comparison, coarser: list[tuple[np.ndarray, np.ndarray]]) -> bool:
+    if len(coarser) < 2 or fine.textured.mean() >= _ENOUGH_SHARE:
+        return False
+    coarse = _compare(*coarser[-1])
+    return coarse.textured.mean() >= _SOFT_SHARE and coarse.disagreement <= _SOFT_DISAGREEMENT
+
+
+def _overlap(template: np.ndarray, warped: np.ndarray, gain: float, is_moved: bool) -> Overlap:
+    a, b = _details(template, warped)
     residual = np.sqrt(np.median(cell_means((a - gain * b) ** 2)))
+    warped = np.where(np.isnan(warped), template, warped)
     toned = gain * warped + blur(template - gain * warped, 8.0)
     changed = has_local_change(template[None, 2:-2, 2:-2], toned[None, 2:-2, 2:-2])
     return Overlap(float(residual), changed, is_moved)

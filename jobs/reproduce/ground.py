@@ -23,6 +23,7 @@ from weakshot.jobs.run import open_job, plan_run, settle
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.embed import embed_unprojected
 from weakshot.jobs.stages.subsets import keep_only
+from weakshot.jobs.verdicts import Marks
 
 RESNET10 = {"architecture": "resnet18", "model_args": {"layers": [1, 1, 1, 1]}}
 PRETRAINING = {
@@ -101,7 +102,7 @@ def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> G
         # Whole shards are embedded, so that rows which treat duplicates differently share them.
         frozen = () if config.finetune else job.sets
         whole = {role: embed_unprojected(job, role, job.backbone) for role in frozen}
-        settle(job, [])
+        settle(job, Marks([], []))
         for role, store in whole.items():
             kept, job.sets[role] = store.among(job.sets[role].column("id")), store
             keep_only(job, role, kept)
@@ -126,7 +127,7 @@ def _pretrain(config: Config, base: list[Source], site: Site) -> str:
             Path(scratch, "config.json").write_text(json.dumps(RESNET10))
             config = replace(config, backbone=scratch)
         with _opened(config, [replace(own, role="web") for own in base], site) as job:
-            settle(job, [])
+            settle(job, Marks([], []))
             return str(train_classifier(job).head.path)
 
 

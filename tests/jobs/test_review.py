@@ -86,7 +86,7 @@ def test_class_names_survive_a_spreadsheet():
         ("source,label\nkind0/right9.jpg,kind0\n", "needs one `verdict` column"),
         (
             REVIEW.replace(",right,", ",maybe,"),
-            "line 2: 'maybe' is not right, wrong, relabel or none",
+            "line 2: 'maybe' is not right, wrong, relabel",
         ),
         (REVIEW.replace("kind3", ""), "line 4: a relabelled image needs its class"),
         (REVIEW.replace("kind3", "kind9"), "line 4: 'kind9' names none of the classes"),
