@@ -40,7 +40,7 @@ test: install $(VENV)/img2dataset/bin/img2dataset
 # It installs nothing. -P keeps the checkout's root off sys.path.
 gpu-check:
 	PYTHONPATH=$(CURDIR)/src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -P \
-		-m weakshot.benchmarks.speed.gpu_check tests $(JSON) \
+		-m weakshot.benchmarks.gpu_check.main tests $(JSON) \
 		$(WHEELS:%=--wheels=%) $(TASK:%=--task=%) $(if $(REHEARSE),--rehearse --seconds=3600)
 
 # What a run needs besides torch, timm and the like, for a GPU host that has no network.
@@ -49,7 +49,7 @@ gpu-wheels:
 	$(PYTHON) -m pip download --dest wheels $(HOST_WHEELS) --no-deps tensorboard
 
 speed-docs: install
-	$(BIN)/python -P -m weakshot.benchmarks.speed.publish benchmarks/results docs/speed.md
+	$(BIN)/python -P -m weakshot.benchmarks.harness.publish benchmarks/results docs/speed.md
 
 lint: install
 	$(BIN)/ruff check .

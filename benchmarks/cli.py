@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from weakshot.benchmarks.speed import GROUPS
-from weakshot.jobs.cli import option, path_of
+from weakshot.jobs.cli.run import option, path_of
 
 app = typer.Typer(help="Measure weakshot beside its peers.", no_args_is_help=True)
 
@@ -56,6 +56,6 @@ def quality(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Gets every figure.")] = None,
 ) -> None:
     """Compare auto with cleanlab and an oracle, on a task whose wrong labels are known."""
-    from weakshot.benchmarks.quality import measure
+    from weakshot.benchmarks.quality.tasks import measure
 
     measure(task, {"backbone": backbone, "image_size": image_size}, seeds, peers, store, json)

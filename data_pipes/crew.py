@@ -6,9 +6,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from weakshot.data_pipes.ahead import map_ahead
-from weakshot.data_pipes.cores import available_cores
 from weakshot.data_pipes.storage.remote import CONNECTIONS
+from weakshot.data_pipes.threads import available_cores, map_ahead
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -9,10 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from weakshot.core.errors import UsageError
-from weakshot.core.sketch import SKETCH_BYTES
-from weakshot.data_pipes.files import fingerprint, read_json, read_table
-from weakshot.data_pipes.samples import Samples, with_column, with_distinct_ids, with_labels
-from weakshot.data_pipes.sources.listing import Skipped
+from weakshot.core.scoring.duplicates import SKETCH_BYTES
+from weakshot.data_pipes.samples import (
+    Samples,
+    Skipped,
+    with_column,
+    with_distinct_ids,
+    with_labels,
+)
+from weakshot.data_pipes.storage.files import fingerprint, read_json, read_table
 from weakshot.data_pipes.storage.locations import Location, stat
 from weakshot.data_pipes.storage.remote import CONNECTIONS
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -84,3 +85,8 @@ def with_distinct_ids(table: pa.Table) -> pa.Table:
         repeats = np.setdiff1d(np.arange(len(ids)), firsts)
         ids[repeats] = [repeated_id(value) for value in ids[repeats]]
     return with_column(table, "id", ids)
+
+
+class Skipped(NamedTuple):
+    source: str
+    reason: str

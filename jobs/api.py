@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
-    from weakshot.jobs.feature_model import FeatureClassifier
-    from weakshot.jobs.finished import Run
-    from weakshot.jobs.model import Classifier
+    from weakshot.jobs.inference.feature_model import FeatureClassifier
+    from weakshot.jobs.inference.image_model import Classifier
+    from weakshot.jobs.run.finished import Run
 
 StrPath = str | PathLike[str]
 
@@ -46,9 +46,9 @@ def run(
     here or in the `config` file. A mistake raises `weakshot.UsageError`.
     """
     flags = {k: v for k, v in locals().items() if k not in ("config", "settings", "quiet")}
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.display import Display
-    from weakshot.jobs.finished import run_unless_finished
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.output.display import Display
+    from weakshot.jobs.run.finished import run_unless_finished
 
     resolved = load_config(None if config is None else str(config), flags, settings)
     return run_unless_finished(resolved, Display(quiet=quiet))
@@ -71,8 +71,8 @@ def score(
 
     Returns the columns of scores.parquet in the rows' order, with the row's number as `id`.
     """
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.score import score_arrays
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.run.arrays import score_arrays
 
     others = {"base": (base_features, base_labels), "clean": (clean_features, clean_labels)}
     arrays = {"web": (features, labels)}
@@ -88,9 +88,9 @@ def load(
 
     It classifies images or, if the run's sources were .npz files, rows of such features.
     """
-    from weakshot.data_pipes.weights import describe
-    from weakshot.jobs.feature_model import FeatureClassifier, find_model
-    from weakshot.jobs.model import Classifier
+    from weakshot.data_pipes.storage.weights import describe
+    from weakshot.jobs.inference.feature_model import FeatureClassifier, find_model
+    from weakshot.jobs.inference.image_model import Classifier
 
     folder = find_model(path)
     return (Classifier if describe(folder)["backbone"] else FeatureClassifier)(folder, device)

@@ -105,9 +105,9 @@ def task(tmp_path_factory, write_classes):
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory, task):
     """The task's web images in five shards."""
-    from weakshot.data_pipes import pack
     from weakshot.data_pipes.crew import Crew
     from weakshot.data_pipes.manifest import open_pack
+    from weakshot.data_pipes.packing import pack
     from weakshot.data_pipes.sources.folders import list_folder
 
     folder = tmp_path_factory.mktemp("packed")
@@ -170,7 +170,7 @@ def write_tar():
 def _s3_server():
     pytest.importorskip("s3fs")
     pytest.importorskip("moto")
-    from weakshot.benchmarks.s3_server import local_s3
+    from weakshot.benchmarks.fixtures.s3_server import local_s3
 
     with local_s3() as server:
         yield server

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from weakshot.core.transfer import to_device
+from weakshot.core.ops.transfer import to_device
 
 pytestmark = pytest.mark.cuda
 

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from weakshot.benchmarks.speed import photos
-from weakshot.core.backbones import Backbone, build_backbone, find_backbone
-from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.benchmarks.fixtures import photos
+from weakshot.core.models.backbones import Backbone, build_backbone, find_backbone
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.classification import Classification
-from weakshot.core.pairwise import reference
+from weakshot.core.ops.pairwise import reference
 from weakshot.core.settings import SimNetSettings, TrainSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
-from weakshot.data_pipes.loader import Column, Images, Stream, epochs_over
+from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
+from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.distributed.loop import Trainer, Training
-from weakshot.distributed.meter import Meter
-from weakshot.distributed.place import Place
+from weakshot.distributed.runtime.context import Place
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.training.loop import Trainer, Training
+from weakshot.distributed.training.meter import Meter
 
 _STEPS = 1000  # Of the schedule. Its warm-up keeps random weights from diverging.
 

@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from weakshot.benchmarks.mixtures import RELEVANT, Mixer, skewed_sizes
-from weakshot.benchmarks.speed import ceilings
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, Sides
-from weakshot.core.graphs.search import search
-from weakshot.core.matmul import linear
-from weakshot.core.relevance import reference
-from weakshot.core.relevance.cpu_kernels import HIDDEN
-from weakshot.core.relevance.scorers import Options
+from weakshot.benchmarks.fixtures.mixtures import RELEVANT, Mixer, skewed_sizes
+from weakshot.benchmarks.harness import ceilings
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, Sides
+from weakshot.core.ops.graphs.search import search
+from weakshot.core.ops.matmul import linear
+from weakshot.core.progress import ignore
+from weakshot.core.scoring.relevance import reference
+from weakshot.core.scoring.relevance.cpu_kernels import HIDDEN
+from weakshot.core.scoring.relevance.scorers import Options
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
-from weakshot.data_pipes.ahead import map_ahead
-from weakshot.data_pipes.features import FeatureFile, UnitRows
-from weakshot.distributed.graph_tasks import NeighbourFiles, find_neighbours
-from weakshot.distributed.per_class import map_classes
-from weakshot.distributed.place import ignore
-from weakshot.distributed.relevance_tasks import RelevanceTask
-from weakshot.distributed.workers import IN_PROCESS
+from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
+from weakshot.data_pipes.threads import map_ahead
+from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
+from weakshot.distributed.tasks.per_class import map_classes
+from weakshot.distributed.tasks.relevance import RelevanceTask
+from weakshot.distributed.workers.base import IN_PROCESS
 
 K, SHOTS = 50, 5
 OPTIONS = Options(RelevanceSettings(rescale=False), SimNoiProSettings(), seed=0)

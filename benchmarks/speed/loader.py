@@ -12,18 +12,20 @@ import torch
 from PIL import Image
 from torchvision.io import decode_jpeg
 
-from weakshot.benchmarks.speed import loader_peers, photos
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, Sides
-from weakshot.core.draws import generator
-from weakshot.core.peers import Peers
-from weakshot.data_pipes.decoders import FILL, DecoderName, DecoderSpec, best_decoder
-from weakshot.data_pipes.images import DEFAULT_SHORT_SIDE
-from weakshot.data_pipes.loader import Images, Stream, epochs_over
+from weakshot.benchmarks.fixtures import photos
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, Sides
+from weakshot.benchmarks.speed import loader_peers
+from weakshot.core.rng import generator
+from weakshot.core.world import Peers
+from weakshot.data_pipes.images.decoder_spec import FILL, DecoderName, DecoderSpec
+from weakshot.data_pipes.images.decoders import best_decoder
+from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
+from weakshot.data_pipes.images.views import random_views
+from weakshot.data_pipes.loader.reader import ShardReader
+from weakshot.data_pipes.loader.streams import Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.pack import SHARD_IMAGES
-from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.packing.pack import SHARD_IMAGES
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.data_pipes.views import random_views
 
 SIDE = 224
 DECODING = "decoding alone"

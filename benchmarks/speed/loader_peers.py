@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from weakshot.data_pipes.decoders import FILL
+from weakshot.data_pipes.images.decoder_spec import FILL
 from weakshot.data_pipes.settings import AugmentSettings
 
 Epoch = Callable[[], int]

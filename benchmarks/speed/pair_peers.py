@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
-from weakshot.benchmarks.speed.timing import Bench
-from weakshot.core.matmul import linear
+from weakshot.benchmarks.harness.timing import Bench
+from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.models.simnet_reference import ConcatenatingHead
 from weakshot.core.objectives.base import Batch, frozen
 from weakshot.core.objectives.similarity import Similarity
-from weakshot.core.pairwise.reference import ConcatenatingHead
-from weakshot.core.simnet import SimNetHead
+from weakshot.core.ops.matmul import linear
 
 TILE_PAIRS = {"cpu": 2048, "cuda": 65_536}
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]

@@ -8,18 +8,19 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from weakshot.benchmarks.speed import ceilings, pair_peers
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, relative_error
+from weakshot.benchmarks.harness import ceilings
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, relative_error
+from weakshot.benchmarks.speed import pair_peers
 from weakshot.core import pair_logits
-from weakshot.core.classifier import Network
+from weakshot.core.models.classifier import Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.similarity import Similarity
-from weakshot.core.peers import Peers
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.distributed.engine import Engine
-from weakshot.distributed.place import prepare
+from weakshot.core.world import Peers
+from weakshot.distributed.runtime.devices import prepare
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.training.engine import Engine
 
 PER_TERM = 6
 """Float32 instructions for each i, j and h: two forward, and two for each side's gradient."""

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result
 from weakshot.benchmarks.speed.classifier import Stepper, Workload
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result
-from weakshot.core.peers import Peers
-from weakshot.distributed.meter import Meter
-from weakshot.distributed.place import Place
+from weakshot.core.world import Peers
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.training.meter import Meter
 
 ONE, APART = "one worker", "as many workers that exchange nothing"
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from weakshot.benchmarks.speed import photos
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result
+from weakshot.benchmarks.fixtures import photos
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result
 
 PYTHON = "starting Python"
 

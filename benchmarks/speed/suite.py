@@ -16,15 +16,17 @@ from typing import Any
 
 import torch
 
-from weakshot.benchmarks.speed.tables import lines_of
-from weakshot.benchmarks.speed.timing import Bench, Result
+from weakshot.benchmarks.harness.tables import lines_of
+from weakshot.benchmarks.harness.timing import Bench, Result
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.cores import available_cores
-from weakshot.data_pipes.files import write_json
+from weakshot.core.progress import Event
+from weakshot.data_pipes.storage.files import write_json
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.place import Event, Place, local_gpus
-from weakshot.distributed.workers import default_workers, open_workers
-from weakshot.jobs.versions import library_versions
+from weakshot.data_pipes.threads import available_cores
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.workers.launch import default_workers, open_workers
+from weakshot.jobs.output.versions import library_versions
 
 RESULTS_VERSION = 1
 _PEERS = ("faiss-cpu", "webdataset", "pykeops")

@@ -11,15 +11,24 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from weakshot.benchmarks.speed import ceilings
+from weakshot.benchmarks.harness import ceilings
+from weakshot.benchmarks.harness.timing import (
+    OURS,
+    Bench,
+    Case,
+    Check,
+    Result,
+    Sides,
+    relative_error,
+)
 from weakshot.benchmarks.speed.classifier import Stepper, StockLoop, Workload
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, Result, Sides, relative_error
 from weakshot.core.objectives.base import Batch
-from weakshot.core.peers import Peers
-from weakshot.distributed.memory import in_use, watch_memory
-from weakshot.distributed.meter import Meter
-from weakshot.distributed.place import Place, best_precision, prepare
+from weakshot.core.world import Peers
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import best_precision, prepare
+from weakshot.distributed.runtime.memory import in_use, watch_memory
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.training.meter import Meter
 
 _APART: dict[str, Any] = {}
 """The state of the stock loop's own process."""

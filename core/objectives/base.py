@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from weakshot.core.peers import Peers
 from weakshot.core.settings import OptimizerSettings
+from weakshot.core.world import Peers
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from weakshot.core.classifier import ClassifierHead, Network
-from weakshot.core.losses import graph_regulariser, weighted_cross_entropy
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch, Objective, Phase
-from weakshot.core.peers import Peers
+from weakshot.core.objectives.losses import graph_regulariser, weighted_cross_entropy
 from weakshot.core.settings import OptimizerSettings, SimTransSettings
-from weakshot.core.simnet import SimNetHead
+from weakshot.core.world import Peers
 
 
 class Classification(Objective):

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from weakshot.core.classifier import Network
-from weakshot.core.draws import generator
-from weakshot.core.losses import domain_loss, relation_loss
+from weakshot.core.models.classifier import Network
+from weakshot.core.models.simnet import Discriminator, Factors, SimNetHead
 from weakshot.core.objectives.base import Batch, Objective, Phase, frozen
-from weakshot.core.peers import Peers
+from weakshot.core.objectives.losses import domain_loss, relation_loss
+from weakshot.core.ops.transfer import to_device
+from weakshot.core.rng import generator
 from weakshot.core.settings import OptimizerSettings, SimNetSettings
-from weakshot.core.simnet import Discriminator, Factors, SimNetHead
-from weakshot.core.transfer import to_device
+from weakshot.core.world import Peers
 
 
 class Similarity(Objective):

@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.bad_images import UNREADABLE
+from weakshot.data_pipes.images.errors import UNREADABLE
+from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.listing import (
     Entry,
     Listing,
-    Skipped,
     class_name,
     is_hidden,
     printable,

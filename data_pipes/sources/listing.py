@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from weakshot.data_pipes.bad_images import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.images.errors import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import StorageError
 
@@ -35,11 +36,6 @@ class Entry(NamedTuple):
             raise
         except OSError as error:
             raise BadImage(f"{UNREADABLE}: {error.strerror}") from error
-
-
-class Skipped(NamedTuple):
-    source: str
-    reason: str
 
 
 @dataclass(frozen=True)

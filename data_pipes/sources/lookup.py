@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from weakshot.data_pipes.bad_images import UNREADABLE
+from weakshot.data_pipes.images.errors import UNREADABLE
 from weakshot.data_pipes.storage.locations import Location, is_url, locate
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote, Stat
 

@@ -15,8 +15,8 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.samples import Samples, sample_id, with_labels
+from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location, open_binary
 
 MOST_WIDTH = 65_536

@@ -15,12 +15,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.files import fingerprint, read_table
-from weakshot.data_pipes.sources.listing import Skipped, class_name, printable
+from weakshot.data_pipes.samples import Skipped
+from weakshot.data_pipes.sources.listing import class_name, printable
 from weakshot.data_pipes.sources.rows import is_image_name
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel, named
 from weakshot.data_pipes.sources.tars import DamagedTar, Sample, is_tar, is_text, read_samples
 from weakshot.data_pipes.sources.zips import is_zip
+from weakshot.data_pipes.storage.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location, children, stat
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Stat
 

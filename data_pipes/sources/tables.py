@@ -8,8 +8,9 @@ from functools import partial
 from itertools import chain, islice
 
 from weakshot.core.errors import UsageError, some
+from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources import rows as tables
-from weakshot.data_pipes.sources.listing import Entry, Listing, Skipped, class_name, sorted_listing
+from weakshot.data_pipes.sources.listing import Entry, Listing, class_name, sorted_listing
 from weakshot.data_pipes.sources.lookup import look_up
 from weakshot.data_pipes.sources.rows import Row, column_key, is_image_name
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel, named

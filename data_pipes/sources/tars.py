@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weakshot.data_pipes.bad_images import MAX_FILE_BYTES
+from weakshot.data_pipes.images.errors import MAX_FILE_BYTES
 from weakshot.data_pipes.sources.listing import is_hidden
 from weakshot.data_pipes.sources.rows import is_image_name
 from weakshot.data_pipes.storage.locations import Location, open_binary

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import IO, NamedTuple
 
-from weakshot.data_pipes.bad_images import BadImage
+from weakshot.data_pipes.images.errors import BadImage
 from weakshot.data_pipes.storage.cache import node_cache, open_whole
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import Stat

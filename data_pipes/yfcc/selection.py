@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.crew import Crew
-from weakshot.data_pipes.files import fingerprint, read_json, write_json, write_table
 from weakshot.data_pipes.sources.text import read_text
+from weakshot.data_pipes.storage.files import fingerprint, read_json, write_json, write_table
 from weakshot.data_pipes.storage.locations import Location, stat
 from weakshot.data_pipes.yfcc.photos import Classes, Photo, parse_photo
 from weakshot.data_pipes.yfcc.pieces import Piece, read_lines

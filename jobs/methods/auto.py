@@ -8,16 +8,16 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from weakshot.core.auto import fit
-from weakshot.core.auto.issues import ISSUES, MISLABELED, Decisions, decide
-from weakshot.core.auto.noise import Posterior
-from weakshot.core.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
 from weakshot.core.errors import some
-from weakshot.data_pipes.features import FeatureStore, UnitRows
-from weakshot.distributed.auto_tasks import ClosenessTask, ShardedRows
-from weakshot.distributed.place import Event, Listener, ignore
-from weakshot.jobs.job import Job
+from weakshot.core.progress import Event, Listener, ignore
+from weakshot.core.scoring.auto import fit
+from weakshot.core.scoring.auto.issues import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.scoring.auto.noise import Posterior
+from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
+from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
+from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
 from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows

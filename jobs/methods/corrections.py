@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.samples import with_column
-from weakshot.distributed.relevance_tasks import UNJUDGED
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.files import fingerprint
+from weakshot.distributed.tasks.relevance import UNJUDGED
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.scores import Scores
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from weakshot.distributed.place import Event, Listener
-from weakshot.jobs.job import Job
+from weakshot.core.progress import Event, Listener
 from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits

@@ -3,17 +3,17 @@
 import numpy as np
 
 from weakshot.core.errors import some
-from weakshot.core.relevance.scorers import SCORERS, Options
-from weakshot.distributed.per_class import map_classes
-from weakshot.distributed.place import Listener
-from weakshot.distributed.relevance_tasks import UNJUDGED, RelevanceTask
-from weakshot.jobs.job import Job
+from weakshot.core.progress import Listener
+from weakshot.core.scoring.relevance.scorers import SCORERS, Options
+from weakshot.distributed.tasks.per_class import map_classes
+from weakshot.distributed.tasks.relevance import UNJUDGED, RelevanceTask
 from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
 from weakshot.jobs.stages.scores import Scored, Scores, score_stage
-from weakshot.jobs.stages.verified import with_reviewed
+from weakshot.jobs.stages.subsets import with_reviewed
 
 
 def judge(job: Job) -> Verdict:

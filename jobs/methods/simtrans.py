@@ -5,17 +5,17 @@ from functools import partial
 import numpy as np
 import torch
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import some
-from weakshot.core.sample_weights import mean_similarity, unit_mean, weight_to_score
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.features import FeatureFile
+from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.progress import Listener
+from weakshot.core.rng import generator
+from weakshot.core.scoring.simtrans import mean_similarity, unit_mean, weight_to_score
+from weakshot.data_pipes.loader.features import FeatureFile
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.weights import load_head
-from weakshot.distributed.per_class import map_classes
-from weakshot.distributed.place import Listener
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.weights import load_head
+from weakshot.distributed.tasks.per_class import map_classes
 from weakshot.jobs.methods.verdict import Verdict
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import evaluate_pairs

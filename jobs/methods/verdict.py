@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import Any
 
 from weakshot.core.errors import UsageError
-from weakshot.jobs.job import Job
 from weakshot.jobs.methods import DEFAULT, METHODS
 from weakshot.jobs.methods.corrections import apply_review, spare_catch_all
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.scores import Scores
 

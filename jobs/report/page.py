@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from weakshot.data_pipes.files import fingerprint, write_text
 from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.checks import trained_classes
-from weakshot.jobs.copies import Copies
-from weakshot.jobs.job import Job
+from weakshot.jobs.inputs.review import COLUMNS, Mark
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.report import charts
 from weakshot.jobs.report.sheets import class_sheets, duplicate_sheets
 from weakshot.jobs.report.thumbnails import add_thumbnails
-from weakshot.jobs.review import COLUMNS, Mark
+from weakshot.jobs.run.checks import trained_classes
+from weakshot.jobs.stages.copies import Copies
 
 MOST_BYTES = 24_000_000
 MOST_SKIPPED = 200

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weakshot.data_pipes.samples import Samples
-from weakshot.jobs.copies import DUPLICATE_COLUMNS, Copies
-from weakshot.jobs.job import Job
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.report.charts import Histogram, histogram
+from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, Copies
 
 MOST_PER_ROW = 16
 MOST_PICTURES = 9000

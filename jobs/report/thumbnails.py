@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from weakshot.data_pipes.ahead import map_ahead
-from weakshot.data_pipes.cores import available_cores
-from weakshot.data_pipes.files import read_table, write_table
+from weakshot.core.progress import Event, Listener
+from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.place import Event, Listener
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.threads import available_cores, map_ahead
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.report.sheets import Picture
 
 PREFIX = "data:image/webp;base64,"

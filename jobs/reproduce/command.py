@@ -5,21 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
 from weakshot.core.errors import UsageError
+from weakshot.core.progress import Event
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.place import Event
-from weakshot.distributed.workers import IN_PROCESS, LOGS, open_workers
-from weakshot.jobs.config import Config
-from weakshot.jobs.display import Display
-from weakshot.jobs.host import fit_to_host
+from weakshot.distributed.workers.base import IN_PROCESS, LOGS
+from weakshot.distributed.workers.launch import open_workers
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.targets import check_target, exclusively
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.estimate import estimate
-from weakshot.jobs.reproduce.ground import Ground, Site, ground_key, prepare
 from weakshot.jobs.reproduce.plan import Request, Run, Table, plan_table
+from weakshot.jobs.reproduce.prepare import Ground, Site, ground_key, prepare
 from weakshot.jobs.reproduce.recipe import Recipe
 from weakshot.jobs.reproduce.results import Results, figure_name
 from weakshot.jobs.reproduce.trial import Errand, Performer
 from weakshot.jobs.reproduce.writing import write_plot, write_tables
-from weakshot.jobs.targets import check_target, exclusively
+from weakshot.jobs.run.host import fit_to_host
 
 
 def reproduce(

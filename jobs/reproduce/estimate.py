@@ -7,19 +7,19 @@ from typing import NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from weakshot.core.backbones import Backbone
+from weakshot.core.models.backbones import Backbone
 from weakshot.core.settings import NetworkSettings
-from weakshot.data_pipes.cores import available_cores
-from weakshot.data_pipes.files import fingerprint
 from weakshot.data_pipes.sources.npz import Archive
-from weakshot.distributed.place import local_gpus
-from weakshot.jobs.baselines import BASELINES
-from weakshot.jobs.config import Config
+from weakshot.data_pipes.storage.files import fingerprint
+from weakshot.data_pipes.threads import available_cores
+from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.baselines import BASELINES
+from weakshot.jobs.pipeline.schedules import BATCH_SIZE, FINETUNE_EPOCHS, LEAST_HEAD_STEPS
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset
-from weakshot.jobs.reproduce.ground import ground_key, pretraining_of
 from weakshot.jobs.reproduce.plan import PROBES, Run, Table
-from weakshot.jobs.schedules import BATCH_SIZE, FINETUNE_EPOCHS, LEAST_HEAD_STEPS
+from weakshot.jobs.reproduce.prepare import ground_key, pretraining_of
 from weakshot.jobs.stages.backbone import locate_backbone
 
 GPU_RATE, CORE_RATE = 34e12, 16e9

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from weakshot.core.draws import generator
-from weakshot.core.simnet import SimNetHead
+from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.rng import generator
+from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.reader import ShardReader
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.weights import load_head
-from weakshot.jobs.class_names import folded
-from weakshot.jobs.display import inert
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.weights import load_head
+from weakshot.jobs.inputs.class_names import folded
+from weakshot.jobs.output.display import inert
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.reproduce.plots import canvas
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scores

@@ -8,14 +8,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.files import fingerprint
+from weakshot.core.rng import generator
+from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.baselines import BASELINES, needs_base
-from weakshot.jobs.class_names import folded
-from weakshot.jobs.config import ROLES, Config, checked, load_config, with_settings
+from weakshot.jobs.config.loading import checked, load_config, with_settings
+from weakshot.jobs.config.schema import ROLES, Config
+from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.methods import METHODS
+from weakshot.jobs.methods.baselines import BASELINES, needs_base
 from weakshot.jobs.reproduce.datasets import TASK, Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset, Missing
 from weakshot.jobs.reproduce.recipe import Recipe, paper_of

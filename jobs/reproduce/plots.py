@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from weakshot.data_pipes.files import replacing
+from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.display import inert
+from weakshot.jobs.output.display import inert
 from weakshot.jobs.reproduce.plan import Table
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from scipy.stats import t as student
 
-from weakshot.data_pipes.files import read_json, write_json
+from weakshot.data_pipes.storage.files import read_json, write_json
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.reproduce.plan import Cell, Point, Run, Search, Table
 from weakshot.jobs.reproduce.recipe import Claim

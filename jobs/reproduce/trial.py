@@ -11,24 +11,25 @@ import numpy as np
 import torch
 from sklearn.metrics import roc_auc_score
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError
-from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
-from weakshot.data_pipes.samplers import ClassBatches
+from weakshot.core.objectives.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.progress import Event
+from weakshot.core.rng import generator
+from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.place import Event, Place
-from weakshot.distributed.workers import Workers
-from weakshot.jobs import checks
-from weakshot.jobs.baselines import BASELINES
-from weakshot.jobs.baselines.lab import Lab
-from weakshot.jobs.display import Display
-from weakshot.jobs.job import Job
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.workers.base import Workers
+from weakshot.jobs.methods.baselines import BASELINES
+from weakshot.jobs.methods.baselines.trainer import Lab
 from weakshot.jobs.methods.verdict import judge
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.schedules import fit_to_data
 from weakshot.jobs.reproduce import figures
-from weakshot.jobs.reproduce.ground import Ground, ground_key
 from weakshot.jobs.reproduce.plan import PROBES, Run
+from weakshot.jobs.reproduce.prepare import Ground, ground_key
 from weakshot.jobs.reproduce.variations import UNKNOWN, draw_shots, true_numbers, vary
-from weakshot.jobs.schedules import fit_to_data
+from weakshot.jobs.run import checks
 from weakshot.jobs.stages import evaluate
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.simnet import train_simnet
@@ -112,8 +113,10 @@ def _job(run: Run, ground: Ground, display: Display, workers: Workers) -> Job:
 
 def _baseline(job: Job, name: str) -> dict[str, float]:
     keep_only(job, "web", ~job.sets["web"].among(job.withheld))
-    module, _, function = BASELINES[name].function.partition(".")
-    logits = getattr(import_module(f"weakshot.jobs.baselines.{module}"), function)(lab := Lab(job))
+    module, _, function = BASELINES[name].function.rpartition(".")
+    logits = getattr(import_module(f"weakshot.jobs.methods.baselines.{module}"), function)(
+        lab := Lab(job)
+    )
     labels = torch.from_numpy(job.sets["test"].labels(lab.train.classes))
     # A class whose images were all withheld is never predicted.
     ranks = torch.where(labels < 0, 1 << 30, label_ranks(logits.cpu(), labels.clamp_min(0))).numpy()

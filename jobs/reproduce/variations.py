@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError, check_range
+from weakshot.core.rng import generator
 from weakshot.data_pipes.samples import Samples
-from weakshot.jobs.class_names import spellings
-from weakshot.jobs.comparisons import without_shots
-from weakshot.jobs.job import Job
-from weakshot.jobs.noise import class_ranks, flipped, group_numbers
+from weakshot.jobs.inputs.class_names import spellings
+from weakshot.jobs.inputs.noise import class_ranks, flipped, group_numbers
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.reproduce.datasets.layout import Known
+from weakshot.jobs.run.comparisons import without_shots
 from weakshot.jobs.stages.subsets import Part, assemble, keep_only
 
 OUTLIER, UNKNOWN = -1, -2

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from weakshot.data_pipes.files import write_text
-from weakshot.jobs.display import inert
+from weakshot.data_pipes.storage.files import write_text
+from weakshot.jobs.output.display import inert
+from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.reproduce import plots
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY
 from weakshot.jobs.reproduce.plan import Cell, Request, Table
 from weakshot.jobs.reproduce.results import Comparison, Mean, Results, comparisons, figure_name
-from weakshot.jobs.tables import write_csv
 
 NOT_RUN = "not run"
 CSV_COLUMNS = (

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from weakshot.core.backbones import Backbone, BackboneSource, build_backbone, find_backbone
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import file_digest
+from weakshot.core.models.backbones import Backbone, BackboneSource, build_backbone, find_backbone
+from weakshot.core.progress import Listener
 from weakshot.data_pipes.storage.cache import local_copy, named_copy
+from weakshot.data_pipes.storage.files import file_digest
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.storage.remote import Remote
-from weakshot.data_pipes.weights import (
+from weakshot.data_pipes.storage.weights import (
     DESCRIPTION,
     WEIGHTS,
     load_backbone,
     load_spec,
     save_network,
 )
-from weakshot.distributed.place import Listener
-from weakshot.jobs.config import Config
-from weakshot.jobs.job import Job
-from weakshot.jobs.store import Artifact
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.store import Artifact
 
 
 def locate_backbone(config: Config) -> BackboneSource:

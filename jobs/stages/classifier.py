@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from weakshot.core.classifier import ClassifierHead, Network
-from weakshot.core.losses import class_balance
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.classification import Classification
+from weakshot.core.objectives.losses import class_balance
 from weakshot.core.settings import TrainSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.features import FeatureStore, JoinedFeatures, pooled_mean
-from weakshot.data_pipes.loader import Column, Stream, epochs_over
+from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, pooled_mean
+from weakshot.data_pipes.loader.samplers import Epochs, steps_for
+from weakshot.data_pipes.loader.streams import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
-from weakshot.data_pipes.samplers import Epochs, steps_for
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.weights import load_backbone, load_head, load_spec
-from weakshot.jobs.checks import training_roles
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.weights import load_backbone, load_head, load_spec
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.run.checks import training_roles
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.training import (
@@ -28,7 +29,6 @@ from weakshot.jobs.stages.training import (
     trainable_backbone,
     training_stage,
 )
-from weakshot.jobs.store import Artifact
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,17 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from weakshot.core.duplicates.scenes import edits_among
-from weakshot.core.duplicates.sketches import exact_copies, row_digests
-from weakshot.data_pipes.features import FeatureStore, UnitRows
-from weakshot.data_pipes.files import read_table, write_table
+from weakshot.core.progress import Event, Listener
+from weakshot.core.scoring.duplicates.scenes import edits_among
+from weakshot.core.scoring.duplicates.sketches import exact_copies, row_digests
+from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.duplicate_tasks import Embedded, StoredImages, find_copies, find_overlaps
-from weakshot.distributed.place import Event, Listener
-from weakshot.jobs.checks import EVALUATION_ROLES
-from weakshot.jobs.job import Job
+from weakshot.distributed.tasks.duplicates import Embedded, StoredImages, find_copies, find_overlaps
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.run.checks import EVALUATION_ROLES
 from weakshot.jobs.stages.embed import embed_unprojected
 
 HELD_OUT = ("test", "val", "clean")

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from weakshot.core.classifier import ClassifierHead
-from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
-from weakshot.core.simnet import SimNetHead
-from weakshot.core.tiles import TILE_VALUES
-from weakshot.data_pipes.features import CHUNK_ROWS, FeatureStore
-from weakshot.data_pipes.samplers import ClassBatches
+from weakshot.core.models.classifier import ClassifierHead
+from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.objectives.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.ops.tiles import TILE_VALUES
+from weakshot.core.progress import Event, Listener
+from weakshot.data_pipes.loader.features import CHUNK_ROWS, FeatureStore
+from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.weights import load_head
-from weakshot.distributed.place import Event, Listener
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.weights import load_head
+from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.stages.classifier import Trained, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
 

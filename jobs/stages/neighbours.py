@@ -1,10 +1,10 @@
 """The stage that finds each web image's nearest neighbours within its class."""
 
-from weakshot.data_pipes.features import FeatureStore, UnitRows
+from weakshot.core.progress import Listener
+from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.graph_tasks import NeighbourFiles, find_neighbours
-from weakshot.distributed.place import Listener
-from weakshot.jobs.job import Job
+from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
+from weakshot.jobs.pipeline.context import Job
 
 
 def unit_rows(job: Job, store: FeatureStore, web: FeatureStore) -> UnitRows:

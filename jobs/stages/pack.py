@@ -1,21 +1,32 @@
 """The pack stage: every source becomes a manifest of images in shards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pyarrow as pa
 
 from weakshot.core.errors import some
+from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.crew import Crew
+from weakshot.data_pipes.loader.features import (
+    FeatureStore,
+    check_half,
+    open_features,
+    write_features,
+)
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
-from weakshot.data_pipes.pack import Form, pack, pack_identity, readable_again, repack
-from weakshot.data_pipes.shard_index import IN_PLACE_SLACK, Index, is_clumped
-from weakshot.data_pipes.sources.listing import Listing, Skipped
+from weakshot.data_pipes.packing.pack import Form, pack, pack_identity, readable_again, repack
+from weakshot.data_pipes.packing.shard_index import IN_PLACE_SLACK, Index, is_clumped
+from weakshot.data_pipes.samples import Samples, Skipped, with_distinct_ids
+from weakshot.data_pipes.sources.listing import Listing
+from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.crew import crew_of
-from weakshot.distributed.place import Listener
-from weakshot.jobs.checks import EVALUATION_ROLES
-from weakshot.jobs.class_names import match_names
-from weakshot.jobs.inputs import Source, origins
-from weakshot.jobs.job import Job, SkippedFile
+from weakshot.distributed.tasks.packing import crew_of
+from weakshot.jobs.inputs.class_names import match_names
+from weakshot.jobs.inputs.sources import Source, origins
+from weakshot.jobs.pipeline.context import Job, SkippedFile
+from weakshot.jobs.run.checks import EVALUATION_ROLES
 
 Packed = tuple[Manifest, list[Skipped]]
 
@@ -92,3 +103,34 @@ def _index(job: Job, title: str, source: Source, shards: Shards, form: Form) -> 
         repack(images, [], folder, identity, form, crew)
 
     return open_pack(_stage(job, f"shuffle {title}", identity, build, len(images))), skipped
+
+
+def read_sources(job: Job, sources: list[Source]) -> None:
+    """Fill `job.sets` and `job.origins` from sources that are all archives."""
+    renames = match_names([(source.name, source.counts) for source in sources]).renames
+    for role in dict.fromkeys(source.role for source in sources):
+        own = [source for source in sources if source.role == role]
+        archives = [
+            source.content.renamed(changes)
+            for source, changes in zip(sources, renames, strict=True)
+            if source.role == role and isinstance(source.content, Archive)
+        ]
+        samples = Samples(with_distinct_ids(pa.concat_tables(a.table for a in archives)))
+        job.sets[role] = _read(job, role, archives, samples)
+        job.origins[role] = origins(samples, own, [*map(len, archives)])
+
+
+def _read(job: Job, role: str, archives: list[Archive], samples: Samples) -> FeatureStore:
+    def build(folder: Location, listener: Listener) -> None:
+        def chunks() -> Iterator[np.ndarray]:
+            for archive in archives:
+                first = 0
+                for chunk in archive.chunks():
+                    yield check_half(chunk, range(first, len(archive)), f"{archive.path}, row ")
+                    first += len(chunk)
+                    listener(Event(len(chunk)))
+
+        write_features(folder, samples, chunks(), archives[0].width, folder.name)
+
+    depends, rows = [archive.fingerprint for archive in archives], sum(map(len, archives))
+    return open_features(job.stage(f"read {role}", "npz", 1, depends, build, rows).path)

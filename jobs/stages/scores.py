@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.features import FeatureStore
-from weakshot.data_pipes.files import read_table, write_table
+from weakshot.core.progress import Listener
+from weakshot.data_pipes.loader.features import FeatureStore
 from weakshot.data_pipes.samples import IDENTITY, Samples
+from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.place import Listener
-from weakshot.jobs.job import Job
+from weakshot.jobs.pipeline.context import Job
 
 SCORES_VERSION = 1
 

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from weakshot.core.classifier import Network
+from weakshot.core.models.classifier import Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.features import pooled_mean
-from weakshot.data_pipes.loader import Column, Images, Stream
-from weakshot.data_pipes.samplers import ClassBatches, steps_for
+from weakshot.data_pipes.loader.features import pooled_mean
+from weakshot.data_pipes.loader.samplers import ClassBatches, steps_for
+from weakshot.data_pipes.loader.streams import Column, Images, Stream
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.weights import load_head
-from weakshot.jobs.job import Job
+from weakshot.data_pipes.storage.weights import load_head
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.store import Artifact
 from weakshot.jobs.stages.classifier import Trained, warm_up
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.training import (
@@ -23,7 +24,6 @@ from weakshot.jobs.stages.training import (
     trainable_backbone,
     training_stage,
 )
-from weakshot.jobs.store import Artifact
 
 
 def train_simnet(job: Job) -> Trained:

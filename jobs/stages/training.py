@@ -6,22 +6,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from weakshot.core.backbones import Backbone
 from weakshot.core.errors import UsageError
+from weakshot.core.models.backbones import Backbone
 from weakshot.core.objectives.base import Objective
+from weakshot.core.progress import Listener
 from weakshot.core.settings import NetworkSettings
-from weakshot.data_pipes.loader import Images, Stream
+from weakshot.data_pipes.loader.streams import Images, Stream
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.weights import load_backbone, load_spec
-from weakshot.distributed import checkpoints
-from weakshot.distributed.loop import Training, train
-from weakshot.distributed.meter import Diverged
-from weakshot.distributed.place import Listener
-from weakshot.jobs.job import Job
-from weakshot.jobs.store import Artifact
-from weakshot.jobs.tables import write_csv
+from weakshot.data_pipes.storage.weights import load_backbone, load_spec
+from weakshot.distributed.training import checkpoints
+from weakshot.distributed.training.loop import Training, train
+from weakshot.distributed.training.meter import Diverged
+from weakshot.jobs.output.tables import write_csv
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.store import Artifact
 
 LOOP_VERSION = 3
 

@@ -15,16 +15,16 @@ import weakshot
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage.locations import locate
-from weakshot.distributed import probe
-from weakshot.distributed.capacity import CHECKED_RESOURCE
-from weakshot.distributed.probe import Answer, Question
-from weakshot.distributed.ray_jobs import RayJobs, State
-from weakshot.distributed.signatures import signature
-from weakshot.jobs.display import Display, inert
+from weakshot.distributed.cluster import probe
+from weakshot.distributed.cluster.capacity import CHECKED_RESOURCE
+from weakshot.distributed.cluster.probe import Answer, Question
+from weakshot.distributed.cluster.probe_paths import signature
+from weakshot.distributed.cluster.ray_jobs import RayJobs, State
+from weakshot.jobs.output.display import Display, inert
+from weakshot.jobs.output.targets import RESUBMITTED
 from weakshot.jobs.submit.request import INPUTS, OUTPUTS, Request
 from weakshot.jobs.submit.requirements import lacking
 from weakshot.jobs.submit.shipping import Cargo, anchors
-from weakshot.jobs.targets import RESUBMITTED
 
 RESUBMISSIONS = 3
 _ON_EVERY_GPU = ("run", "tune", "reproduce")

@@ -10,14 +10,15 @@ from typing import Any
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import locate
-from weakshot.distributed.capacity import CHECKED_RESOURCE
-from weakshot.distributed.nodes import on_head
-from weakshot.distributed.place import leased_device
-from weakshot.jobs.config import Config, load_config
-from weakshot.jobs.display import Display
-from weakshot.jobs.job import Job
+from weakshot.distributed.cluster.capacity import CHECKED_RESOURCE
+from weakshot.distributed.cluster.nodes import on_head
+from weakshot.distributed.runtime.devices import leased_device
+from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.store import Store
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
-from weakshot.jobs.store import Store
 from weakshot.jobs.submit.request import INPUTS, Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack
 

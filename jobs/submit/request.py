@@ -6,7 +6,8 @@ from typing import Any
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
-from weakshot.jobs.config import DEFAULTS, ROLES, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config.schema import ROLES
 from weakshot.jobs.submit.shipping import SHIPPED
 
 INPUTS = (

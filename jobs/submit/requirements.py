@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from weakshot.core.errors import UsageError
-from weakshot.distributed.probe import Node
+from weakshot.distributed.cluster.probe import Node
 
 
 def lacking(nodes: Sequence[Node], more: Sequence[str]) -> list[str]:

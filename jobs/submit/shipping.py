@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.ahead import map_ahead
-from weakshot.data_pipes.files import file_digest, fingerprint, replacing, write_text
 from weakshot.data_pipes.sources import tables
 from weakshot.data_pipes.sources.shards import is_pattern
 from weakshot.data_pipes.sources.spec import Spec
+from weakshot.data_pipes.storage.files import file_digest, fingerprint, replacing, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
+from weakshot.data_pipes.threads import map_ahead
 
 MOST_BYTES = 64 << 20
 MAX_DEPTH = 100

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from weakshot.distributed.search import BUDGETS, Report
-from weakshot.jobs.display import inert
+from weakshot.distributed.workers.tune import BUDGETS, Report
+from weakshot.jobs.output.display import inert
 from weakshot.jobs.tune.space import Range, Space
 
 _COLUMNS, _WIDTH, _HEIGHT, _MARGIN = 3, 330, 240, 45

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import read_json, write_json, write_text
+from weakshot.data_pipes.storage.files import read_json, write_json, write_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.search import BUDGETS, Report
-from weakshot.jobs.display import Display
-from weakshot.jobs.tables import write_csv
+from weakshot.distributed.workers.tune import BUDGETS, Report
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.tune.plot import plot
 from weakshot.jobs.tune.space import Point, Space
 

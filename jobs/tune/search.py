@@ -3,24 +3,25 @@
 from dataclasses import dataclass, replace
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.files import fingerprint, write_text
+from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
-from weakshot.distributed.search import Placement, Report, Suggestions, run_trials
-from weakshot.distributed.workers import LOGS
-from weakshot.jobs.config import Config, to_yaml, with_settings
-from weakshot.jobs.display import Display
-from weakshot.jobs.fold import Fold
-from weakshot.jobs.job import Job
+from weakshot.distributed.workers.base import LOGS
+from weakshot.distributed.workers.tune import Placement, Report, Suggestions, run_trials
+from weakshot.jobs.config.loading import to_yaml, with_settings
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods import METHODS
 from weakshot.jobs.methods.verdict import choose_method
-from weakshot.jobs.run import Plan, open_job, plan_run, settle
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.targets import check_unclaimed
+from weakshot.jobs.output.versions import library_versions
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.fold import Fold
+from weakshot.jobs.run.run import Plan, open_job, plan_run, settle
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.targets import check_unclaimed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
 from weakshot.jobs.tune.space import MOST_TRIALS, Point, Space
 from weakshot.jobs.tune.trial import Trial, shapes_the_backbone, shapes_the_data
-from weakshot.jobs.versions import library_versions
 
 TRIALS = 20
 _READ_BY = {"simnet": "simtrans", "simtrans": "simtrans", "simnoipro": "simnoipro"}

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError
+from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.locations import locate
-from weakshot.jobs.config import (
-    Config,
+from weakshot.jobs.config.loading import (
     checked,
     origin_of,
     parse_overrides,
@@ -22,6 +21,7 @@ from weakshot.jobs.config import (
     value_of,
     with_settings,
 )
+from weakshot.jobs.config.schema import Config
 
 MOST_TRIALS = 10_000
 _FIXED = re.compile(r"val|test|out|store|workers|address|report\..*")

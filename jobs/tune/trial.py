@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from weakshot.distributed.search import BUDGETS
-from weakshot.distributed.workers import Workers
-from weakshot.jobs import checks
-from weakshot.jobs.config import Config, with_settings
-from weakshot.jobs.display import Display
-from weakshot.jobs.fold import Fold
+from weakshot.distributed.workers.base import Workers
+from weakshot.distributed.workers.tune import BUDGETS
+from weakshot.jobs.config.loading import with_settings
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.verdict import judge
-from weakshot.jobs.run import open_job, plan_run, settle
-from weakshot.jobs.schedules import fit_to_data
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.pipeline.fold import Fold
+from weakshot.jobs.pipeline.schedules import fit_to_data
+from weakshot.jobs.run import checks
+from weakshot.jobs.run.run import open_job, plan_run, settle
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.tune.space import Point

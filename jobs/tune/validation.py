@@ -8,16 +8,16 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from weakshot.core.auto.rows import deal
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError, some
+from weakshot.core.rng import generator
+from weakshot.core.scoring.auto.rows import deal
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.class_names import class_named
-from weakshot.jobs.comparisons import without_shots
-from weakshot.jobs.config import Config
-from weakshot.jobs.job import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.inputs.class_names import class_named
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.run.comparisons import without_shots
 from weakshot.jobs.stages.embed import embed_unprojected
 from weakshot.jobs.stages.subsets import Part, assemble, keep_only
 

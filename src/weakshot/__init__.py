@@ -4,8 +4,8 @@ The names here and `weakshot.core.pair_logits` are public. Every other module is
 """
 
 from weakshot import core
+from weakshot.core import __version__
 from weakshot.core.errors import UsageError
 from weakshot.jobs.api import load, run, score
 
-__version__ = "0.1.0"
-__all__ = ["UsageError", "core", "load", "run", "score"]
+__all__ = ["UsageError", "__version__", "core", "load", "run", "score"]

@@ -6,9 +6,9 @@ import sys
 
 from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.cores import limit_thread_pools
-from weakshot.distributed.stopping import Stopped, on_signals
-from weakshot.jobs.research_cli import app
+from weakshot.data_pipes.threads import limit_thread_pools
+from weakshot.distributed.runtime.signals import Stopped
+from weakshot.distributed.runtime.signals import on_signals
 
 app.add_typer(bench.app, name="bench")
 
@@ -23,7 +23,7 @@ def main() -> None:
         print("Stopped by SIGTERM. Work is kept, and the same command resumes.", file=sys.stderr)
         raise
     except (UsageError, OSError) as error:
-        from weakshot.jobs.display import inert
+        from weakshot.jobs.output.display import inert
 
         mistake = isinstance(error, UsageError | PermissionError | FileNotFoundError)
         remedy = "" if mistake else ". Finished work is kept: mend that, and the same command resumes."

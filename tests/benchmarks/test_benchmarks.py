@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 
-from weakshot.benchmarks import pair_memory
+from weakshot.benchmarks.system import pair_memory
 
 
 def test_the_memory_benchmark_reports_a_peak(capsys):
@@ -18,7 +18,7 @@ def test_auroc_counts_wrong_labels_and_outliers_as_positive(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from weakshot.benchmarks.simtrans import auroc
+    from weakshot.benchmarks.quality.simtrans import auroc
 
     (tmp_path / "truth.csv").write_text(
         "path,given,true\nweb/1,a,a\nweb/2,a,b\nweb/3,a,\nweb/4,a,a\n"
@@ -62,7 +62,7 @@ def test_bench_quality_runs_auto_and_its_peers(task, tmp_path, timm_folder):
 
 def test_planted_noise_has_about_its_stated_amount():
     pytest.importorskip("sklearn")
-    from weakshot.benchmarks.planted import KINDS, plant
+    from weakshot.benchmarks.quality.planted import KINDS, plant
 
     features, true = np.random.default_rng(0).normal(size=(6000, 8)), np.arange(6000) % 60
     for noise in KINDS.values():

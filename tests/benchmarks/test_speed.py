@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from weakshot.benchmarks.speed import gpu_check, publish
+from weakshot.benchmarks.gpu_check import main
+from weakshot.benchmarks.harness import publish
+from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, WrongResult
 from weakshot.benchmarks.speed.suite import run_groups
-from weakshot.benchmarks.speed.timing import OURS, Bench, Case, Check, WrongResult
-from weakshot.data_pipes.decoders import installed
+from weakshot.data_pipes.images.decoders import installed
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,7 +60,7 @@ def test_sides_take_turns_and_the_ratio_is_to_the_fastest_peer(tmp_path, monkeyp
 
 
 def test_a_wrong_kernel_is_not_timed(tmp_path, monkeypatch):
-    from weakshot.core.pairwise import cpu
+    from weakshot.core.ops.pairwise import cpu
 
     right = cpu.max_sums
     monkeypatch.setattr("weakshot.benchmarks.speed.suite.local_gpus", lambda: 0)
@@ -84,13 +85,13 @@ def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, 
     (tmp_path / "test_b.py").write_text("import absent_package\n")
     with zipfile.ZipFile(tmp_path / "brought.whl", "w") as wheel:
         wheel.writestr("brought.py", "")
-    monkeypatch.setattr(gpu_check, "PARTS", {"tests": 1})
+    monkeypatch.setattr(main, "PARTS", {"tests": 1})
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def record(seconds):
         given = Namespace(tests=tmp_path, wheels=tmp_path, out=tmp_path / "out.json", rehearse=True)
         with pytest.raises(SystemExit, match="True"):
-            gpu_check.check(Namespace(**vars(given), seconds=seconds))
+            main.check(Namespace(**vars(given), seconds=seconds))
         return json.loads(given.out.read_text())
 
     found = record(200)
@@ -104,7 +105,7 @@ def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, 
 def test_the_ceilings_kernel_does_one_multiply_add_a_step(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    spec = importlib.util.find_spec("weakshot.benchmarks.speed.ceiling_cuda")
+    spec = importlib.util.find_spec("weakshot.benchmarks.harness.ceiling_cuda")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     values = torch.full((module.BLOCK,), 0.01)
     module.spin[(1,)](values, 64, module.BLOCK)

@@ -3,14 +3,14 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
-from weakshot.core.auto import components, noise
-from weakshot.core.auto.boundaries import sharpened
-from weakshot.core.auto.closeness import closeness
-from weakshot.core.auto.components import Components, Priors, Shares
-from weakshot.core.auto.issues import AMBIGUOUS, OK, decide
-from weakshot.core.auto.noise import NoiseModel, Posterior
-from weakshot.core.auto.rows import FOLDS, UNKNOWN, Labelling
-from weakshot.core.graphs.search import search
+from weakshot.core.ops.graphs.search import search
+from weakshot.core.scoring.auto import components, noise
+from weakshot.core.scoring.auto.boundaries import sharpened
+from weakshot.core.scoring.auto.closeness import closeness
+from weakshot.core.scoring.auto.components import Components, Priors, Shares
+from weakshot.core.scoring.auto.issues import AMBIGUOUS, OK, decide
+from weakshot.core.scoring.auto.noise import NoiseModel, Posterior
+from weakshot.core.scoring.auto.rows import FOLDS, UNKNOWN, Labelling
 
 CLASSES, CLUSTERS, WIDTH, ROWS = 14, 3, 12, 400
 COUNT = 2 * CLASSES + CLUSTERS
@@ -182,7 +182,7 @@ def test_a_chunk_takes_a_few_tiles_of_memory_however_many_classes(cuda, monkeypa
         return [*sums, *model.evidence(priors, 15.0, x, folds, labels)]
 
     wanted = passes(x, folds, labels, shares)
-    monkeypatch.setattr("weakshot.core.tiles.CUDA_TILE_VALUES", tile)
+    monkeypatch.setattr("weakshot.core.ops.tiles.CUDA_TILE_VALUES", tile)
     inputs = [own.to(device) for own in (x, folds, labels, shares)]
     passes(*inputs)  # cuBLAS allocates its workspace at first.
     torch.cuda.reset_peak_memory_stats()

@@ -5,10 +5,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from weakshot.core.backbones import build_backbone, find_backbone
-from weakshot.core.backbones.folding import fold_norms
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.weights import load_backbone, save_network
+from weakshot.core.models.backbones import build_backbone, find_backbone
+from weakshot.core.models.backbones.folding import fold_norms
+from weakshot.data_pipes.storage.weights import load_backbone, save_network
 
 
 def scratch(name, size=32):

@@ -4,12 +4,17 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from weakshot.core.duplicates.sketches import exact_copies, look_alike, look_alikes, row_digests
-from weakshot.core.sketch import SKETCH_BYTES
-from weakshot.data_pipes.images import normalise
-from weakshot.distributed import duplicate_tasks
-from weakshot.distributed.duplicate_tasks import StoredImages, find_copies
-from weakshot.distributed.workers import IN_PROCESS
+from weakshot.core.scoring.duplicates import SKETCH_BYTES
+from weakshot.core.scoring.duplicates.sketches import (
+    exact_copies,
+    look_alike,
+    look_alikes,
+    row_digests,
+)
+from weakshot.data_pipes.images.normalise import normalise
+from weakshot.distributed.tasks import duplicates
+from weakshot.distributed.tasks.duplicates import StoredImages, find_copies
+from weakshot.distributed.workers.base import IN_PROCESS
 
 
 def packed(images, format="PNG", **options):
@@ -57,7 +62,7 @@ def test_the_search_finds_what_comparing_all_pairs_finds():
 
 def test_a_placeholder_in_many_sizes_is_one_group(photo, groups, monkeypatch):
     images = [photo(0, (200, 150)).resize((100 + n, 75 + n)) for n in range(150)]
-    monkeypatch.setattr(duplicate_tasks, "TASK_IMAGES", 40)
+    monkeypatch.setattr(duplicates, "TASK_IMAGES", 40)
     assert groups(packed([photo(1), *images, photo(2)], "JPEG")) == [0, *[1] * 150, 151]
 
 

@@ -5,11 +5,11 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from weakshot.benchmarks.edits import EDITS
-from weakshot.core.duplicates import candidates
-from weakshot.core.duplicates.edits import overlap
-from weakshot.core.duplicates.placement import best_placements
-from weakshot.data_pipes.images import normalise
+from weakshot.benchmarks.quality.edits import EDITS
+from weakshot.core.scoring.duplicates import candidates
+from weakshot.core.scoring.duplicates.edits import overlap
+from weakshot.core.scoring.duplicates.placement import best_placements
+from weakshot.data_pipes.images.normalise import normalise
 
 
 def overlap_of(*images):

@@ -3,9 +3,9 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from weakshot.core.graphs import search as searching
-from weakshot.core.graphs.reciprocal import reciprocal_graph, with_clean
-from weakshot.core.graphs.search import search, search_between
+from weakshot.core.ops.graphs import search as searching
+from weakshot.core.ops.graphs.reciprocal import reciprocal_graph, with_clean
+from weakshot.core.ops.graphs.search import search, search_between
 
 
 def unit(rows, width=12, device="cpu"):

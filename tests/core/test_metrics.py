@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from weakshot.core.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.objectives.metrics import label_ranks, pair_counts, pair_metrics, top_k
 
 
 def test_ranks_break_ties_as_argmax_does():

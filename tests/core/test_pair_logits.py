@@ -8,7 +8,7 @@ import torch
 from packaging.version import Version
 
 from weakshot.core import pair_logits
-from weakshot.core.pairwise import reference
+from weakshot.core.ops.pairwise import reference
 
 SHAPES = [(1, 1, 1), (3, 5, 7), (4, 64, 32), (37, 201, 131), (130, 17, 259), (517, 66, 33)]
 

@@ -1,6 +1,6 @@
 import torch
 
-from weakshot.core.pca import fit_projection
+from weakshot.core.models.pca import fit_projection
 
 
 def test_streamed_components_equal_those_of_the_svd():

@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from weakshot.core.graphs.reciprocal import reciprocal_graph
-from weakshot.core.graphs.search import search
-from weakshot.core.relevance import reference, scorers
-from weakshot.core.relevance.episodes import Episode
-from weakshot.core.relevance.kmeans import kmeans
-from weakshot.core.relevance.losses import group_weights
-from weakshot.core.relevance.scorers import SCORERS, Options, relevance_of
+from weakshot.core.ops.graphs.reciprocal import reciprocal_graph
+from weakshot.core.ops.graphs.search import search
+from weakshot.core.ops.kmeans import kmeans
+from weakshot.core.scoring.relevance import reference, scorers
+from weakshot.core.scoring.relevance.episodes import Episode
+from weakshot.core.scoring.relevance.losses import group_weights
+from weakshot.core.scoring.relevance.scorers import SCORERS, Options, relevance_of
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
 K = 8

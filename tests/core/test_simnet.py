@@ -5,16 +5,16 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits as bce
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from weakshot.core import matmul, tiles
-from weakshot.core.classifier import Network
-from weakshot.core.losses import domain_loss
-from weakshot.core.matmul import linear
+from weakshot.core.models.classifier import Network
+from weakshot.core.models.simnet import Discriminator, Factors, SimNetHead
+from weakshot.core.models.simnet_reference import ConcatenatingHead
 from weakshot.core.objectives.base import Batch
+from weakshot.core.objectives.losses import domain_loss
 from weakshot.core.objectives.similarity import Similarity
-from weakshot.core.pairwise.reference import ConcatenatingHead
-from weakshot.core.peers import Peers
+from weakshot.core.ops import matmul, tiles
+from weakshot.core.ops.matmul import linear
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.simnet import Discriminator, Factors, SimNetHead
+from weakshot.core.world import Peers
 
 EXACT = {"rtol": 0, "atol": 1e-11}
 

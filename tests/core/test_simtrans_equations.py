@@ -2,16 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from weakshot.core import sample_weights, tiles
-from weakshot.core.classifier import ClassifierHead, Network
-from weakshot.core.losses import class_balance, graph_regulariser
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.models.simnet_reference import ConcatenatingHead
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.classification import Classification
-from weakshot.core.pairwise.reference import ConcatenatingHead
-from weakshot.core.peers import Peers
-from weakshot.core.sample_weights import mean_similarity, unit_mean, weight_to_score
+from weakshot.core.objectives.losses import class_balance, graph_regulariser
+from weakshot.core.ops import tiles
+from weakshot.core.scoring import simtrans
+from weakshot.core.scoring.simtrans import mean_similarity, unit_mean, weight_to_score
 from weakshot.core.settings import SimTransSettings, TrainSettings
-from weakshot.core.simnet import SimNetHead
+from weakshot.core.world import Peers
 
 
 @pytest.fixture
@@ -33,8 +34,8 @@ def test_eq_1_in_tiles(head, count, monkeypatch):
 def test_eq_1_on_a_sample_of_columns_is_within_its_bound(head, monkeypatch):
     x = torch.randn(1500, 6).double()
     exact = mean_similarity(head, x, None)
-    monkeypatch.setattr(sample_weights, "EXACT_CLASS_SIZE", 1000)
-    monkeypatch.setattr(sample_weights, "SAMPLED_COLUMNS", 400)
+    monkeypatch.setattr(simtrans, "EXACT_CLASS_SIZE", 1000)
+    monkeypatch.setattr(simtrans, "SAMPLED_COLUMNS", 400)
     error = mean_similarity(head, x, np.random.default_rng(0)) - exact
     assert 0 < error.square().mean().sqrt() < 0.5 / 400**0.5
 

@@ -13,7 +13,7 @@ triton = pytest.importorskip("triton")
 
 def load_kernels():
     """A fresh copy, since Triton picks the interpreter when a kernel is defined."""
-    spec = importlib.util.find_spec("weakshot.core.pairwise.cuda")
+    spec = importlib.util.find_spec("weakshot.core.ops.pairwise.cuda")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from weakshot.data_pipes import cores
+from weakshot.data_pipes import threads
 
 V1 = {"cpu/cpu.cfs_period_us": "100000\n"}
 
@@ -23,9 +23,9 @@ def test_a_quota_bounds_the_cores(tmp_path, monkeypatch, membership, files, want
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "_HIERARCHY", tmp_path)
-    monkeypatch.setattr(cores, "_scheduled_cores", lambda: 64)
+    monkeypatch.setattr(threads, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(threads, "_HIERARCHY", tmp_path)
+    monkeypatch.setattr(threads, "_scheduled_cores", lambda: 64)
     monkeypatch.setattr(os, "environ", {})
-    cores.limit_thread_pools()
-    assert cores.available_cores() == int(os.environ.get("OMP_NUM_THREADS", 64)) == wanted
+    threads.limit_thread_pools()
+    assert threads.available_cores() == int(os.environ.get("OMP_NUM_THREADS", 64)) == wanted

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.features import JoinedFeatures, open_features, write_features
+from weakshot.data_pipes.loader.features import JoinedFeatures, open_features, write_features
 
 
 def write(folder, samples, values):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from weakshot.data_pipes.bad_images import BadImage
-from weakshot.data_pipes.decoders import DecoderSpec, best_decoder
-from weakshot.data_pipes.images import normalise
-from weakshot.data_pipes.pixels import shrink
-from weakshot.data_pipes.views import centre_views
+from weakshot.data_pipes.images.decoder_spec import DecoderSpec
+from weakshot.data_pipes.images.decoders import best_decoder, build_decoder
+from weakshot.data_pipes.images.errors import BadImage
+from weakshot.data_pipes.images.normalise import normalise
+from weakshot.data_pipes.images.pixels import shrink
+from weakshot.data_pipes.images.views import centre_views
 
 
 def saved(image, format="JPEG", **options):
@@ -98,7 +99,7 @@ def test_bad_files_give_their_reason(data, reason):
 
 @pytest.mark.parametrize("name", sorted({best_decoder(), "torchvision"}))
 def test_whatever_packing_accepts_the_decoders_accept(name):
-    decode = DecoderSpec(name, 16, torch.device("cpu"), 1).build(1, warps=False)
+    decode = build_decoder(DecoderSpec(name, 16, torch.device("cpu"), 1), 1, warps=False)
     originals = [saved(noise()), saved(noise(), progressive=True)]
     rng, accepted = np.random.default_rng(0), 0
     for trial in range(600):

@@ -9,15 +9,16 @@ import pytest
 import torch
 from PIL import Image
 
-from weakshot.core.peers import Peers
-from weakshot.data_pipes.decoders import FILL, DecoderSpec, best_decoder
-from weakshot.data_pipes.loader import CentreCrops, Images, Stream, epochs_over
+from weakshot.core.world import Peers
+from weakshot.data_pipes.images.decoder_spec import FILL, DecoderSpec
+from weakshot.data_pipes.images.decoders import best_decoder, build_decoder
+from weakshot.data_pipes.images.render import CpuRenderer, render_with_torch
+from weakshot.data_pipes.images.views import Views, random_views
+from weakshot.data_pipes.loader.reader import ShardReader
+from weakshot.data_pipes.loader.samplers import Lanes
+from weakshot.data_pipes.loader.streams import CentreCrops, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
-from weakshot.data_pipes.reader import ShardReader
-from weakshot.data_pipes.render import CpuRenderer, render_with_torch
-from weakshot.data_pipes.samplers import Lanes
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.data_pipes.views import Views, random_views
 
 CPU = torch.device("cpu")
 
@@ -38,7 +39,7 @@ def stream(manifest, size=10):
 def test_views_match_pillow(decoder, packed):
     (data,) = ShardReader(packed, blocks=False).read(np.array([0]))
     views = Views(np.array([[3, 5, 30, 33]] * 3), np.deg2rad([0, 0, 20]), np.array([0, 1, 0], bool))
-    batch = decoder.build(3, warps=True)([data] * 3, views)
+    batch = build_decoder(decoder, 3, warps=True)([data] * 3, views)
     assert (batch.dtype, batch.device.type) == (torch.uint8, decoder.device.type)
     assert batch.is_contiguous(memory_format=torch.channels_last)
     crop = (
@@ -59,7 +60,7 @@ def test_an_axis_that_grows_is_bicubic(decoder, shape):
     noise = np.random.default_rng(0).integers(60, 200, (40, 40), np.uint8)
     Image.fromarray(noise).convert("RGB").save(file, "JPEG", quality=100)
     views = Views(np.array([[0, 0, *shape]]), np.zeros(1), np.zeros(1, bool))
-    (got,) = decoder.build(1, warps=False)([np.array(file.getbuffer())], views).cpu()
+    (got,) = build_decoder(decoder, 1, warps=False)([np.array(file.getbuffer())], views).cpu()
     height, width = shape
     crop = Image.open(file).crop((0, 0, width, height))
     shrunk = crop.resize((min(width, 24), min(height, 24)), Image.BILINEAR)
@@ -126,7 +127,7 @@ def test_random_views_stay_inside_any_image():
 
 def test_the_gpu_graph_of_dali_can_be_defined_without_a_gpu():
     pytest.importorskip("nvidia.dali")
-    from weakshot.data_pipes.decode_dali import define
+    from weakshot.data_pipes.images.decode_dali import define
 
     pipeline = define(
         DecoderSpec("dali", 224, torch.device("cuda"), 2), 8, renders=True, warps=True
@@ -149,7 +150,7 @@ def test_the_integer_warp_is_within_rounding_of_grid_sample(side):
 
 def test_what_a_gpu_renders_with_gives_the_cpus_views(packed):
     pytest.importorskip("nvidia.dali")
-    from weakshot.data_pipes.decode_dali import DaliDecoder
+    from weakshot.data_pipes.images.decode_dali import DaliDecoder
 
     data, spec = (
         ShardReader(packed, blocks=False).read(np.arange(8)),

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from weakshot.data_pipes import locks
-from weakshot.data_pipes.locks import LeaseLost, locked
+from weakshot.data_pipes.storage import locks
+from weakshot.data_pipes.storage.locks import LeaseLost, locked
 
 
 def refuse(holder):
@@ -19,7 +19,7 @@ def refuse(holder):
 def minio_bucket(tmp_path_factory):
     """MinIO words its refusal of a conditional write otherwise than AWS and moto do."""
     pytest.importorskip("ray")
-    from weakshot.benchmarks.hosts.cloud import BUCKET, minio
+    from weakshot.benchmarks.fixtures.hosts.cloud import BUCKET, minio
 
     if not shutil.which("minio"):
         pytest.skip("needs minio")

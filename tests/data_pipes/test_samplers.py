@@ -3,8 +3,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from weakshot.core.peers import Peers
-from weakshot.data_pipes.samplers import ClassBatches, Epochs, Lanes, block_starts, steps_for
+from weakshot.core.world import Peers
+from weakshot.data_pipes.loader.samplers import ClassBatches, Epochs, Lanes, block_starts, steps_for
 
 CASES = [
     (rng.integers(1, 400, rng.integers(1, 6)).tolist(), int(rng.integers(1, 90)))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes import pack
 from weakshot.data_pipes.crew import Crew
+from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
-from weakshot.data_pipes.reader import ShardReader
+from weakshot.data_pipes.packing import pack
 from weakshot.data_pipes.sources.kinds import open_source
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage import remote

@@ -5,7 +5,7 @@ import pytest
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.crew import Crew
-from weakshot.data_pipes.pack import Form, load_listing
+from weakshot.data_pipes.packing.pack import Form, load_listing
 from weakshot.data_pipes.sources.kinds import open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
 

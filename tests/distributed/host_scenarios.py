@@ -7,8 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from weakshot.benchmarks.hosts.cloud import BUCKET, QUIET_ON_A_NETWORK, cloud, upload, wait_until
-from weakshot.benchmarks.hosts.network import Host, make_bridge
+from weakshot.benchmarks.fixtures.hosts.cloud import (
+    BUCKET,
+    QUIET_ON_A_NETWORK,
+    cloud,
+    upload,
+    wait_until,
+)
+from weakshot.benchmarks.fixtures.hosts.network import Host, make_bridge
 
 TAKE_RAYS_USUAL_PORTS = """
 import signal, socket

@@ -22,7 +22,7 @@ def with_gpus():
     """Ray believes in two GPUs, as on a node whose driver is broken."""
     from ray import cloudpickle
 
-    from weakshot.distributed.cluster import connect
+    from weakshot.distributed.cluster.connect import connect
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with connect(2, None, 2, print) as cluster:
@@ -32,7 +32,7 @@ def with_gpus():
 @pytest.fixture
 def workers(with_gpus, tmp_path):
     """Two CPU workers that take the cluster for a shared one. `said` has their messages."""
-    from weakshot.distributed.ray_workers import RayWorkers
+    from weakshot.distributed.workers.ray_workers import RayWorkers
 
     cluster, said = replace(with_gpus, gpu=False, scratch=None), []
     with closing(RayWorkers(2, None, 10, said.append, tmp_path / "logs", cluster=cluster)) as own:
@@ -42,7 +42,7 @@ def workers(with_gpus, tmp_path):
 
 @pytest.mark.parametrize("how", ["together", "alone", "map"])
 def test_a_worker_that_cannot_use_its_gpu_says_so_and_does_no_work(with_gpus, tmp_path, how):
-    from weakshot.distributed.ray_workers import RayWorkers
+    from weakshot.distributed.workers.ray_workers import RayWorkers
 
     def work(*_):
         (tmp_path / "worked").touch()
@@ -55,14 +55,14 @@ def test_a_worker_that_cannot_use_its_gpu_says_so_and_does_no_work(with_gpus, tm
 
 def sum_until_halted(folder, place):
     """As the training loop does: every rank learns of a halt at the same step."""
-    from weakshot.distributed import stopping
-    from weakshot.distributed.place import Event
+    from weakshot.core.progress import Event
+    from weakshot.distributed.runtime import signals
 
     place.report(Event(note=f"on {place.peers.count}"))
     while place.peers.count == 1:
-        if stopping.asked.wait(0.05):
+        if signals.asked.wait(0.05):
             (folder / "saved").touch()
-            stopping.stop()
+            signals.stop()
     return place.peers.sum(torch.ones(1)).item()
 
 
@@ -75,7 +75,7 @@ def give_back(with_gpus, monkeypatch):
     """Takes all cores but one, until it is called."""
     import ray
 
-    monkeypatch.setattr("weakshot.distributed.vacancies.SETTLE_SECONDS", 1)
+    monkeypatch.setattr("weakshot.distributed.cluster.placement.SETTLE_SECONDS", 1)
     taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - 1}])
     assert taken.wait(60)
     return partial(ray.util.remove_placement_group, taken)
@@ -101,7 +101,7 @@ def test_a_batch_too_large_for_fewer_gpus_waits_for_more(workers, give_back, mon
         if "room for 2 workers" in text:
             raise InterruptedError
 
-    monkeypatch.setattr("weakshot.distributed.vacancies._QUIET_SECONDS", 2)
+    monkeypatch.setattr("weakshot.distributed.cluster.placement._QUIET_SECONDS", 2)
     workers._say = say
     with pytest.raises(InterruptedError):
         workers.together(fill_the_gpu)
@@ -109,9 +109,9 @@ def test_a_batch_too_large_for_fewer_gpus_waits_for_more(workers, give_back, mon
 
 
 def test_a_cluster_without_nodes_is_not_waited_for_without_end(with_gpus, monkeypatch):
-    from weakshot.distributed.ray_workers import RayWorkers
+    from weakshot.distributed.workers.ray_workers import RayWorkers
 
-    monkeypatch.setattr("weakshot.distributed.capacity.SHORTAGE_SECONDS", 0.5)
+    monkeypatch.setattr("weakshot.distributed.cluster.capacity.SHORTAGE_SECONDS", 0.5)
     too_large = replace(with_gpus, threads=10_000, scratch=None)
     with pytest.raises(TimeoutError, match="without room for 1 worker"):
         RayWorkers(2, None, 10, cluster=too_large).together(print)
@@ -149,7 +149,7 @@ def test_a_collective_times_out_is_tried_once_more_and_keeps_its_logs(
     ],
 )
 def test_nccls_aborts_are_told_from_losses(states, log, headline):
-    from weakshot.distributed.failures import UNREACHABLE, Diagnosis, Finding, WorkerProcess
+    from weakshot.distributed.workers.failures import UNREACHABLE, Diagnosis, Finding, WorkerProcess
 
     states = [own.replace("unreachable", UNREACHABLE) for own in states]
     findings = [
@@ -165,22 +165,22 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     """On simulated CUDA in the driver and in the workers."""
     import numpy as np
 
-    from weakshot.distributed import errands
-    from weakshot.distributed.ray_workers import RayWorkers
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.distributed.workers import worker_process
+    from weakshot.distributed.workers.ray_workers import RayWorkers
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.output.display import Display
+    from weakshot.jobs.run.run import carry_out, plan_run
 
     support = str(Path(__file__).parents[1] / "support")
 
-    class SimulatingHand(errands.Hand):
+    class SimulatingHand(worker_process.Hand):
         def start(self):
             sys.path.append(support)
             self.simulation = __import__("simulated_cuda").simulated_cuda()
             self.simulation.__enter__()
             super().start()
 
-    monkeypatch.setattr(errands, "Hand", SimulatingHand)
+    monkeypatch.setattr(worker_process, "Hand", SimulatingHand)
     rng, quiet, labels = np.random.default_rng(0), Display(quiet=True), np.arange(90) % 3
     sets = {role: tmp_path / f"{role}.npz" for role in ("web", "test")}
     for file in sets.values():
@@ -194,8 +194,8 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
 
 def test_a_group_that_cannot_start_is_not_waited_for_without_end(workers, monkeypatch):
     """It comes last, since a group that is ended as it starts may keep its cores."""
-    monkeypatch.setattr("weakshot.distributed.pool.JOIN_SECONDS", 1)
-    monkeypatch.setattr("weakshot.distributed.pool._PARTING_SECONDS", 0)
+    monkeypatch.setattr("weakshot.distributed.workers.pool.JOIN_SECONDS", 1)
+    monkeypatch.setattr("weakshot.distributed.workers.pool._PARTING_SECONDS", 0)
     monkeypatch.setenv("WEAKSHOT_COLLECTIVE_TIMEOUT", "1")
     with pytest.raises(OSError, match="the ranks did not all start in 1 s"):
         workers.together(print)

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from weakshot.core.graphs.search import search
-from weakshot.data_pipes.features import FeatureFile, UnitRows
-from weakshot.distributed import graph_tasks
-from weakshot.distributed.graph_tasks import NeighbourFiles, find_neighbours
-from weakshot.distributed.per_class import pack_rows
-from weakshot.distributed.workers import IN_PROCESS
+from weakshot.core.ops.graphs.search import search
+from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
+from weakshot.distributed.tasks import graphs
+from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
+from weakshot.distributed.tasks.per_class import pack_rows
+from weakshot.distributed.workers.base import IN_PROCESS
 
 CLASSES = [range(30), range(30, 31), range(31, 281), range(281, 300)]
 CPU = torch.device("cpu")
@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def features(tmp_path, monkeypatch):
-    monkeypatch.setattr(graph_tasks, "BLOCK_ROWS", 70)
+    monkeypatch.setattr(graphs, "BLOCK_ROWS", 70)
     np.save(
         tmp_path / "features.npy", np.random.default_rng(0).normal(size=(300, 9)).astype(np.float16)
     )

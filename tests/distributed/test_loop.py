@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.errors import UsageError
+from weakshot.core.models.classifier import ClassifierHead, Network
 from weakshot.core.objectives.classification import Classification
-from weakshot.core.peers import Peers
 from weakshot.core.settings import TrainSettings
-from weakshot.data_pipes.loader import Stream
-from weakshot.data_pipes.samplers import Epochs
-from weakshot.data_pipes.weights import load_head
-from weakshot.distributed.loop import Training, rate_at, train
-from weakshot.distributed.place import Place
+from weakshot.core.world import Peers
+from weakshot.data_pipes.loader.samplers import Epochs
+from weakshot.data_pipes.loader.streams import Stream
+from weakshot.data_pipes.storage.weights import load_head
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.signals import on_signals
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.stopping import on_signals
+from weakshot.distributed.training.loop import Training, rate_at, train
 
 FEATURES = np.random.default_rng(0).normal(size=(50, 6)).astype(np.float32)
 LABELS = FEATURES[:, :3].argmax(1)

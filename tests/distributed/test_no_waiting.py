@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 import torch
 
-from weakshot.core.backbones import build_backbone, find_backbone
-from weakshot.core.classifier import ClassifierHead, Network
+from weakshot.core.models.backbones import build_backbone, find_backbone
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.similarity import Similarity
-from weakshot.core.peers import Peers
 from weakshot.core.settings import SimNetSettings, TrainSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.loader import Stream
-from weakshot.data_pipes.samplers import Epochs
-from weakshot.distributed.loop import Trainer, Training
-from weakshot.distributed.meter import Meter
-from weakshot.distributed.place import Place
+from weakshot.core.world import Peers
+from weakshot.data_pipes.loader.samplers import Epochs
+from weakshot.data_pipes.loader.streams import Stream
+from weakshot.distributed.runtime.context import Place
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.training.loop import Trainer, Training
+from weakshot.distributed.training.meter import Meter
 
 pytestmark = pytest.mark.cuda
 

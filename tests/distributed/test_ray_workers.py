@@ -13,21 +13,22 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from weakshot.core.backbones import Backbone, BackboneSpec
-from weakshot.core.classifier import ClassifierHead, Network
 from weakshot.core.errors import UsageError
+from weakshot.core.models.backbones import Backbone, BackboneSpec
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.similarity import Similarity
+from weakshot.core.progress import Event
 from weakshot.core.settings import SimNetSettings, TrainSettings
-from weakshot.core.simnet import SimNetHead
-from weakshot.data_pipes.loader import Images, Stream
-from weakshot.data_pipes.samplers import ClassBatches, Lanes
+from weakshot.data_pipes.loader.samplers import ClassBatches, Lanes
+from weakshot.data_pipes.loader.streams import Images, Stream
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
-from weakshot.distributed.loop import Trainer, Training, train
-from weakshot.distributed.place import Event
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.workers import IN_PROCESS, open_workers
+from weakshot.distributed.training.loop import Trainer, Training, train
+from weakshot.distributed.workers.base import IN_PROCESS
+from weakshot.distributed.workers.launch import open_workers
 
 pytestmark = [
     pytest.mark.ray,
@@ -119,7 +120,7 @@ def test_a_group_gives_back_its_share_of_a_cluster(workers, fails):
     """Or a search's next trial would wait for ever."""
     import ray
 
-    from weakshot.distributed.ray_workers import RayWorkers
+    from weakshot.distributed.workers.ray_workers import RayWorkers
 
     workers.close()
     with closing(RayWorkers(2, None, 0, cluster=workers.cluster)) as share:
@@ -152,9 +153,9 @@ def test_a_map_runs_on_actors_then_on_the_training_group(workers):
 
 
 def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.output.display import Display
+    from weakshot.jobs.run.run import carry_out, plan_run
 
     rng, quiet, tables = np.random.default_rng(0), Display(quiet=True), []
     for role, sizes in (("web", [3000, 1500, 700, 60]), ("clean", [3] * 4)):
@@ -309,9 +310,9 @@ def test_a_checkpoint_resumes_on_another_number_of_workers(
 def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
     workers, task, tmp_path
 ):
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.output.display import Display
+    from weakshot.jobs.run.run import carry_out, plan_run
 
     flags = {role: task / role for role in ("web", "base", "test")}
     settings = {
@@ -332,11 +333,11 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
 
 
 def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
-    from weakshot.jobs.config import load_config
-    from weakshot.jobs.display import Display
-    from weakshot.jobs.run import carry_out, plan_run
+    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.output.display import Display
+    from weakshot.jobs.run.run import carry_out, plan_run
 
-    monkeypatch.setattr("weakshot.distributed.auto_tasks.LEAST_TASK_ROWS", 100)
+    monkeypatch.setattr("weakshot.distributed.tasks.auto.LEAST_TASK_ROWS", 100)
     rng, sets = np.random.default_rng(0), {}
     centres = rng.normal(size=(9, 16))
     for role, count, wrong in (("web", 500, 0.3), ("clean", 15, 0)):
@@ -397,7 +398,7 @@ def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
     """The error is that a worker refuses to write, since the driver's lease is not there."""
     import ray
 
-    from weakshot.data_pipes.locks import LeaseLost, locked
+    from weakshot.data_pipes.storage.locks import LeaseLost, locked
     from weakshot.data_pipes.storage.remote import Remote
 
     folder = Remote("memory://run")  # Each process has its own, so a worker finds no lease in it.

@@ -10,14 +10,14 @@ import pytest
 import torch
 
 import weakshot
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
 
 pytestmark = pytest.mark.ray
 
 
 @pytest.fixture
 def scenario(tmp_path):
-    from weakshot.benchmarks.hosts.network import isolating_prefix
+    from weakshot.benchmarks.fixtures.hosts.network import isolating_prefix
 
     if not all(map(shutil.which, ("minio", "unshare", "nsenter", "ip"))):
         pytest.skip("needs minio, util-linux and iproute2")

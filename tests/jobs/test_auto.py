@@ -6,9 +6,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import weakshot
-from weakshot.core.auto import hidden
-from weakshot.core.metrics import wilson_interval
-from weakshot.distributed import auto_tasks
+from weakshot.core.objectives.metrics import wilson_interval
+from weakshot.core.scoring.auto import hidden
+from weakshot.distributed.tasks import auto
 
 CENTRES = np.random.default_rng(0).normal(size=(200, 32))
 
@@ -149,7 +149,7 @@ def test_degenerate_sets_get_scores(features):
 def test_chunks_do_not_change_the_scores(monkeypatch):
     arguments = (*pools(5, 100, flips=0.2, outliers=0.2), np.arange(10) % 5)
     whole = scored(*arguments)["score"]
-    monkeypatch.setitem(auto_tasks.CHUNK_ROWS, "cpu", 37)
+    monkeypatch.setitem(auto.CHUNK_ROWS, "cpu", 37)
     assert scored(*arguments)["score"] == pytest.approx(whole, abs=0.01)
 
 

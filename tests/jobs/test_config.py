@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weakshot import UsageError
-from weakshot.jobs.config import DEFAULTS, Config, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config.schema import Config
 
 CLEAN = "web: '007'\nimage_size: 64\nfinetune: true\ntrain:\n  lr: 0.001\n"
 
@@ -79,7 +80,8 @@ def test_the_docs_give_every_setting_and_no_other():
 
 
 def test_a_default_has_the_same_fingerprint_once_it_is_spelt_out():
-    from weakshot.data_pipes.files import fingerprint
-    from weakshot.jobs.config import Config, with_settings
+    from weakshot.data_pipes.storage.files import fingerprint
+    from weakshot.jobs.config.loading import with_settings
+    from weakshot.jobs.config.schema import Config
 
     assert fingerprint(Config()) == fingerprint(with_settings(Config(), {}))

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import weakshot
-from weakshot.benchmarks.edits import EDITS
+from weakshot.benchmarks.quality.edits import EDITS
 from weakshot.jobs.methods import METHODS
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import weakshot
-from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
-from weakshot.distributed.loop import Trainer
+from weakshot.data_pipes.storage.files import read_table
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
+from weakshot.distributed.training.loop import Trainer
 from weakshot.jobs.methods import METHODS
 
 pytestmark = pytest.mark.cuda

@@ -1,6 +1,6 @@
 import re
 
-from weakshot.jobs import demo
+from weakshot.jobs.tools import demo
 
 
 def test_denoising_wins_in_the_demo(command, tmp_path, monkeypatch):

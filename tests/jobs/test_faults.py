@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from weakshot import UsageError
-from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
-from weakshot.jobs.targets import exclusively
+from weakshot.data_pipes.storage.files import read_table
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
+from weakshot.jobs.output.targets import exclusively
 
 
 def test_a_second_command_on_a_folder_is_refused_and_a_stale_lock_is_not(

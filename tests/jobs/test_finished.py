@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import weakshot
-from weakshot.jobs.finished import RECEIPT
+from weakshot.jobs.run.finished import RECEIPT
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_stages_record_their_rate_wait_and_memory(finished):
 
 
 def test_a_peak_is_that_of_its_own_stretch():
-    from weakshot.distributed.memory import in_use, watch_memory
+    from weakshot.distributed.runtime.memory import in_use, watch_memory
 
     with watch_memory() as first:
         held = np.ones(1 << 28, np.uint8)

@@ -57,7 +57,7 @@ def test_a_finished_run_is_repeated_without_torch(finished, small, task, tmp_pat
 
 
 def test_rays_own_processes_and_a_bare_image_need_no_heavy_library(tmp_path):
-    code = "import weakshot.distributed.train_group, weakshot.distributed.mailbox"
+    code = "import weakshot.distributed.workers.train_group, weakshot.distributed.workers.queue"
     assert without(["torch"], code, cwd=tmp_path).stderr == ""
     blocked = ["torch", "numpy", "pyarrow", "fsspec", "typer", "pydantic"]
-    assert without(blocked, "import weakshot.distributed.probe", cwd=tmp_path).stderr == ""
+    assert without(blocked, "import weakshot.distributed.cluster.probe", cwd=tmp_path).stderr == ""

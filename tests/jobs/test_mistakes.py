@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from weakshot.data_pipes.decoders import installed
+from weakshot.data_pipes.images.decoders import installed
 
 
 def snapshot(folder):

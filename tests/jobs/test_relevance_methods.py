@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import weakshot
-from weakshot.core.relevance.scorers import SCORERS
+from weakshot.core.scoring.relevance.scorers import SCORERS
 
 CENTRES = np.random.default_rng(0).normal(size=(40, 24))
 

@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.jobs.class_names import class_named
-from weakshot.jobs.review import read_marks
+from weakshot.jobs.inputs.class_names import class_named
+from weakshot.jobs.inputs.review import read_marks
 
 REVIEW = """source,label,verdict,new_label
 kind0/wrong0.jpg,kind0,right,

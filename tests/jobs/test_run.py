@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import weakshot
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
 
 
 def scores_of(run):
@@ -194,7 +194,7 @@ def test_each_switch_of_fine_tuning_changes_the_model(run_task, tmp_path):
 
 
 def test_an_interrupted_run_resumes_to_the_same_model(run_task, tmp_path, monkeypatch):
-    from weakshot.jobs.curves import CurveWriter
+    from weakshot.jobs.output.curves import CurveWriter
 
     options = {"finetune": True, "epochs": 4, "method": "plain", "engine__checkpoint_seconds": 0}
     whole = run_task(tmp_path / "whole", **options)

@@ -18,10 +18,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import weakshot
-from weakshot.data_pipes.files import read_table
 from weakshot.data_pipes.manifest import open_pack, read_skipped
 from weakshot.data_pipes.sources import shards
-from weakshot.jobs.class_names import match_names
+from weakshot.data_pipes.storage.files import read_table
+from weakshot.jobs.inputs.class_names import match_names
 
 IMG2DATASET = Path(sys.prefix, "img2dataset/bin/img2dataset")
 
@@ -220,14 +220,14 @@ def test_a_run_with_everything_in_a_bucket_gives_the_local_result(
 
 
 def test_class_names_that_are_not_utf8_are_reported():
-    from weakshot.jobs.class_names import match_names
+    from weakshot.jobs.inputs.class_names import match_names
 
     (note,) = match_names([("a", ["café"]), ("b.zip", ["caf\\x82"])]).notes
     assert note.startswith("b.zip has class names that are not UTF-8")
 
 
 def test_a_backbones_folder_at_a_url_is_the_same_backbone(timm_folder, s3):
-    from weakshot.jobs.config import load_config
+    from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.stages.backbone import locate_backbone
 
     folder, _ = timm_folder

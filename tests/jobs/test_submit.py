@@ -16,8 +16,8 @@ import pytest
 import torch
 import yaml
 
-from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.weights import WEIGHTS, load_tensors
+from weakshot.data_pipes.storage.files import read_table
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
 
 pytestmark = pytest.mark.ray
 
@@ -178,7 +178,7 @@ def test_a_table_is_shipped_with_the_images_that_it_lists(task, tmp_path):
 
 
 def test_a_job_whose_node_is_silent_is_found_lost_though_its_log_never_comes(monkeypatch):
-    from weakshot.distributed import ray_jobs
+    from weakshot.distributed.cluster import ray_jobs
 
     asked_for_the_log = threading.Event()
 

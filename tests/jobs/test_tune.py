@@ -8,12 +8,12 @@ import pytest
 
 import weakshot
 from weakshot.core.errors import UsageError
-from weakshot.jobs.config import load_config
-from weakshot.jobs.display import Display
-from weakshot.jobs.run import open_job, plan_run, settle
+from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.run.run import open_job, plan_run, settle
+from weakshot.jobs.stages.verdicts import Marks
 from weakshot.jobs.tune.space import read_space
 from weakshot.jobs.tune.validation import folds_of, read_classes
-from weakshot.jobs.verdicts import Marks
 
 QUIET = Display(quiet=True)
 
@@ -54,7 +54,7 @@ def test_a_space_reads_the_same_from_a_file_and_from_arguments(tmp_path):
 
 
 def test_both_papers_spaces_hold_valid_points():
-    from weakshot.jobs.config import with_settings
+    from weakshot.jobs.config.loading import with_settings
 
     for name in ("simtrans", "simnoipro"):
         config, space = space_of(file=name)
@@ -160,7 +160,7 @@ def test_validation_classes_narrow_every_set_and_come_in_the_papers_files(sets, 
 
 
 def test_a_point_that_changes_the_data_makes_its_own_folds(task, small, tmp_path):
-    from weakshot.distributed.workers import IN_PROCESS
+    from weakshot.distributed.workers.base import IN_PROCESS
     from weakshot.jobs.tune.trial import Trial, shapes_the_data
 
     given = {"web": task / "web", "base": task / "base", "store": tmp_path, "method": "simtrans"}

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import weakshot
-from weakshot.data_pipes.files import read_table
-from weakshot.data_pipes.locks import locked
 from weakshot.data_pipes.manifest import open_pack, read_skipped
+from weakshot.data_pipes.storage.files import read_table
+from weakshot.data_pipes.storage.locks import locked
 
 pytest.importorskip("pydantic")
 

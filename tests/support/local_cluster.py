@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from weakshot.distributed.cluster import QUIET
+from weakshot.distributed.cluster.connect import QUIET
 
 _START_SECONDS = 180
 # Ray's command line either refuses a second node, or swaps loopback for a routable address.

@@ -10,13 +10,13 @@ from functools import cache
 import torch
 from pytest import MonkeyPatch  # noqa: PT013
 
-from weakshot.data_pipes.decoders import installed
+from weakshot.data_pipes.images.decoders import installed
 
 
 @cache
 def interpreted_kernels():
     """A fresh copy, since Triton picks the interpreter when a kernel is defined."""
-    spec = importlib.util.find_spec("weakshot.core.pairwise.cuda")
+    spec = importlib.util.find_spec("weakshot.core.ops.pairwise.cuda")
     with MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -26,13 +26,13 @@ def interpreted_kernels():
 
 
 def _max_part(a_t, b_t, w, span):
-    from weakshot.core.pairwise import cpu
+    from weakshot.core.ops.pairwise import cpu
 
     return cpu.max_sums(a_t[span].T, -b_t[span].T, w[span])
 
 
 def _mask_part(own, other, g_t, span):
-    from weakshot.core.pairwise import cpu
+    from weakshot.core.ops.pairwise import cpu
 
     return cpu.mask_sums(own, other[span], g_t[span].T)[0]
 
@@ -60,14 +60,14 @@ class _Kernel:
 
 def patch_kernels(patch, simulation):
     if installed("triton"):
-        from weakshot.core.pairwise import cuda
+        from weakshot.core.ops.pairwise import cuda
 
         for name, part in (("max_kernel", _max_part), ("mask_kernel", _mask_part)):
             patch.setattr(cuda, name, _Kernel(name, part, simulation))
 
 
 def patch_decoders(patch, simulation):
-    from weakshot.data_pipes import decode_torchvision
+    from weakshot.data_pipes.images import decode_torchvision
 
     gpu, decode_jpeg = torch.device("cuda", 0), decode_torchvision.decode_jpeg
 
@@ -80,7 +80,7 @@ def patch_decoders(patch, simulation):
     patch.setattr(decode_torchvision, "decode_jpeg", with_nvjpeg)
     if not installed("nvidia.dali"):
         return
-    from weakshot.data_pipes import decode_dali
+    from weakshot.data_pipes.images import decode_dali
 
     define, decode = decode_dali.define, decode_dali.DaliDecoder.__call__
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Mapping
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.files import fingerprint
+from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.display import Display
+from weakshot.jobs.output.display import Display
 from weakshot.jobs.reproduce.datasets import cifar, fine_grained, imagenet, low_shot, task
 from weakshot.jobs.reproduce.datasets.layout import Dataset, Layout, Missing
 

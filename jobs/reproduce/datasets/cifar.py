@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError
+from weakshot.core.rng import generator
 from weakshot.data_pipes.sources.kinds import Content
 from weakshot.data_pipes.sources.listing import Entry, sorted_listing
 from weakshot.data_pipes.storage.locations import Location, read_range, stat

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.class_names import folded
+from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.reproduce.datasets.layout import (
     Dataset,
     Layout,

@@ -7,13 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from weakshot.core.draws import generator
 from weakshot.core.errors import UsageError, some
+from weakshot.core.rng import generator
 from weakshot.data_pipes.sources.kinds import Content, class_counts
 from weakshot.data_pipes.sources.listing import Entry, Listing, sorted_listing
 from weakshot.data_pipes.sources.npz import Archive, open_archive
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.noise import class_ranks
+from weakshot.jobs.inputs.noise import class_ranks
 from weakshot.jobs.reproduce.datasets.imagenet import ImageNet
 from weakshot.jobs.reproduce.datasets.layout import (
     BASE_ONLY,

@@ -6,7 +6,8 @@ from functools import partial
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import children
-from weakshot.jobs.config import ROLES
+from weakshot.jobs.config.schema import ROLES
+from weakshot.jobs.inputs.truth import read_groups, true_labels
 from weakshot.jobs.reproduce.datasets.layout import (
     SOURCE_ENDINGS,
     Dataset,
@@ -14,7 +15,6 @@ from weakshot.jobs.reproduce.datasets.layout import (
     Layout,
     any_source,
 )
-from weakshot.jobs.truth import read_groups, true_labels
 
 _NAME = re.compile(
     rf"(?i)({'|'.join(ROLES)})((?<=clean)\d+)?({'|'.join(map(re.escape, SOURCE_ENDINGS))})"

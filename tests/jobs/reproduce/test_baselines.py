@@ -9,35 +9,37 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from weakshot.core.objectives.base import Batch
-from weakshot.core.peers import Peers
 from weakshot.core.settings import OptimizerSettings
-from weakshot.jobs.baselines import (
-    curriculum_net,
+from weakshot.core.world import Peers
+from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
+from weakshot.jobs.methods.baselines.objective import Adapting, Baseline, Setup, Shape, Transferring
+from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.transfer import (
     distillation,
-    divide_mix,
     finetune,
     fusion,
+    maml,
+    meta_baseline,
+    metric_sources,
+    protonets,
+    snail,
+)
+from weakshot.jobs.methods.baselines.web import (
+    curriculum_net,
+    divide_mix,
     gjs,
     jocor,
     learn_to_learn,
-    maml,
-    meta_baseline,
     meta_cleaner,
-    metric_sources,
     ncr,
     nlnl,
-    protonets,
     self_learning,
-    snail,
     somnet,
 )
-from weakshot.jobs.baselines.episodes import Episodes, Layout
-from weakshot.jobs.baselines.lab import Lab
-from weakshot.jobs.baselines.objective import Adapting, Baseline, Setup, Shape, Transferring
-from weakshot.jobs.config import load_config
-from weakshot.jobs.display import Display
-from weakshot.jobs.run import open_job, plan_run, settle
-from weakshot.jobs.verdicts import Marks
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.run.run import open_job, plan_run, settle
+from weakshot.jobs.stages.verdicts import Marks
 
 CENTRES = 4 * torch.eye(16)
 
@@ -168,7 +170,7 @@ def test_somnets_memory_learns_to_ignore_images_of_other_classes():
 
 
 def test_dividemix_divides_by_the_other_networks_losses_and_guesses_the_rest(monkeypatch):
-    monkeypatch.setattr("weakshot.jobs.baselines.objective.FEATURE_DROPOUT", 0)
+    monkeypatch.setattr("weakshot.jobs.methods.baselines.objective.FEATURE_DROPOUT", 0)
     objective = taught(built(divide_mix.DivideMix, rows=40))
     true, trusted = torch.arange(40) % 4, (torch.arange(40) == 39).float()
     batch = batch_of(

@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from weakshot.benchmarks.miniatures import SMALL
-from weakshot.jobs.baselines import BASELINES
-from weakshot.jobs.config import Config
+from weakshot.benchmarks.fixtures.miniatures import SMALL
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.plan import Request, plan_table
 from weakshot.jobs.reproduce.recipe import PAPERS, find_recipes

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from weakshot.jobs.simulate import Noise, plant
+from weakshot.jobs.tools.simulate import Noise, plant
 
 
 @settings(max_examples=25, derandomize=True, deadline=None)

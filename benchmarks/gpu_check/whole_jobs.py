@@ -1,0 +1,138 @@
+"""The first parts of `make gpu-check`: a whole job on the GPU, against the same job on the CPU.
+
+Each goes through the command line, from image files to predictions, as a user's would.
+"""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from weakshot.benchmarks.fixtures.photos import photo
+from weakshot.benchmarks.harness.timing import Check
+from weakshot.core.errors import UsageError
+from weakshot.core.models.backbones import find_backbone
+from weakshot.core.rng import generator
+from weakshot.data_pipes.storage.files import read_table
+
+
+class WholeJob(NamedTuple):
+    options: list[str]
+    backbone: str
+    """Its default."""
+    config: dict[str, Any]
+    """The same architecture, for a host that has no network and so gets random weights."""
+
+
+_DINOV2_SMALL = {"model_type": "dinov2", "hidden_size": 384, "num_attention_heads": 6}
+_BATCHES_OF_A_GPU = ["--set=train.batch_size=256", "--set=simnet.batch_size=256"]
+_HEAD_RATE = "--set=train.lr=0.05"
+"""Its 21 steps must converge: two half-trained classifiers disagree on any hardware."""
+JOBS = {
+    "default job": WholeJob(
+        ["--image-size=56"], "facebook/dinov2-small", _DINOV2_SMALL | {"patch_size": 14}
+    ),
+    "simtrans job": WholeJob(
+        ["--method=simtrans", "--finetune", "--image-size=32", *_BATCHES_OF_A_GPU, _HEAD_RATE],
+        "resnet50.a1_in1k",
+        {"architecture": "resnet50"},
+    ),
+}
+"""The images are small, since the CPU's side must fine-tune a ResNet-50 in about a minute."""
+_CLASSES = {"web": range(8), "clean": range(8), "test": range(8), "base": range(8, 24)}
+_PER_CLASS = {"web": 64, "clean": 3, "test": 25, "base": 16}
+_WRONG = 0.2
+
+
+class _Outcome(NamedTuple):
+    top1: float
+    scores: np.ndarray
+    labels: np.ndarray
+    seconds: float
+    used_gpu: bool
+
+
+def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -> dict[str, Any]:
+    """`on_gpu` is what Python runs as `weakshot` there. Without a `task`, one is made up."""
+    job, task = JOBS[name], task or _made_up_task(folder / "task")
+    options = [*job.options, "--workers=1"]
+    options += [f"--{role}={task / role}" for role in _CLASSES if (task / role).exists()]
+    options += (random := _random_weights(job, folder / "backbone"))
+    sides = {"gpu": (on_gpu, {}), "cpu": (["-m", "weakshot"], {"CUDA_VISIBLE_DEVICES": ""})}
+    with ThreadPoolExecutor() as pool:
+        gpu, cpu = pool.map(lambda own: _run(*sides[own], options, task, folder / own), sides)
+    checks = [
+        Check("Sides on the wrong device", (not gpu.used_gpu) + cpu.used_gpu, 0),
+        Check("The gap in top-1", abs(gpu.top1 - cpu.top1), 1),
+        Check("The share of predictions that differ", np.mean(gpu.labels != cpu.labels), 0.03),
+        Check("The mean gap in scores", float(np.abs(gpu.scores - cpu.scores).mean()), 0.03),
+    ]
+    found = {"name": name, "weights": "random" if random else "pretrained"}
+    for side, own in (("gpu", gpu), ("cpu", cpu)):
+        found |= {f"{side}_top1": own.top1, f"{side}_seconds": own.seconds}  # type: ignore[dict-item]
+    return {
+        "jobs": [found | {"checks": [check._asdict() for check in checks]}],
+        "failed": [
+            {"what": name, "why": f"{what} is {error:.3g}, and may be at most {limit:g}"}
+            for what, error, limit in checks
+            if not error <= limit
+        ],
+    }
+
+
+def _run(
+    weakshot: Sequence[str], env: dict[str, str], options: list[str], task: Path, out: Path
+) -> _Outcome:
+    began, file = time.monotonic(), out.with_suffix(".csv")
+    for words in (
+        ["run", *options, f"--out={out}"],
+        ["predict", out, task / "test", "--out", file],
+    ):
+        subprocess.run([sys.executable, *weakshot, *words], env=os.environ | env, check=True)
+    metrics = json.loads((out / "metrics.json").read_bytes())
+    rows = sorted(csv.reader(file.read_text(encoding="utf-8").splitlines()[1:]))
+    return _Outcome(
+        metrics["top1"],
+        read_table(out / "scores.parquet").sort_by("id")["score"].to_numpy(),
+        np.array([label for _, label, _ in rows]),
+        time.monotonic() - began,
+        "peak_gpu_memory_gib" in metrics["stages"]["train classifier"],
+    )
+
+
+def _random_weights(job: WholeJob, folder: Path) -> list[str]:
+    """The options that ask for them, unless the pretrained ones are in this host's cache."""
+    try:
+        find_backbone(job.backbone, image_size=None, pretrained=True)
+    except UsageError:
+        folder.mkdir(parents=True)
+        (folder / "config.json").write_text(json.dumps(job.config))
+        (folder / "preprocessor_config.json").write_text("{}")
+        return [f"--backbone={folder}", "--set=network.pretrained=false"]
+    return []
+
+
+def _made_up_task(folder: Path) -> Path:
+    """Each class has a colour, which even random weights can tell from the others."""
+    rng, size = generator(0, "task"), (96, 72)
+    colours = [tuple(16 + 112 * digit for digit in digits) for digits in np.ndindex(3, 3, 3)]
+    colours = [colours[number] for number in rng.permutation(len(colours))]
+    for role, classes in _CLASSES.items():
+        for label in classes:
+            (own := folder / role / f"class{label}").mkdir(parents=True)
+            for number in range(_PER_CLASS[role]):
+                is_wrong = role == "web" and rng.random() < _WRONG
+                tint = Image.new("RGB", size, colours[rng.integers(27) if is_wrong else label])
+                Image.blend(photo(int(rng.integers(1 << 31)), size), tint, 0.7).save(
+                    own / f"{number}.jpg"
+                )
+    return folder

@@ -1,0 +1,1 @@
+"""What all benchmarks share: timing, results and their tables."""

@@ -1,0 +1,107 @@
+"""Make the docs' speed tables and plot from the stored results: `make speed-docs`."""
+
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from weakshot.benchmarks.harness.tables import memory_of, ratio_of, share_of, speed_of
+from weakshot.benchmarks.harness.timing import Result
+from weakshot.benchmarks.speed import GROUPS
+from weakshot.benchmarks.speed.suite import RESULTS_VERSION, Record
+from weakshot.data_pipes.storage.files import read_json
+
+MISSING = "not measured"
+_GENERATED = re.compile(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end -->)")
+_COLOURS = {"CPU": "#3b6ea5", "GPU": "#4c9a52"}
+Cases = dict[str, dict[str, Result]]
+"""By device, then by name."""
+
+
+def pages(results: Path, page: Path) -> dict[Path, str]:
+    """What the page and its plot should hold."""
+    records = [read_json(file, RESULTS_VERSION) for file in sorted(results.glob("*.json"))]
+    records = [record for record in records if not record["quick"]]
+    cases: Cases = {device: {} for device in _COLOURS}
+    found = [(case, _device(record)) for record in records for case in record["cases"]]
+    for case, device in sorted(found, key=lambda pair: GROUPS.index(pair[0]["group"])):
+        cases[device][case["name"]] = case
+    parts = [_overview(cases)]
+    for device, own in cases.items():
+        if own:
+            machines = _machines(r for r in records if _device(r) == device)
+            parts += [f"### On the {device}", machines, _details(own.values())]
+    text = _GENERATED.sub(lambda _: "\n\n".join(parts) + "\n", page.read_text(encoding="utf-8"))
+    return {page: text, page.with_suffix(".svg"): _plot(cases)}
+
+
+def _device(record: Record) -> str:
+    return "GPU" if record["machine"]["gpu"] else "CPU"
+
+
+def _machines(records: Iterable[Record]) -> str:
+    """Which groups were measured on which hardware."""
+    groups: dict[str, dict[str, None]] = {}
+    for record in records:
+        about = record["machine"]
+        threads = f"{about['cores']} thread{'s' * (about['cores'] > 1)} a process"
+        cores = f"{about['cpu']}, with {about['vectors']} and {threads}"
+        own = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
+        own |= {f"`{case['group']}`": None for case in record["cases"]}
+    return "\n".join(f"- {', '.join(own)}: {machine}." for machine, own in groups.items())
+
+
+def _overview(cases: Cases) -> str:
+    rows = []
+    for name in cases["CPU"] | cases["GPU"]:
+        rows.append([name])
+        for case in (own.get(name) for own in cases.values()):
+            rows[-1] += [ratio_of(case), share_of(case)] if case else [MISSING, ""]
+    header = [title for device in cases for title in (f"{device}: ratio", "Of the ceiling")]
+    return _table(["Case", *header], rows)
+
+
+def _details(cases: Iterable[Result]) -> str:
+    rows = []
+    for case in cases:
+        title = f"**{case['name']}**" + f": {case['size']}" * bool(case["size"])
+        for name, side in case["sides"].items():
+            marked = name + " (the peer)" * (name == case["peer"])
+            rows.append([title, marked, speed_of(case, name), memory_of(side)])
+            title = ""
+    return _table(["Case", "Side", "Median", "Memory"], rows)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _plot(cases: Cases) -> str:
+    """A bar for each ratio, from 1 on a logarithmic axis."""
+    bars = [(d, case) for d, own in cases.items() for case in own.values() if case["ratio"]]
+    height, shapes = 24 * len(bars) + 40, []
+
+    def x(ratio: float) -> float:
+        return round(380 + 125 * math.log10(ratio), 1)
+
+    for tick in (1, 10, 100, 1000):
+        shapes.append(f'<path d="M{x(tick)} 8V{height - 28}" stroke="#ccc"/>')
+        shapes.append(f'<text x="{x(tick) - 8}" y="{height - 12}">{tick:,}×</text>')
+    for row, (device, case) in enumerate(bars):
+        y, end, name = 24 * row + 20, x(case["ratio"]), escape(f"{case['name']} ({device})")
+        shapes += [
+            f'<text x="370" y="{y + 4}" text-anchor="end">{name}</text>',
+            f'<path d="M{x(1)} {y}H{end}" stroke="{_COLOURS[device]}" stroke-width="16"/>',
+            f'<text x="{max(end, x(1)) + 6}" y="{y + 4}">{ratio_of(case).split(", ")[0]}</text>',
+        ]
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 800 {height}" font-size="13" '
+    start += 'font-family="sans-serif"><rect width="100%" height="100%" fill="#fff"/>'
+    return "\n".join([start, *shapes, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    for path, content in pages(*map(Path, sys.argv[1:])).items():
+        path.write_text(content, encoding="utf-8")

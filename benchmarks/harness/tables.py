@@ -1,0 +1,58 @@
+"""Results in words and in Markdown."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from weakshot.benchmarks.harness.timing import OURS, Result
+
+_EXTRAS = {"data_wait_percent": "{:.1f}% data wait", "efficiency_percent": "{:.0f}% efficiency"}
+
+
+def speed_of(case: Result, side: str) -> str:
+    """The median, and the range of the turns as a share of it."""
+    own = case["sides"][side]
+    seconds, spread = own["seconds"], f"±{50 * own['spread']:.0f}%"
+    if images := own.get("images", case["images"]):
+        return f"{_figure(images / seconds)} images/s {spread}"
+    return (
+        f"{_figure(seconds)} s {spread}"
+        if seconds >= 1
+        else f"{_figure(1e3 * seconds)} ms {spread}"
+    )
+
+
+def memory_of(side: Mapping[str, Any]) -> str:
+    return f"{side['peak_bytes'] / 2**20:,.0f} MiB"
+
+
+def ratio_of(case: Result) -> str:
+    """With whatever else the case measured."""
+    extras = [form.format(case[key]) for key, form in _EXTRAS.items() if key in case]
+    seconds = {name: side["seconds"] for name, side in case["sides"].items()}
+    if tuned := seconds.get(f"{case['peer']}, with our malloc settings"):
+        extras.append(f"{_figure(tuned / seconds[OURS])}× if the peer has our malloc settings")
+    if packing := seconds.get("packing"):
+        first = seconds[case["peer"]] / (packing + seconds[OURS])
+        extras.append(f"{_figure(first)}× for one epoch with the packing")
+    return ", ".join([f"{_figure(case['ratio'])}×", *extras]) if case["ratio"] else "no peer"
+
+
+def share_of(case: Result) -> str:
+    return f"{100 * case['ceiling']['share']:.0f}%"
+
+
+def lines_of(case: Result) -> str:
+    lines = [": ".join(filter(None, (case["name"], case["size"])))]
+    width = max(map(len, case["sides"]))
+    for name, side in case["sides"].items():
+        lines.append(f"  {name:{width}}{speed_of(case, name):>24}{memory_of(side):>12}")
+    lines += [f"  Ratio to {case['peer']}: {ratio_of(case)}"] * bool(case["peer"])
+    lines.append(f"  Share of the ceiling, {case['ceiling']['what']}: {share_of(case)}")
+    return "\n".join(
+        [*lines, "  {what}: {error:.2g}, of {limit:g} allowed\n".format(**case["check"])]
+    )
+
+
+def _figure(value: float) -> str:
+    """Three digits, with no exponent."""
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"

@@ -1,0 +1,140 @@
+"""Timing a case's sides in turns, so that a busy moment slows all of them alike."""
+
+import gc
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from weakshot.data_pipes.images.decoders import installed
+from weakshot.distributed.runtime.memory import in_use, release_freed_memory, watch_memory
+
+OURS = "weakshot"
+Size = TypeVar("Size")
+Sides = dict[str, Callable[[], object]]
+Result = dict[str, Any]
+"""One case, as it is stored."""
+
+
+class Check(NamedTuple):
+    """How far our result lies from an independent one."""
+
+    what: str
+    error: float
+    limit: float
+
+    def require(self) -> "Check":
+        if not self.error <= self.limit:
+            raise WrongResult(f"{self.what} is {self.error:.3g}, and may be at most {self.limit:g}")
+        return self
+
+
+class WrongResult(ArithmeticError):
+    """Nothing that fails its check is timed."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    size: str
+    check: Check
+    sides: Mapping[str, Callable[[], object]]
+    """OURS, then its peers. Each has been called, so nothing is left to compile."""
+    ceiling: str
+    """What bounds the case: one of `others`, or a description of `least_seconds`."""
+    least_seconds: Callable[[], float] | None = None
+    others: Mapping[str, Callable[[], object]] = field(default_factory=dict)
+    """They take turns too, but do other work than ours, so they are no peers."""
+    images: int = 0
+    """That one call handles, where a rate says more than a time."""
+    elsewhere: Mapping[str, Callable[[], int]] = field(default_factory=dict)
+    """By side, the bytes that it holds in other processes."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: torch.device
+    scratch: Path
+    rounds: int
+    quick: bool = False
+    """Toy sizes, which show only that everything runs."""
+    turn_seconds: float = 1
+    skipped: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def size(self, quick: Size, cpu: Size, gpu: Size) -> Size:
+        return quick if self.quick else gpu if self.on_gpu else cpu
+
+    def has(self, module: str, wanted_for: str) -> bool:
+        if not installed(module):
+            self.skip(wanted_for, f"{module} is not installed")
+        return installed(module)
+
+    def skip(self, what: str, why: str) -> None:
+        if (entry := {"what": what, "why": why}) not in self.skipped:
+            self.skipped.append(entry)
+
+    def seconds(self, call: Callable[[], object]) -> float:
+        """Of one call, as the mean of a turn. Calls on a GPU queue up, as they do in a run."""
+        began, calls, more = time.perf_counter(), 0, 1
+        while True:
+            for _ in range(more):
+                call()
+            if self.on_gpu:
+                torch.cuda.synchronize()
+            calls, spent = calls + more, time.perf_counter() - began
+            if spent >= self.turn_seconds:
+                return spent / calls
+            more = math.ceil((self.turn_seconds - spent) * calls / spent)
+
+    def time(self, case: Case) -> Result:
+        case.check.require()
+        calls = {**case.sides, **case.others}
+        turns: dict[str, list[float]] = {name: [] for name in calls}
+        memory = {}
+        for name, call in calls.items():  # Watching costs the first turn a little.
+            gc.collect()
+            release_freed_memory()  # Or a side would grow unseen into what the last one freed.
+            before = in_use()
+            with watch_memory() as peak:
+                turns[name].append(self.seconds(call))
+            rise = peak.gpu - before.gpu if self.on_gpu else peak.host - before.host
+            memory[name] = rise + case.elsewhere.get(name, int)()
+        for _ in range(self.rounds - 1):
+            for name, call in calls.items():
+                turns[name].append(self.seconds(call))
+        sides = {name: _summary(turns[name], memory[name]) for name in calls}
+        ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
+        peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)
+        least = case.least_seconds() if case.least_seconds else sides[case.ceiling]["seconds"]
+        return {
+            "name": case.name,
+            "size": case.size,
+            "images": case.images,
+            "check": case.check._asdict(),
+            "sides": sides,
+            "peer": peer,
+            "ratio": peer and sides[peer]["seconds"] / ours,
+            "ceiling": {"what": case.ceiling, "seconds": least, "share": least / ours},
+        }
+
+
+def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
+    """The worst among pairs of tensors, in norm. A NaN is the worst of all."""
+    pairs = zip(got, wanted, strict=True)
+    return torch.stack([(a - b).double().norm() / b.double().norm() for a, b in pairs]).max().item()
+
+
+def _summary(turns: list[float], memory: int) -> dict[str, Any]:
+    median = statistics.median(turns)
+    spread = (max(turns) - min(turns)) / median
+    return {"seconds": median, "spread": spread, "turns": turns, "peak_bytes": memory}

@@ -1,0 +1,1 @@
+"""How well wrong labels and copies are found, on tasks where the truth is known."""

@@ -1,0 +1,100 @@
+"""`auto` beside cleanlab and an oracle, all on the same features.
+
+A task holds web/ and test/, maybe clean/ and base/, and truth.csv, whose columns are `path` (from
+the task's folder), `given` and `true`. That file reaches only the oracle, the figures, and the
+choice of images for the rows without noise.
+"""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import weakshot
+from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.quality import detection
+from weakshot.benchmarks.quality.peers import Labelled, run_peers
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.files import read_table, write_json
+from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.inputs.truth import for_sources, wrong_labels
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.versions import library_versions
+from weakshot.jobs.run.run import open_job, plan_run
+from weakshot.jobs.stages.embed import embed
+
+Figures = dict[str, float]
+
+
+def measure(
+    task: Path,
+    settings: dict[str, Any],
+    seeds: int,
+    peers: bool,
+    store: Path | None,
+    json: Path | None,
+) -> None:
+    if peers and not find_spec("cleanlab"):
+        raise UsageError("The peers need `pip install 'cleanlab[datalab]'`. Or add --no-peers.")
+    truth, trials = wrong_labels(task), defaultdict(list)
+    roles = {"web", "test"} | {role for role in ("clean", "base") if (task / role).is_dir()}
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+        shared = settings | {"out": Path(scratch, "run"), "store": store or Path(scratch, "store")}
+        folders = {role: task / role for role in roles}
+        sets, sources = _features(shared | folders)
+        wrong = for_sources(truth, sources)
+        spotless = _saved(Path(scratch), sets | {"web": sets["web"].only(~wrong)})
+        for seed in range(seeds):
+            rows = dict(_ours(shared | {"seed": seed}, folders, spotless, truth))
+            for name, figures in (rows | (run_peers(sets, wrong, seed) if peers else {})).items():
+                trials[name].append(figures)
+    print_machine()
+    order = sorted(trials, key=lambda name: "no noise" in name)
+    rows_of = ([name, *detection.cells(trials[name])] for name in order)
+    print_table([f"{task.resolve().name}, mean of {seeds}", *detection.header()], rows_of)
+    if json:
+        write_json(json, 1, settings | {"versions": library_versions(), "trials": trials})
+
+
+def _features(settings: dict[str, Any]) -> tuple[dict[str, Labelled], list[str]]:
+    """By role, and the web images' sources."""
+    display = Display()
+    with open_job(plan_run(load_config(None, None, settings), display), display) as job:
+        stores = {role: embed(job, role, job.backbone) for role in job.sets}
+    sets = {
+        role: Labelled(own.file.read(range(len(own))), own.column("label").astype(str))
+        for role, own in stores.items()
+    }
+    return sets, stores["web"].column("source").tolist()
+
+
+def _saved(folder: Path, sets: dict[str, Labelled]) -> dict[str, Path]:
+    for role, own in sets.items():
+        np.savez(folder / f"{role}.npz", features=own.features, labels=own.labels)
+    return {role: folder / f"{role}.npz" for role in sets}
+
+
+def _ours(
+    shared: dict[str, Any],
+    folders: dict[str, Path],
+    spotless: dict[str, Path],
+    truth: dict[str, bool],
+) -> Iterator[tuple[str, Figures]]:
+    alone = {role: folders[role] for role in ("web", "test")}
+    for name, sets in (("auto", folders), ("auto, web alone", alone), ("auto, no noise", spotless)):
+        run = weakshot.run(
+            settings=shared | sets | {"report.baselines": sets is not alone}, quiet=True
+        )
+        scores, baselines = read_table(run.out / "scores.parquet"), run.metrics.get("baselines", {})
+        wrong = np.zeros(len(scores), bool)
+        if sets is not spotless:
+            wrong = for_sources(truth, scores["source"].to_pylist())
+        yield name, {"top1": run.metrics["top1"]} | detection.of_scores(scores, wrong)
+        if "plain" in baselines:
+            yield name.replace("auto", "plain"), {"top1": baselines["plain"]}
+        if sets is folders and "clean_only" in baselines:
+            yield "clean only", {"top1": baselines["clean_only"]}

@@ -1,0 +1,1 @@
+"""Whole commands: their scale, their faults and their agreement across devices."""

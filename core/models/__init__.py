@@ -1,0 +1,1 @@
+"""The networks: backbones, classifier heads, SimNet and its discriminator."""

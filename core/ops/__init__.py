@@ -1,0 +1,1 @@
+"""Kernels and numerical routines that know nothing of any model."""

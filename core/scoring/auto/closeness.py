@@ -1,0 +1,38 @@
+"""Graph relevance: how much more a web image resembles its class's shots than its class's pool."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, normalize
+
+from weakshot.core.ops.graphs.search import Neighbours, search_between
+
+NEIGHBOURS, HOPS, SPREAD = 10, 2, 0.6
+_ROWS_A_NEIGHBOUR = 8  # In a small pool, ten neighbours would blur its clusters.
+
+
+def closeness(web: Tensor, found: Neighbours, clean: Tensor, verified: Tensor) -> Tensor:
+    """A value for the rows [web; clean] of one class. `verified` [web] marks more shots.
+
+    Shots link to web images and never the reverse, and each is compared with the others only. So
+    a shot's value is what a right web image would get. That of a lone shot is NaN.
+    """
+    count = len(web)
+    k = max(1, min(NEIGHBOURS, count // _ROWS_A_NEIGHBOUR, found.index.shape[1]))
+    lists = [found, search_between(clean, web, k)[0]]
+    index = torch.cat([own.index[:, :k] for own in lists]).clamp_min(0)
+    weights = normalize(torch.cat([own.similarity[:, :k] for own in lists]).clamp_min(0), 1, 1)
+    smooth = rows = torch.cat([web, clean])
+    for _ in range(HOPS):
+        around = embedding_bag(index, smooth[:count], mode="sum", per_sample_weights=weights)
+        smooth = around.lerp_(rows, 1 - SPREAD)
+    smooth = normalize(smooth, dim=1, out=smooth)
+    is_shot = torch.cat([verified, verified.new_ones(len(clean))])
+
+    def to_others(members: Tensor | slice) -> Tensor:
+        own = torch.zeros_like(smooth[:, 0])
+        own[members] = 1
+        return (smooth @ smooth[members].sum(0) - own) / (own.sum() - own)
+
+    to_shots = to_others(is_shot).nan_to_num(torch.nan, torch.nan, torch.nan)
+    values = to_shots - to_others(slice(count))
+    return values - values[:count].nanmean()

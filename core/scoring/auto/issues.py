@@ -1,0 +1,101 @@
+"""From probabilities to decisions: each web image's issue, and how it is trained on."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weakshot.core.scoring.auto.noise import Posterior
+from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
+
+ISSUES = ("ok", "mislabeled", "outlier", "ambiguous")
+OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
+LEAST_KEPT = 5
+"""The images, with its clean ones, that a class keeps whatever the evidence."""
+MOST_FLAGGED_SCORE = 2 / 3
+_SETTLED = 0.9
+
+
+class Decisions(NamedTuple):
+    """Each is [web rows]."""
+
+    score: Tensor
+    issue: Tensor
+    suggested: Tensor
+    """A class, or NO_CLASS."""
+    weight: Tensor
+    """For training as the suggested class or, without one, as labelled."""
+
+
+def decide(candidates: Tensor, found: Posterior, data: Labelling) -> Decisions:
+    flips = found.meant[:, 1:].sum(1) + found.stray
+    nothing = (1 - found.meant[:, 0] - flips).clamp(0, 1)
+    score, unsure = _share_among_copies(
+        torch.where(data.is_other, nothing, found.meant[:, 0]), data
+    )
+    chance, best = found.meant[:, 1:].max(1)
+    rival = candidates.gather(1, best[:, None] + 1)[:, 0].long()
+    wrong, flipped = score < _threshold(score[data.noisy]), (flips > nothing) | data.is_other
+    issue = torch.where(wrong, torch.where(flipped, MISLABELED, OUTLIER), OK)
+    suggested = torch.where(issue == MISLABELED, rival, data.labels)
+    weight = torch.where(issue == MISLABELED, chance, score)
+    suggested[issue == OUTLIER] = NO_CLASS if data.other is None else data.other
+    if data.other is not None:
+        weight = torch.where(issue == OUTLIER, nothing, weight)
+    weight = weight.masked_fill(wrong & (score >= 0.5), 0)  # Too close to call either way.
+    decisions = Decisions(score, issue, suggested, weight)
+    _hold(decisions, data, unsure, score)
+    _take_known(decisions, data)
+    _hold(decisions, data, _last_of_their_class(decisions, data), torch.full_like(score, 0.5))
+    return Decisions(*(part[: data.web] for part in decisions))
+
+
+def _threshold(scores: Tensor) -> float:
+    """The score below which flags have the best expected F1, were the scores calibrated."""
+    wrong = (1 - scores.double()).sort(descending=True).values
+    f1 = 2 * wrong.cumsum(0) / (torch.arange(1, len(wrong) + 1) + wrong.sum())
+    return min(MOST_FLAGGED_SCORE, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
+
+
+def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]:
+    """One picture has one class, however many it is filed under. Also, where that stays open."""
+    groups = data.groups.unique(return_inverse=True)[1]
+    _, filings, copies = (groups * data.classes + data.labels).unique(True, True, True)
+
+    def over_group(values: Tensor) -> Tensor:
+        return torch.bincount(groups, values / copies[filings])[groups]
+
+    odds = score.double().logit(1e-6).exp()
+    several, total = over_group(torch.ones_like(odds)) > 1.5, over_group(odds)
+    shared = (odds / (1 + total)).float()
+    best = torch.zeros_like(shared).scatter_reduce_(0, groups, shared, "amax")[groups]
+    return torch.where(several, shared, score), several & (best < _SETTLED) & (total > 1)
+
+
+def _hold(decisions: Decisions, data: Labelling, rows: Tensor, weights: Tensor) -> None:
+    """Call these rows ambiguous, and train on them as labelled."""
+    decisions.issue[rows], decisions.suggested[rows] = AMBIGUOUS, data.labels[rows]
+    decisions.weight[rows] = weights[rows]
+
+
+def _take_known(decisions: Decisions, data: Labelling) -> None:
+    rows = data.known != UNKNOWN
+    known, right = data.known[rows], (data.known == data.labels)[rows]
+    decisions.score[rows], decisions.weight[rows] = right.float(), (known != NO_CLASS).float()
+    decisions.issue[rows] = torch.where(
+        right, OK, torch.where(known == NO_CLASS, OUTLIER, MISLABELED)
+    )
+    decisions.suggested[rows] = known
+
+
+def _last_of_their_class(decisions: Decisions, data: Labelling) -> Tensor:
+    """The best of the rejected rows, in classes with too few others to judge them by."""
+    kept = (decisions.suggested == data.labels) & ~data.silent
+    lacking = LEAST_KEPT - data.by_class(kept.long())
+    rejected = ~kept & data.noisy & (data.known == UNKNOWN)
+    rows = (rejected & (lacking[data.labels] > 0)).nonzero()[:, 0]
+    rows = rows[np.lexsort((-decisions.score[rows], data.labels[rows]))]
+    labels = data.labels[rows]
+    ranks = torch.arange(len(rows)) - torch.searchsorted(labels, labels)
+    return torch.zeros_like(kept).index_fill_(0, rows[ranks < lacking[labels]], True)

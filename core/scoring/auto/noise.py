@@ -1,0 +1,227 @@
+"""How labels go wrong, fitted by how well it predicts the labels of rows that it has not seen.
+
+P(label | x) = Σ_z P(z | x) P(label | z), where z is a class or the background. The rate of flips is
+how often rows that clearly belong to a class still carry another label.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize, pad
+
+from weakshot.core.ops.tiles import row_tiles
+from weakshot.core.scoring.auto.components import NEVER, Evidence, Priors
+from weakshot.core.scoring.auto.rows import Labelling
+
+DESTINATIONS = 24
+"""The labels that a class flips to at rates of their own. It flips to others by their size."""
+MOST_FLIPPED = 0.6
+OUTLIER_COST = 0.1
+"""In nats, for two classes: among few labels, outliers would also explain an honest overlap."""
+GUESSES, MOST_GUESSED = 4.0, 0.25
+"""The share of labels that were guessed from the picture, as a multiple of the mutual flips.
+
+Such labels are distributed as right ones are, so no fit can find their share.
+"""
+STEPS = 15
+_FAR = 8.0  # In logits below a usual best match: where a row starts to resemble nothing.
+
+_PRIORS = {
+    "log_sharpness": (2.7, 3.0),
+    "flips": (-2.0, 3.0),
+    "class_flips": (0.0, 0.7),
+    "pair": (0.0, 0.7),
+    "look_alike": (0.0, 5.0),
+    "bias": (0.0, 0.5),
+    "background": (-1.0, 3.0),
+    "cluster": (0.0, 2.0),
+    "far": (0.0, 4.0),
+    "outlier_label": (0.0, 0.5),
+    "catch_all": (0.0, 5.0),
+}
+"""The mean and the standard deviation of each parameter's Gaussian prior."""
+
+
+class Posterior(NamedTuple):
+    """What each row is. The rest, up to 1, is the background."""
+
+    meant: Tensor
+    """[n, T], one of its candidates."""
+    unmeant: Tensor
+    """[n, T], another meaning of a candidate's name."""
+    stray: Tensor
+    """[n], some other class."""
+
+    @property
+    def background(self) -> Tensor:
+        return (1 - self.meant.sum(1) - self.unmeant.sum(1) - self.stray).clamp_min(0)
+
+
+def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: int) -> None:
+    optimizer = torch.optim.LBFGS(
+        parameters, max_iter=steps, history_size=steps, line_search_fn="strong_wolfe"
+    )
+
+    def closure() -> Tensor:
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        return value
+
+    optimizer.step(closure)
+
+
+class NoiseModel:
+    def __init__(self, data: Labelling, means: Tensor, evidence: Evidence, clusters: int) -> None:
+        """`means` [C, P] and `evidence` only choose each class's destinations."""
+        count = data.classes
+        self._other = torch.arange(count) == (-1 if data.other is None else data.other)
+        sizes = data.by_class(data.noisy.double()) + 0.5
+        self._sizes = sizes / sizes.sum()
+        self._near, self._likeness = _destinations(data, normalize(means, dim=1), evidence)
+        shapes: dict[str, tuple[int, ...]] = {"pair": self._near.shape, "cluster": (clusters,)}
+        shapes |= dict.fromkeys(("class_flips", "bias", "outlier_label"), (count,))
+        self._values = {
+            name: nn.Parameter(torch.full(shapes.get(name, ()), mean, dtype=torch.float64))
+            for name, (mean, _) in _PRIORS.items()
+        }
+
+    @property
+    def sharpness(self) -> float:
+        """The logits that a unit of cosine is worth."""
+        return self._values["log_sharpness"].exp().item()
+
+    def fit(self, data: Labelling, evidence: Evidence, priors: Priors, rows: Tensor) -> None:
+        """On these web rows and on the shots, going on from the last fit."""
+        usual, web, shots = _usual(evidence), evidence.rows(rows), evidence.rows(data.shots)
+        places, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
+
+        costs = OUTLIER_COST / (data.classes - 1) ** 2 * (data.other is None)
+
+        def loss() -> Tensor:
+            joint = torch.mul(*self._factors(web, places, priors, usual))
+            chances = joint.sum(1) + 1e-12
+            total = (costs * joint[:, -1] / chances - chances.log()).sum()
+            # Shots were drawn by class, so the web's shares do not apply to them.
+            total -= self._class_logits(shots, equal).log_softmax(1)[:, 0].sum()
+            for name, (mean, deviation) in _PRIORS.items():
+                total += ((self._values[name] - mean) / deviation).square().sum() / 2
+            return total / max(1, len(rows)) ** 0.5
+
+        minimise(loss, self._values.values(), STEPS)
+
+    @torch.no_grad()
+    def posterior(self, evidence: Evidence, priors: Priors) -> Posterior:
+        """With nothing under `unmeant`, since labels cannot tell the meanings apart."""
+        usual, parts = _usual(evidence), []
+        guessed = min(MOST_GUESSED, GUESSES * self._mutual_flips())
+        for rows in row_tiles(len(evidence.rest), 64):
+            own = evidence.rows(rows)
+            truth, given = self._factors(own, self._to_labels(own), priors, usual)
+            joint = truth * given
+            # Someone who guesses from the picture gives the label as often as it is right.
+            guesses = guessed * truth[:, :1] * truth[:, :-1]
+            joint[:, :-1] = (1 - guessed) * joint[:, :-1] + guesses
+            parts.append(normalize(joint, p=1, dim=1, eps=1e-300).float())
+        joint = torch.cat(parts)
+        return Posterior(joint[:, :-2], torch.zeros_like(joint[:, :-2]), joint[:, -2])
+
+    def _class_logits(self, evidence: Evidence, shares: Tensor) -> Tensor:
+        """Of [candidates; other classes]."""
+        sharpness, bias = self._values["log_sharpness"].exp(), self._values["bias"]
+        # The label is always a candidate, so a bias that they all shared would give it away.
+        offsets = bias - bias @ shares.exp().double() + shares
+        rest = evidence.rest.double() @ sharpness ** torch.arange(3)
+        own = sharpness * evidence.cosines.double() + _at(offsets, evidence.classes)
+        return torch.cat([own, rest[:, None]], 1)
+
+    def _flips(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each class's rate [C], its destinations' pulls [C, K], and what scales those [C]."""
+        v, near = self._values, self._sizes[self._near]
+        rates = MOST_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
+        pulls = (v["pair"] + v["look_alike"] * self._likeness).exp()
+        unlisted = (1 - self._sizes - near.sum(1)).clamp_min(0)
+        return rates, pulls, rates / ((near * pulls).sum(1) + unlisted)
+
+    def _mutual_flips(self) -> float:
+        """The share of rows that pairs of classes trade both ways, beyond chance."""
+        rates, pulls, scales = self._flips()
+        excess = (pulls * scales[:, None] - (rates / (1 - self._sizes))[:, None]).relu()
+        flows = excess * self._sizes[:, None] * self._sizes[self._near]
+        back = self._places(self._near, torch.arange(len(flows))[:, None])
+        return float((flows * _at(pad(flows, (0, 1)).flatten(), back)).sqrt().sum())
+
+    def _factors(
+        self, evidence: Evidence, places: Tensor, priors: Priors, usual: float
+    ) -> tuple[Tensor, Tensor]:
+        """P(z | x) and P(label | z), for z among [candidates; other classes; background]."""
+        v, labels = self._values, evidence.classes[:, :1]
+        sharpness = v["log_sharpness"].exp()
+        clusters = sharpness * evidence.cluster_cosines.double() + v["background"]
+        clusters = clusters + _at(v["cluster"] + priors.clusters, evidence.clusters)
+        far = sharpness * usual - _FAR + v["far"]
+        background = torch.logaddexp(clusters.logsumexp(1, keepdim=True), far)
+        truth = torch.cat([self._class_logits(evidence, priors.classes), background], 1)
+
+        rates, pulls, scales = self._flips()
+        flips = pad(pulls, (0, 1), value=1) * scales[:, None]
+        flips = _at(flips.flatten(), places)
+        strays = self._from_the_rest(evidence.classes, flips, pulls, scales)
+        outliers = self._sizes.log() + v["outlier_label"] + v["catch_all"] * self._other
+        given = [
+            1 - _at(rates, labels),
+            flips * self._sizes[labels],
+            (strays * self._sizes[labels]).clamp(0, MOST_FLIPPED),
+            _at(outliers.softmax(0), labels),
+        ]
+        return truth.softmax(1), torch.cat(given, 1)
+
+    def _from_the_rest(
+        self, classes: Tensor, flips: Tensor, pulls: Tensor, scales: Tensor
+    ) -> Tensor:
+        """[n, 1]: the mean flip to the label of the classes that are no candidates, by their size.
+
+        `flips` [n, T - 1] are those of the candidates.
+        """
+        spread, sizes = self._sizes * scales, self._sizes[classes]
+        listed = (spread[:, None] * (pulls - 1)).flatten()
+        inflows = (spread.sum() - spread).index_add(0, self._near.flatten(), listed)
+        rest = _at(inflows, classes[:, 0]) - (sizes[:, 1:] * flips).sum(1)
+        return (rest / (1 - sizes.sum(1)).clamp_min(1e-9))[:, None]
+
+    def _to_labels(self, evidence: Evidence) -> Tensor:
+        """[n, T - 1]: the place of each candidate's flip to the label."""
+        return self._places(evidence.classes[:, 1:].long(), evidence.classes[:, :1])
+
+    def _places(self, sources: Tensor, labels: Tensor) -> Tensor:
+        """Where these flips lie in [C, destinations + 1]."""
+        count, width = self._near.shape
+        keys = (torch.arange(count)[:, None] * count + self._near).flatten()
+        wanted = sources * count + labels
+        found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
+        return sources * (width + 1) + torch.where(keys[found] == wanted, found % width, width)
+
+
+def _destinations(data: Labelling, means: Tensor, evidence: Evidence) -> tuple[Tensor, Tensor]:
+    """For each class, the labels that its look-alikes most often carry, in rising order."""
+    best = evidence.classes.gather(1, evidence.cosines.argmax(1, keepdim=True))[:, 0].long()
+    near, likeness, numbers = [], [], torch.arange(data.classes)
+    for tile in row_tiles(data.classes, data.classes):
+        own, cosines = numbers[tile], means[tile] @ means.T
+        seen = data.noisy & (best >= own[0]) & (best <= own[-1])
+        pairs = (best[seen] - own[0]) * data.classes + data.labels[seen]
+        counts = torch.bincount(pairs, minlength=cosines.numel()).view_as(cosines)
+        ranks = (counts + cosines).scatter_(1, own[:, None], -torch.inf)
+        near.append(ranks.topk(min(DESTINATIONS, data.classes - 1)).indices.sort().values)
+        likeness.append(cosines.gather(1, near[-1]))
+    return torch.cat(near), torch.cat(likeness).double()
+
+
+def _usual(evidence: Evidence) -> float:
+    return evidence.cosines.amax(1).median().item()
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    """values[index], whose own backward pass is far slower on a CPU."""
+    return values.index_select(0, index.flatten()).view(index.shape)

@@ -1,0 +1,1 @@
+"""One image at a time: checking, normalising, decoding and augmenting."""

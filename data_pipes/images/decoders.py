@@ -1,0 +1,32 @@
+"""Choosing and building a decoder. Each library is imported only if it is used."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from weakshot.data_pipes.images.decoder_spec import Decoder, DecoderName, DecoderSpec
+
+if TYPE_CHECKING:
+    pass
+
+
+def installed(module: str) -> bool:
+    """Whether a module could be imported, without paying for the import."""
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # Its parent package is missing.
+        return False
+
+
+def best_decoder() -> DecoderName:
+    return "dali" if installed("nvidia.dali") else "torchvision"
+
+
+def build_decoder(spec: DecoderSpec, batch_size: int, *, warps: bool) -> Decoder:
+    """`warps` says whether views may rotate or flip."""
+    if spec.name == "dali":
+        from weakshot.data_pipes.images.decode_dali import DaliDecoder
+
+        return DaliDecoder(spec, batch_size, warps, renders=spec.device.type == "cuda")
+    from weakshot.data_pipes.images.decode_torchvision import TorchvisionDecoder
+
+    return TorchvisionDecoder(spec, warps)

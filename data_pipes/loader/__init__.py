@@ -1,0 +1,1 @@
+"""From shards and stored features to batches: samplers, readers and prefetching."""

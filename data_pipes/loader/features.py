@@ -1,0 +1,205 @@
+"""The feature store: half-precision rows grouped by class, so that a class is one read."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from weakshot.core.errors import UsageError
+from weakshot.core.ops.transfer import to_device
+from weakshot.data_pipes.samples import IDENTITY, Samples
+from weakshot.data_pipes.storage.cache import open_whole
+from weakshot.data_pipes.storage.files import (
+    read_json,
+    read_table,
+    replacing,
+    write_json,
+    write_table,
+)
+from weakshot.data_pipes.storage.locations import Location, open_binary
+from weakshot.data_pipes.storage.remote import Remote
+
+FEATURES_VERSION = 1
+CHUNK_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class FeatureFile:
+    """Rows of a .npy file. They are read, never mapped, so they leave memory after use."""
+
+    path: Location
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        """Scattered rows, for which a remote file is first copied to this node."""
+        start, width = self._layout
+        with (
+            nullcontext(_held(self))
+            if isinstance(self.path, Remote)
+            else self.path.open("rb", 0) as file
+        ):
+            number, size = file.fileno(), 2 * width
+            parts = [os.pread(number, size, start + row * size) for row in rows.tolist()]
+        return np.frombuffer(bytearray().join(parts), np.float16).reshape(len(rows), width)
+
+    def read(self, rows: range) -> np.ndarray:
+        """Consecutive rows, in float32."""
+        return torch.from_numpy(self.read_half(rows)).float().numpy()
+
+    def read_half(self, rows: range) -> np.ndarray:
+        start, width = self._layout
+        offset, count = start + rows.start * width * 2, len(rows) * width
+        if isinstance(self.path, Remote):
+            values = np.frombuffer(bytearray(self.path.read_range(offset, 2 * count)), np.float16)
+        else:
+            values = np.fromfile(self.path, np.float16, count, offset=offset)
+        return values.reshape(len(rows), width)
+
+    @cached_property
+    def _layout(self) -> tuple[int, int]:
+        """Where the rows start, and their width."""
+        with open_binary(self.path, buffer=4096) as file:
+            np.lib.format.read_magic(file)
+            shape = np.lib.format.read_array_header_1_0(file)[0]
+            return file.tell(), shape[1]
+
+
+@lru_cache(maxsize=8)
+def _held(features: FeatureFile) -> BinaryIO:
+    """Kept open, so that eviction from the cache cannot cost a download at every step."""
+    return open_whole(features.path)
+
+
+@dataclass(frozen=True)
+class UnitRows:
+    """A file's rows, moved to a centre and scaled to unit length."""
+
+    file: FeatureFile
+    centre: np.ndarray
+
+    def read(self, rows: range, device: torch.device) -> torch.Tensor:
+        values = to_device(self.file.read_half(rows), device).float()
+        values -= to_device(self.centre.copy(), device)
+        return values.div_(values.norm(dim=1, keepdim=True).clamp_min(1e-12))
+
+
+@dataclass(frozen=True)
+class FeatureStore(Samples):
+    """Samples sorted by class. Within a class they keep the order in which they were written."""
+
+    file: FeatureFile
+    counts: list[int]
+    mean: np.ndarray
+    fingerprint: str
+
+    def class_rows(self) -> list[range]:
+        """The rows of each of `classes`."""
+        stops = np.cumsum(self.counts).tolist()
+        return [range(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
+
+    def chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        for rows, half in self.half_chunks(size):
+            yield rows, torch.from_numpy(half).float().numpy()
+
+    def half_chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        for start in range(0, len(self), size):
+            rows = range(start, min(start + size, len(self)))
+            yield slice(rows.start, rows.stop), self.file.read_half(rows)
+
+
+def write_features(
+    folder: Location, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
+) -> None:
+    """Regroup `chunks`, which hold the samples' features in their order, by class."""
+    labels = samples.labels(samples.classes)
+    order = np.argsort(labels, kind="stable")
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    total, done = np.zeros(width), 0
+    with replacing(folder / "features.npy") as scratch, scratch.open("wb") as file:
+        header = {"descr": "<f2", "fortran_order": False, "shape": (len(samples), width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        start = file.tell()
+        for chunk in chunks:
+            half = check_half(chunk, samples.table["source"][done:])
+            total += half.sum(0, dtype=np.float64)
+            # A chunk's rows of one class are neighbours in the store, so each class is one write.
+            targets = places[done : done + len(half)]
+            by_place = np.argsort(targets)
+            for run in np.split(by_place, np.flatnonzero(np.diff(targets[by_place]) != 1) + 1):
+                file.seek(start + int(targets[run[0]]) * width * 2)
+                file.write(half[run].data)
+            done += len(half)
+        assert done == len(samples)
+    write_table(folder / "index.parquet", samples.table.select(IDENTITY).take(order))
+    about = {"counts": np.bincount(labels).tolist(), "mean": (total / done).tolist()}
+    write_json(folder / "features.json", FEATURES_VERSION, about | {"fingerprint": fingerprint})
+
+
+def open_features(folder: Location) -> FeatureStore:
+    about = read_json(folder / "features.json", FEATURES_VERSION)
+    return FeatureStore(
+        read_table(folder / "index.parquet"),
+        FeatureFile(folder / "features.npy"),
+        about["counts"],
+        np.array(about["mean"], np.float32),
+        about["fingerprint"],
+    )
+
+
+def pooled_mean(stores: Sequence[FeatureStore]) -> np.ndarray:
+    means, sizes = [store.mean for store in stores], [len(store) for store in stores]
+    return np.average(means, axis=0, weights=sizes).astype(np.float32)
+
+
+class JoinedFeatures:
+    """Several stores as one column, each in the order of the samples that it is paired with."""
+
+    def __init__(self, parts: Sequence[tuple[FeatureStore, Samples]]) -> None:
+        self._files = [store.file for store, _ in parts]
+        self._rows = np.concatenate([store.rows_of(samples) for store, samples in parts])
+        self._stops = np.cumsum([len(samples) for _, samples in parts])
+        self._width = len(parts[0][0].mean)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        owners = np.searchsorted(self._stops, rows, "right")
+        values = np.empty((len(rows), self._width), np.float16)
+        for index, file in enumerate(self._files):
+            own = owners == index
+            values[own] = file[self._rows[rows[own]]]
+        return values
+
+
+def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> np.ndarray:
+    """The rows in half precision. One that it cannot hold is refused by its entry in `names`."""
+    given = torch.from_numpy(
+        np.array(chunk, np.float16 if chunk.dtype == np.float16 else np.float32)
+    )
+    half = given.half()
+    largest = half.abs().amax(1)
+    if len(bad := (~largest.isfinite() | ((largest == 0) & given.any(1))).nonzero()):
+        raise UsageError(
+            f"The features of {where}{names[int(bad[0])]} are NaN, infinite, or outside half "
+            "precision's range (6e-8 to 65,504). Remove or rescale them; if the backbone was "
+            "fine-tuned, lower its learning rate."
+        )
+    return half.numpy()
+
+
+def check_matrix(features: Any, name: str) -> np.ndarray:
+    """A user's array, tensor or lists as finite numbers of shape [N, D]."""
+    if isinstance(features, torch.Tensor):
+        features = features.detach().cpu().float()
+    try:
+        values = np.asarray(features)
+    except ValueError as error:
+        raise UsageError(f"The rows of {name} must all have one width.") from error
+    if values.ndim != 2 or values.dtype.kind not in "fiub" or not values.size:
+        raise UsageError(f"Give {name} as numbers of shape [N, D], not {list(values.shape)}.")
+    if len(bad := np.flatnonzero(~np.isfinite(values).all(1))):
+        raise UsageError(f"Row {bad[0]} of {name} holds a NaN or an infinity. Remove it.")
+    return values

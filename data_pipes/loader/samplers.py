@@ -1,0 +1,123 @@
+"""Which rows make up each batch. Every sampler is a pure function of its seed and the step."""
+
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from weakshot.core.rng import generator
+
+BLOCK_IMAGES = 128
+"""The consecutive images that are fetched in one read."""
+WINDOW_BLOCKS = 2
+MOST_LANES = 64
+
+
+class Sampler(Protocol):
+    size: int
+    """The samples in a batch, over all ranks."""
+    count: int
+    """The samples in an epoch."""
+    streams: bool
+    """Whether rows that are stored together are wanted together, so whole blocks are worth it."""
+
+    def rows(self, step: int) -> np.ndarray: ...
+
+
+class Epochs:
+    """Every row once an epoch. Epochs run on end to end, so all batches have the same size."""
+
+    streams = False
+
+    def __init__(self, count: int, size: int, seed: int) -> None:
+        self.count, self.size, self.seed = count, min(size, count), seed
+        self._orders: dict[int, np.ndarray] = {}
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch, start = divmod(step * self.size, self.count)
+        rows = self._cached(epoch)[start : start + self.size]
+        if len(rows) < self.size:
+            rows = np.concatenate([rows, self._cached(epoch + 1)[: self.size - len(rows)]])
+        return rows
+
+    def _cached(self, epoch: int) -> np.ndarray:
+        if epoch not in self._orders:
+            kept = {key: order for key, order in self._orders.items() if key == epoch - 1}
+            self._orders = kept | {epoch: self._order(generator(self.seed, "epoch", epoch))}
+        return self._orders[epoch]
+
+    def _order(self, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(self.count)
+
+
+class Lanes(Epochs):
+    """Epochs in an order that reads each block of images about once.
+
+    An epoch deals the shuffled blocks to lanes, and a lane shuffles within a window of its blocks.
+    A batch draws on the lanes in turn and is sorted by lane, so a rank, which takes a run of the
+    batch, keeps to its own lanes. Their number depends on the data, never on the ranks.
+    """
+
+    streams = True
+
+    def __init__(self, shard_counts: list[int], size: int, seed: int) -> None:
+        super().__init__(sum(shard_counts), size, seed)
+        self._starts = block_starts(shard_counts)
+        # The open windows cover at most a sixteenth of a large set, which bounds the cache.
+        wanted = min(MOST_LANES, self.size, max(4, len(self._starts) // (16 * WINDOW_BLOCKS)))
+        self.lanes = 1 << (wanted.bit_length() - 1)
+
+    def rows(self, step: int) -> np.ndarray:
+        positions = (step * self.size + np.arange(self.size)) % self.count
+        return super().rows(step)[np.argsort(positions % self.lanes, kind="stable")]
+
+    def _order(self, rng: np.random.Generator) -> np.ndarray:
+        bounds = self._starts
+        blocks = rng.permutation(len(bounds) - 1)
+        dealt = np.concatenate([np.arange(bounds[block], bounds[block + 1]) for block in blocks])
+        windows = np.repeat(np.arange(len(blocks)) // WINDOW_BLOCKS, np.diff(bounds)[blocks])
+        order, start = np.empty_like(dealt), 0
+        for lane in range(self.lanes):
+            own = slice(start, start + len(order[lane :: self.lanes]))
+            shuffled = np.argsort(windows[own] + rng.random(own.stop - own.start))
+            order[lane :: self.lanes] = dealt[own][shuffled]
+            start = own.stop
+        return order
+
+
+class ClassBatches:
+    """M rows from C_m random classes (SimTrans, section 4.1). A small class repeats rows."""
+
+    streams = False
+
+    def __init__(
+        self, labels: np.ndarray, size: int, classes: int, seed: int, purpose: str
+    ) -> None:
+        self.size, self.seed, self.purpose = size, seed, purpose
+        order = np.argsort(labels, kind="stable")
+        order = order[labels[order] >= 0]
+        self.count = len(order)
+        self._members = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+        self.classes = min(classes, len(self._members))
+
+    def rows(self, step: int) -> np.ndarray:
+        rng = generator(self.seed, self.purpose, step)
+        chosen = rng.choice(len(self._members), self.classes, replace=False)
+        shares = np.diff(np.arange(self.classes + 1) * self.size // self.classes)
+        drawn = []
+        for index, share in zip(chosen, shares, strict=True):
+            members = self._members[index]
+            distinct = rng.choice(members, min(share, len(members)), replace=False)
+            drawn.append(np.resize(distinct, share))
+        return np.concatenate(drawn)
+
+
+def block_starts(shard_counts: list[int]) -> np.ndarray:
+    """The first row of every block, and the total. No block crosses a shard."""
+    firsts = np.cumsum([0, *shard_counts])
+    starts = [np.arange(a, b, BLOCK_IMAGES) for a, b in pairwise(firsts)]
+    return np.concatenate([*starts, firsts[-1:]])
+
+
+def steps_for(epochs: int, sampler: Sampler) -> int:
+    return -(-epochs * sampler.count // sampler.size)

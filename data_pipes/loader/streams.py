@@ -1,0 +1,129 @@
+"""Batches, read and decoded in threads while the previous ones are in use."""
+
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weakshot.core.objectives.base import Batch
+from weakshot.core.ops.transfer import to_device
+from weakshot.core.rng import generator
+from weakshot.core.world import Peers
+from weakshot.data_pipes.images.decoder_spec import DecoderSpec
+from weakshot.data_pipes.images.decoders import build_decoder
+from weakshot.data_pipes.images.views import Views, centre_views, random_views
+from weakshot.data_pipes.loader.reader import CACHE_BYTES, ShardReader
+from weakshot.data_pipes.loader.samplers import Epochs, Lanes, Sampler
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.settings import AugmentSettings
+from weakshot.data_pipes.threads import map_ahead
+
+READ_AHEAD = 8
+DECODE_AHEAD = 2
+
+
+class Column(Protocol):
+    """Values by row, in memory or on disk."""
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Images:
+    """Augmented images as a stream's inputs."""
+
+    manifest: Manifest
+    augment: AugmentSettings
+    seed: int
+    purpose: str
+    cache_bytes: int = CACHE_BYTES
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A training input. Batch `step` depends on these fields alone, not on who reads it."""
+
+    inputs: Images | Column
+    labels: np.ndarray
+    sampler: Sampler
+    extras: Mapping[str, Column] = field(default_factory=dict)
+
+    def batches(
+        self, steps: range, peers: Peers, decoder: DecoderSpec | None = None
+    ) -> Generator[Batch, None, None]:
+        """The given steps' batches on `peers.device`. Close the generator to stop early."""
+        own = peers.share(self.sampler.size)
+        plan = ((step, self.sampler.rows(step)) for step in steps)
+        if not isinstance(self.inputs, Images):
+            for _, rows in plan:
+                yield self._batch(_tensor(self.inputs[rows[own]], peers), rows, peers)
+            return
+        assert decoder is not None
+        images, sizes = self.inputs, _sizes(self.inputs.manifest)
+        reader = ShardReader(
+            images.manifest, blocks=self.sampler.streams, cache_bytes=images.cache_bytes
+        )
+
+        def read(item: tuple[int, np.ndarray]) -> tuple[list[np.ndarray], Views, np.ndarray]:
+            step, rows = item
+            rng = generator(images.seed, f"{images.purpose} views", step)
+            return reader.read(rows[own]), random_views(sizes[rows], images.augment, rng)[own], rows
+
+        warps = bool(images.augment.rotation or images.augment.flip)
+        decode = build_decoder(decoder, own.stop - own.start, warps=warps)
+
+        def finish(item: tuple[list[np.ndarray], Views, np.ndarray]) -> Batch:
+            encoded, views, rows = item
+            return self._batch(decode(encoded, views), rows, peers)
+
+        with closing(map_ahead(read, plan, threads=2, depth=READ_AHEAD)) as fetched:
+            # With two batches under way, no core idles while one is handed over.
+            yield from map_ahead(finish, fetched, threads=2, depth=DECODE_AHEAD)
+
+    def _batch(self, inputs: Tensor, rows: np.ndarray, peers: Peers) -> Batch:
+        extras = {name: _tensor(column[rows], peers) for name, column in self.extras.items()}
+        return Batch(inputs, _tensor(self.labels[rows], peers), _tensor(rows, peers), extras)
+
+
+def epochs_over(images: Manifest, size: int, seed: int) -> Sampler:
+    """Lanes, unless several packs fit the cache: lanes would bring a small one in bursts."""
+    mixed = len({shard.path.parent for shard in images.shards}) > 1
+    if mixed and images.column("length").sum(dtype=np.int64) <= CACHE_BYTES:
+        return Epochs(len(images), size, seed)
+    return Lanes([shard.count for shard in images.shards], size, seed)
+
+
+class CentreCrops:
+    """Each image once, in order and unaugmented: for embedding, evaluation and prediction."""
+
+    def __init__(self, decoder: DecoderSpec, crop: float, batch_size: int) -> None:
+        self._decode = build_decoder(decoder, batch_size, warps=False)
+        self._crop, self.batch_size = crop, batch_size
+
+    def decode(self, encoded: list[np.ndarray], sizes: np.ndarray) -> Tensor:
+        return self._decode(encoded, centre_views(sizes, self._crop))
+
+    def batches(self, manifest: Manifest) -> Generator[Tensor, None, None]:
+        reader, sizes = ShardReader(manifest, blocks=True), _sizes(manifest)
+        parts = np.split(
+            np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)
+        )
+        return map_ahead(
+            lambda rows: self.decode(reader.read(rows), sizes[rows]),
+            parts,
+            threads=1,
+            depth=DECODE_AHEAD,
+        )
+
+
+def _sizes(manifest: Manifest) -> np.ndarray:
+    return np.stack([manifest.column("height"), manifest.column("width")], axis=1)
+
+
+def _tensor(values: np.ndarray, peers: Peers) -> Tensor:
+    tensor = to_device(values, peers.device)
+    return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -1,0 +1,1 @@
+"""Writing and indexing WebDataset shards."""

@@ -1,0 +1,204 @@
+"""Packing images into WebDataset shards and a Parquet manifest. Each shard is a task."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from weakshot.data_pipes.crew import Crew, Item
+from weakshot.data_pipes.images.errors import UNREADABLE, BadImage
+from weakshot.data_pipes.images.normalise import Jpeg, normalise
+from weakshot.data_pipes.manifest import (
+    PACK_MARKER,
+    PACK_VERSION,
+    SKIPPED_SCHEMA,
+    STORED_SCHEMA,
+    Manifest,
+    read_skipped,
+)
+from weakshot.data_pipes.packing.shard_writer import TAR_END, Rows, read_part, write_part
+from weakshot.data_pipes.samples import Skipped, sample_id, with_column
+from weakshot.data_pipes.sources.listing import Entry, Listing, printable
+from weakshot.data_pipes.storage.files import (
+    SCRATCH,
+    fingerprint,
+    replacing,
+    write_json,
+    write_table,
+)
+from weakshot.data_pipes.storage.locations import Location, read_range
+from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.threads import map_ahead
+
+SHARD_IMAGES = 1024
+PARTS = ".parts"
+_RUN_IMAGES = 8
+
+Loaded = tuple[str, str, Jpeg | str]
+"""A source, a label, and the image or the reason why there is none."""
+Loading = Generator[Loaded, None, None]
+
+
+class Form(NamedTuple):
+    """How images are stored."""
+
+    short_side: int
+    quality: int
+
+    def of(self, data: bytes, slack: int = 1) -> Jpeg:
+        return normalise(data, short_side=self.short_side, quality=self.quality, slack=slack)
+
+
+def pack_identity(source: str, form: Form) -> str:
+    """`source` is its fingerprint."""
+    return fingerprint(PACK_VERSION, source, form)
+
+
+def pack(listing: Listing, folder: Location, form: Form, crew: Crew) -> None:
+    """Write the pack, keeping any shard that an interrupted call with the same input finished."""
+    # Sorting by a hash shuffles the classes across shards, the same way every time.
+    keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
+    entries = [listing.entries[row] for row in np.argsort(keys, kind="stable")]
+    load = partial(load_listing, listing.root, form)
+    job = _Packing(folder, pack_identity(listing.fingerprint, form), form, listing.classes, load)
+    job.run([entries[start:stop] for start, stop in _cuts(len(entries))], listing.skipped, crew)
+
+
+def repack(
+    images: Manifest,
+    skipped: Sequence[Skipped],
+    folder: Location,
+    identity: str,
+    form: Form,
+    crew: Crew,
+) -> None:
+    """Copy images that are already checked into shuffled shards, with no decoding."""
+    sketches = pa.py_buffer(images.sketches())
+    column = pa.Array.from_buffers(STORED_SCHEMA.types[-1], len(images), [None, sketches])
+    table = images.table.combine_chunks().append_column("sketch", column)
+    order = np.argsort(images.column("id"), kind="stable")
+    load = partial(_copies, [shard.path for shard in images.shards])
+    job = _Packing(folder, identity, form, images.classes, load)
+    job.run([table.take(order[start:stop]) for start, stop in _cuts(len(images))], skipped, crew)
+
+
+def load_listing(root: Location, form: Form, entries: Sequence[Entry], crew: Crew) -> Loading:
+    def load(entry: Entry) -> Loaded:
+        try:
+            return printable(entry.source), entry.label, form.of(entry.read(root))
+        except BadImage as error:
+            return printable(entry.source), entry.label, str(error)
+
+    # Handing over a few at once spares the threads most of their turns at the GIL.
+    waits = any(isinstance(entry.file or root, Remote) for entry in entries)
+    size = 1 if waits else _RUN_IMAGES
+    runs = (entries[start : start + size] for start in range(0, len(entries), size))
+    with closing(crew.ahead(lambda run: [*map(load, run)], runs, waits=waits)) as loaded:
+        for run in loaded:
+            yield from run
+
+
+def readable_again(listing: Listing, folder: Location) -> list[str]:
+    """The files that a finished pack skipped for a fault of the storage which has since passed."""
+    failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
+    entries = [e for e in listing.entries if printable(e.source) in failed] if failed else []
+    loaded = load_listing(listing.root, Form(1, 1), entries, Crew())
+    return [source for source, _, image in loaded if isinstance(image, Jpeg)]
+
+
+def clear(folder: Location) -> None:
+    """Remove a folder that holds files only."""
+    for file in folder.glob("*"):
+        file.unlink()
+    if isinstance(folder, Path):
+        with suppress(FileNotFoundError):
+            folder.rmdir()
+
+
+def _cuts(count: int) -> Iterator[tuple[int, int]]:
+    """Equal shards keep workers that take a shard each equally busy."""
+    shards = -(-count // SHARD_IMAGES)
+    return pairwise(count * number // max(1, shards) for number in range(shards + 1))
+
+
+def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Loading:
+    def copy(row: dict[str, Any]) -> Loaded:
+        data = read_range(paths[row["shard"]], row["offset"], row["length"])
+        return row["source"], row["label"], Jpeg(data, row["width"], row["height"], row["sketch"])
+
+    return crew.ahead(copy, rows.to_pylist(), waits=any(isinstance(p, Remote) for p in paths))
+
+
+@dataclass(frozen=True)
+class _Packing(Generic[Item]):
+    folder: Location
+    identity: str
+    form: Form
+    classes: list[str]
+    load: Callable[[Item, Crew], Loading]
+
+    def run(self, shards: Sequence[Any], skipped: Sequence[Skipped], crew: Crew) -> None:
+        parts = self.folder / PARTS
+        finished = {part.name for part in parts.glob(f"{self.identity}-*")}
+        stale = [*self.folder.glob(SCRATCH), *parts.glob(SCRATCH)]
+        if not finished:  # Whatever is here is another attempt's.
+            stale += [
+                self.folder / PACK_MARKER,
+                *parts.glob("*-*"),
+                *self.folder.glob("shard-*.tar"),
+            ]
+        for file in stale:
+            file.unlink(missing_ok=True)
+        write_json(parts / "started.json", PACK_VERSION, {})
+        left = [item for item in enumerate(shards) if self._part(item[0]).name not in finished]
+        crew.advance(sum(map(len, shards)) - sum(len(items) for _, items in left), True)
+        crew.spread(self._write_shard, left)
+        self._publish(len(shards), list(skipped))
+        clear(parts)
+
+    def _part(self, number: int) -> Location:
+        return self.folder / PARTS / f"{self.identity}-{number}.parquet"
+
+    def _write_shard(self, item: tuple[int, Item], crew: Crew) -> None:
+        number, rows, skipped = item[0], Rows(), []
+        indexes = {name: index for index, name in enumerate(self.classes)}
+        name = f"shard-{number:06d}.tar"
+        with (
+            replacing(self.folder / name) as scratch,
+            scratch.open("wb", 1 << 20) as tar,
+            closing(self.load(item[1], crew)) as loaded,
+        ):
+            for source, label, image in loaded:
+                if isinstance(image, str):
+                    skipped.append(Skipped(source, image))
+                else:
+                    rows.write(tar, source, label, image, indexes[label])
+                crew.advance(1, False)
+            tar.write(TAR_END)
+            facts = {"name": name, "bytes": tar.tell()}
+        write_part(self._part(number), [rows], skipped, facts)
+
+    def _publish(self, count: int, skipped: list[Skipped]) -> None:
+        shards: list[dict[str, Any]] = []
+        with (
+            replacing(self.folder / "manifest.parquet") as scratch,
+            pq.ParquetWriter(scratch, STORED_SCHEMA, use_dictionary=["label"]) as manifest,
+        ):
+            for part in map_ahead(read_part, map(self._part, range(count)), threads=8, depth=16):
+                skipped += part.skipped
+                ((digest, rows),) = part.tars
+                if rows:
+                    numbers = np.full(rows, len(shards), np.int32)
+                    manifest.write_table(with_column(part.table, "shard", numbers))
+                    shards.append(part.facts | {"count": rows, "digest": digest})
+        reasons = pa.Table.from_pylist([row._asdict() for row in sorted(skipped)], SKIPPED_SCHEMA)
+        write_table(self.folder / "skipped.parquet", reasons)
+        about = {"identity": self.identity, **self.form._asdict(), "classes": self.classes}
+        write_json(self.folder / PACK_MARKER, PACK_VERSION, about | {"shards": shards})

@@ -1,0 +1,150 @@
+"""Indexing other tools' shards, so that training reads their images where they lie.
+
+Every image is decoded, as in packing. One that training could not read in place, because it is
+no ordinary JPEG or its tar is gzipped, is stored again in a small tar of our own.
+"""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from weakshot.data_pipes.crew import Crew
+from weakshot.data_pipes.images.errors import BadImage, check_size
+from weakshot.data_pipes.images.normalise import Jpeg
+from weakshot.data_pipes.loader.samplers import block_starts
+from weakshot.data_pipes.manifest import PACK_VERSION, SCHEMA, Manifest, Shard, numbered
+from weakshot.data_pipes.packing.pack import Form, Loaded
+from weakshot.data_pipes.packing.shard_writer import TAR_END, Rows, read_part, write_part
+from weakshot.data_pipes.samples import Skipped
+from weakshot.data_pipes.sources.listing import printable
+from weakshot.data_pipes.sources.shards import Labels, Shards, Tar, failed_downloads
+from weakshot.data_pipes.sources.tars import DamagedTar, Sample, read_samples
+from weakshot.data_pipes.storage.files import fingerprint, replacing
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.threads import map_ahead
+
+IN_PLACE_SLACK = 2
+"""A JPEG of up to this many times the capped side costs less to decode than to store twice."""
+MOST_CLUMPING = 0.05
+
+
+class Indexed(NamedTuple):
+    images: Manifest
+    skipped: list[Skipped]
+    damaged: list[str]
+    """The tars that end too early."""
+
+
+@dataclass(frozen=True)
+class Index:
+    """Each tar's rows are kept in `folder`, so a source that gains tars indexes only those."""
+
+    folder: Location
+    labels: Labels
+    form: Form
+    slack: int
+
+    def key(self, tar: Tar) -> str:
+        return fingerprint(
+            PACK_VERSION, str(tar.file), tar.stat, self.labels, self.form, self.slack
+        )
+
+    def build(self, tars: list[Tar], crew: Crew) -> None:
+        finished = {part.name for part in self.folder.glob("*.parquet")}
+        crew.spread(self._index, [tar for tar in tars if self._part(tar).name not in finished])
+
+    def read(self, source: Shards) -> Indexed:
+        tables, shards, skipped, damaged = [SCHEMA.empty_table()], [], list(source.missing), []
+        files = tuple(map(self._part, source.tars))
+        parts = map_ahead(partial(read_part, columns=SCHEMA.names), files, threads=8, depth=16)
+        for tar, part in zip(source.tars, parts, strict=True):
+            tables.append(part.table)
+            for path, rows in zip((tar.file, self._own(tar)), part.tars, strict=True):
+                # Another tool may write the same images again at other offsets.
+                shards.append(Shard(path, fingerprint(rows[0], part.facts["layout"]), rows[1]))
+            skipped += part.skipped
+            damaged += [tar.name] * part.facts["damaged"]
+        images = Manifest(*numbered(pa.concat_tables(tables), shards), files)
+        return Indexed(images, sorted(skipped), damaged)
+
+    def _part(self, tar: Tar) -> Location:
+        return self.folder / f"{self.key(tar)}.parquet"
+
+    def _own(self, tar: Tar) -> Location:
+        return self.folder / f"{self.key(tar)}.tar"
+
+    def _index(self, tar: Tar, crew: Crew) -> None:
+        in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
+        with (
+            replacing(self._own(tar)) as scratch,
+            scratch.open("wb") as own,
+            closing(load_tar(tar, self.labels, self.form, crew, self.slack)) as loaded,
+        ):
+            for (source, label, image), offset in loaded:
+                if isinstance(image, str):
+                    skipped.append(Skipped(source, image))
+                    damaged |= source == tar.name
+                elif offset is None:
+                    stored.write(own, source, label, image, None)
+                else:
+                    in_place.record(source, label, image, offset)
+                crew.advance(1, False)
+            own.write(TAR_END)
+        layout = fingerprint([row[4] for row in in_place.values])
+        write_part(
+            self._part(tar), [in_place, stored], skipped, {"damaged": damaged, "layout": layout}
+        )
+
+
+def load_tar(
+    tar: Tar, labels: Labels, form: Form, crew: Crew, slack: int = 1
+) -> Generator[tuple[Loaded, int | None], None, None]:
+    """Each sample, with its offset if its bytes are good where they lie. Damage comes last."""
+    damage: list[str] = []
+
+    def samples() -> Iterator[Sample]:
+        try:
+            yield from read_samples(tar.file)
+        except DamagedTar as error:
+            damage.append(f"cut short or damaged ({error}); the samples before that are kept")
+
+    def load(sample: Sample) -> tuple[Loaded, int | None]:
+        source, label = f"{tar.name}/{printable(sample.key)}", labels.of(sample, tar)
+        if (problem := labels.problem(sample, label)) or sample.image is None:
+            return (source, label, problem), None
+        _, size, offset, data = sample.image
+        try:
+            check_size(size)
+            image: Jpeg = form.of(data, 1 if offset is None else slack)
+        except BadImage as error:
+            return (source, label, str(error)), None
+        return (source, label, image), offset if image.data is data else None
+
+    with closing(crew.ahead(load, samples())) as loaded:
+        yield from loaded
+    for reason in damage:
+        yield (tar.name, "", reason), None
+
+
+def is_clumped(images: Manifest) -> bool:
+    """Whether images that are read together share a class more than shuffled ones would."""
+    labels = images.labels(images.classes)
+    sizes = np.diff(block_starts([shard.count for shard in images.shards]))
+    if len(images.classes) < 2 or sizes.max() < 2:
+        return False
+    blocks = np.repeat(np.arange(len(sizes)), sizes)
+    together = np.unique(blocks * len(images.classes) + labels, return_counts=True)[1]
+    within, overall = (
+        _pairs(together) / _pairs(sizes),
+        _pairs(np.bincount(labels)) / _pairs(sizes.sum()),
+    )
+    return within - overall > MOST_CLUMPING * (1 - overall)
+
+
+def _pairs(counts: np.ndarray) -> float:
+    return float(np.sum(counts * (counts - 1.0)))

@@ -1,0 +1,70 @@
+"""Threads: how many cores this process may use, and mapping work over them ahead of its consumer.
+
+Under a CPU quota, as in Docker and Kubernetes, libraries still count all of the host's cores. Their
+threads then use up each period's allowance early, and the kernel stalls them all for the rest.
+"""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+_MEMBERSHIP, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def available_cores() -> int:
+    return min([_scheduled_cores(), *(math.ceil(quota) for quota in _quotas())])
+
+
+def limit_thread_pools() -> None:
+    """Size the pools of torch, NumPy and pyarrow to a quota. Call it before importing those."""
+    if (cores := available_cores()) < _scheduled_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
+
+
+def _scheduled_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[float]:
+    """In cores, of this process's cgroup and of each one above it, since they all apply."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:  # cgroup v2
+            root, files = _HIERARCHY, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            root, files = _HIERARCHY / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # A container may see its own group at the root, under a name that exists only outside.
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError):
+                quota, period = " ".join((root / folder / own).read_text() for own in files).split()
+                if quota not in ("max", "-1"):
+                    yield int(quota) / int(period)
+
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+def map_ahead(
+    function: Callable[[In], Out], items: Iterable[In], *, threads: int, depth: int
+) -> Generator[Out, None, None]:
+    """An ordered `map` that stays up to `depth` results ahead. Close it to stop early."""
+    pending: deque[Future[Out]] = deque()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="weakshot")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

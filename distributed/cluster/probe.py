@@ -1,0 +1,141 @@
+"""A small job that tells `submit` about a cluster. It needs Ray alone, as images may.
+
+It reads a `Question` from a JSON file, and prints the `Answer` as one line after MARK.
+"""
+
+import json
+import logging
+import os
+import platform
+import secrets
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypedDict
+
+import ray
+
+from weakshot.core.errors import UsageError
+from weakshot.distributed.cluster import capacity
+from weakshot.distributed.cluster.probe_paths import signature
+
+MARK = "weakshot-probe "
+NOTE = "weakshot-note "
+"""Starts a line that `submit` shows to the user."""
+
+
+class Question(TypedDict):
+    inputs: list[str]
+    outputs: list[str]
+    workers: int
+    gpus: bool
+    """Whether the command would use any."""
+
+
+class Node(TypedDict):
+    id: str
+    address: str
+    works: bool
+    """Whether it offers cores."""
+    python: str
+    packages: dict[str, str]
+    inputs: dict[str, str | None]
+    """Each one's signature."""
+
+
+class Answer(TypedDict):
+    head: Node
+    others: list[Node]
+    unshared: list[str]
+    """The outputs that some working node cannot write, or would not share with the rest."""
+    refusal: str | None
+    resource: str
+    """What each worker takes: "GPU" or "CPU"."""
+    default_workers: int
+
+
+def answer(question: Question) -> Answer:
+    # A cluster that is scaled to zero grows first, or there would be only its head to look at.
+    # It takes two nodes to show that a path is shared.
+    wanted = 2 if question["inputs"] or question["outputs"] else 1
+    try:
+        resource = capacity.obtain(question["workers"], _say, gpus=question["gpus"], nodes=wanted)
+        refusal = None
+    except (UsageError, TimeoutError) as error:
+        resource, refusal = "", str(error)
+    nodes = capacity.live_nodes()
+    head, *others = ray.get([on_node(n["NodeID"], _look, n, question["inputs"]) for n in nodes])
+    working = [node["NodeID"] for node in working_nodes(nodes)]
+    unshared = [path for path in question["outputs"] if not _is_shared(Path(path), working)]
+    return Answer(
+        head=head,
+        others=others,
+        unshared=unshared,
+        refusal=refusal,
+        resource=resource,
+        default_workers=capacity.default_workers(),
+    )
+
+
+def _say(text: str) -> None:
+    print(NOTE + text, flush=True)
+
+
+def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those that offer cores or, until there are any, the head."""
+    return [node for node in nodes if node["Resources"].get("CPU")] or nodes[:1]
+
+
+def on_node(node_id: str, function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
+    """It takes no resources, so it runs on a busy node too."""
+    there = {"ray.io/node-id": node_id}
+    # Without the strategy, a Tune trial's task would be bound to the trial's own node too.
+    task = ray.remote(
+        num_cpus=0, max_retries=0, label_selector=there, scheduling_strategy="DEFAULT"
+    )
+    return task(_call).remote(function, *arguments)
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _look(node: dict[str, Any], inputs: list[str]) -> Node:
+    # Of two copies on the path, the first is the one that is imported.
+    packages = {own.name: own.version for own in reversed([*metadata.distributions()]) if own.name}
+    return {
+        "id": node["NodeID"],
+        "address": node["NodeManagerAddress"],
+        "works": bool(node["Resources"].get("CPU")),
+        "python": platform.python_version(),
+        "packages": packages,
+        "inputs": {path: signature(Path(path)) for path in inputs},
+    }
+
+
+def _is_shared(path: Path, nodes: list[str]) -> bool:
+    if (witness := ray.get(on_node(nodes[0], _leave_witness, path))) is None:
+        return False
+    try:
+        return all(ray.get([on_node(node, _sees, witness) for node in nodes]))
+    finally:
+        ray.get(on_node(nodes[0], Path.unlink, witness))
+
+
+def _leave_witness(path: Path) -> Path | None:
+    try:
+        folder = next(own for own in (path, *path.parents) if own.is_dir())
+        (witness := folder / f".weakshot-{secrets.token_hex(8)}").touch()
+    except OSError:
+        return None
+    return witness
+
+
+def _sees(witness: Path) -> bool:
+    return witness.exists() and os.access(witness.parent, os.W_OK)
+
+
+if __name__ == "__main__":
+    ray.init("auto", logging_level=logging.ERROR, log_to_driver=False)
+    print(MARK + json.dumps(answer(json.loads(Path(sys.argv[1]).read_bytes()))), flush=True)

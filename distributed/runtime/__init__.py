@@ -1,0 +1,1 @@
+"""What one process needs to run work: its device, memory, signals and traces."""

@@ -1,0 +1,103 @@
+"""Finding this process's device, and setting a network up to run on it."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from weakshot.core.models.backbones import Backbone
+from weakshot.core.models.simnet import Discriminator, SimNetHead
+from weakshot.core.world import Peers
+from weakshot.data_pipes.threads import available_cores
+from weakshot.distributed.settings import EngineSettings
+
+
+class UnusableGpu(OSError):
+    pass
+
+
+def leased_device(gpu: bool, index: int = 0) -> torch.device:
+    """The device of a process on a cluster: the GPU that Ray gave it, or without one the CPU."""
+    if not gpu:
+        return torch.device("cpu")
+    device = torch.device("cuda", index)
+    try:
+        torch.cuda.init()
+        torch.cuda.set_device(device)
+        torch.ones(1, device=device).item()  # This torch may have no kernels for that GPU.
+    except (RuntimeError, AssertionError) as error:  # A torch without CUDA asserts.
+        raise UnusableGpu(
+            f"A worker on {socket.gethostname()} was given a GPU that torch {torch.__version__} "
+            f"cannot use: {str(error).strip().splitlines()[0]} `weakshot doctor --address` checks "
+            "every node's driver"
+        ) from None
+    return device
+
+
+def has_unusable_gpu() -> bool:
+    """Whether torch cannot use this host's GPU: the driver is too old, or not on the path."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    present = torch.cuda.device_count() or any(Path("/dev").glob("nvidia[0-9]*"))
+    return bool(present) and not (hidden or torch.cuda.is_available())
+
+
+@contextmanager
+def within_cpu_quota() -> Iterator[None]:
+    """For a program that imported torch before we could size its thread pool."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(before, available_cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def local_device() -> torch.device:
+    """For work outside any cluster. Within one, a GPU may be used only by whoever has leased it."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def local_gpus() -> int:
+    """Those that torch can use. It counts GPUs whose driver is too old for it too."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()
+    return "bfloat16" if native else "float32"
+
+
+def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
+    """Move a module to the device, and set up its backbones and SimNet for speed."""
+    on_gpu = peers.device.type == "cuda"
+    precision = best_precision(peers.device) if settings.precision == "auto" else settings.precision
+    for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
+        backbone.autocast = precision == "bfloat16"
+        backbone.fold_norms()
+        if backbone.batch_statistics and on_gpu and peers.count > 1:
+            from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
+
+            backbone.net = convert_sync_batchnorm(backbone.net)
+        if settings.compile:
+            backbone.compile()
+    for child in module.modules():
+        if isinstance(child, SimNetHead | Discriminator):
+            child.in_bfloat16 = on_gpu and precision == "bfloat16"
+    module.to(peers.device)
+    if on_gpu:
+        torch.backends.cudnn.benchmark = True
+
+
+def to_channels_last(module: nn.Module) -> None:
+    nn.utils.convert_conv2d_weight_memory_format(module, torch.channels_last)

@@ -1,0 +1,1 @@
+"""The work that is mapped over workers: packing, embedding, graphs and scoring."""

@@ -1,0 +1,113 @@
+"""The passes of `auto` as tasks, each of which reads only its own rows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from weakshot.core.progress import Event, Listener
+from weakshot.core.scoring.auto.closeness import closeness
+from weakshot.core.scoring.auto.rows import Work
+from weakshot.data_pipes.loader.features import UnitRows
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.tasks.graphs import NeighbourFiles
+from weakshot.distributed.tasks.per_class import pack_classes
+from weakshot.distributed.workers.base import Workers
+
+CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
+LEAST_TASK_ROWS = 50_000
+"""A smaller set is done sooner than its tasks could be handed out."""
+
+
+class _Piece(NamedTuple):
+    features: UnitRows
+    rows: range
+    columns: list[Tensor]
+
+
+@dataclass(frozen=True)
+class ShardedRows:
+    """Feature files, each with its number of rows, laid end to end."""
+
+    files: Sequence[tuple[UnitRows, int]]
+    workers: Workers
+    listener: Listener
+
+    def gather(self, work: Work, *columns: Tensor) -> list[Tensor]:
+        return _joined(self._map(partial(_over_chunks, work, False), columns))
+
+    def total(self, work: Work, *columns: Tensor) -> list[Tensor]:
+        return _added(self._map(partial(_over_chunks, work, True), columns))
+
+    def _map(self, task: partial[list[Tensor]], columns: Sequence[Tensor]) -> list[list[Tensor]]:
+        pieces, first = [], 0
+        for features, count in self.files:
+            parts = max(1, min(self.workers.count, count // LEAST_TASK_ROWS))
+            for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
+                own = [column[first + start : first + stop] for column in columns]
+                # A view would be sent along with all of its base.
+                own = [column.clone() for column in own] if parts > 1 or first else own
+                pieces.append(_Piece(features, range(start, stop), own))
+            first += count
+        workers = self.workers if first >= LEAST_TASK_ROWS else self.workers.in_process
+        return workers.map(task, pieces, self.listener)
+
+
+def _over_chunks(work: Work, add: bool, piece: _Piece, place: Place) -> list[Tensor]:
+    device = place.peers.device
+
+    def result(start: int) -> Sequence[Tensor]:
+        own = slice(start, start + CHUNK_ROWS[device.type])
+        features = piece.features.read(piece.rows[own], device)
+        found = work(features, *(column[own].to(device) for column in piece.columns))
+        place.report(Event(len(features)))
+        return found
+
+    results = map(result, range(0, len(piece.rows), CHUNK_ROWS[device.type]))
+    return [part.cpu() for part in (_added if add else _joined)(results)]
+
+
+def _joined(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+
+
+def _added(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
+    return list(reduce(lambda a, b: [*map(Tensor.add_, a, b)], results))
+
+
+@dataclass(frozen=True)
+class ClosenessTask:
+    web: UnitRows
+    clean: UnitRows | None
+    shots: Mapping[range, tuple[Tensor, Tensor]]
+    """From a class's web rows to the numbers of its clean rows and of its verified web rows."""
+    neighbours: NeighbourFiles
+
+    def spread(self, workers: Workers, web: int, total: int) -> Tensor:
+        """A value for the rows [web; clean], which is NaN in classes without shots."""
+        values, packs = torch.full((total,), torch.nan), pack_classes([*self.shots], workers)
+        workers = workers if web >= LEAST_TASK_ROWS else workers.in_process
+        results = workers.map(self._of_classes, packs)
+        for pack, result in zip(packs, results, strict=True):
+            for rows, own in zip(pack, result, strict=True):
+                values[rows.start : rows.stop] = own[: len(rows)]
+                values[web + self.shots[rows][0]] = own[len(rows) :]
+        return values
+
+    def _of_classes(self, classes: list[range], place: Place) -> list[Tensor]:
+        return [self._of_class(rows, place.peers.device).cpu() for rows in classes]
+
+    def _of_class(self, rows: range, device: torch.device) -> Tensor:
+        web, (numbers, verified) = self.web.read(rows, device), self.shots[rows]
+        clean = web[:0]
+        if self.clean and len(numbers):
+            span = range(int(numbers[0]), int(numbers[-1]) + 1)
+            clean = self.clean.read(span, device)[numbers - span.start]
+        marked = torch.zeros(len(rows), dtype=torch.bool).index_fill_(
+            0, verified - rows.start, True
+        )
+        return closeness(web, self.neighbours.read(rows, device), clean, marked.to(device))

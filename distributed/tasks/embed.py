@@ -1,0 +1,69 @@
+"""Embedding one shard: the unit of work that is spread over the workers."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from weakshot.core.models.backbones import Backbone
+from weakshot.core.progress import Event
+from weakshot.core.world import Peers
+from weakshot.data_pipes.loader.streams import CentreCrops
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.storage.files import replacing
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import load_backbone
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import prepare, to_channels_last
+from weakshot.distributed.runtime.tracing import tracing
+from weakshot.distributed.settings import EngineSettings
+
+INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
+
+
+class ShardToEmbed(NamedTuple):
+    shard: Manifest
+    target: Location
+    trace: Location | None = None
+
+
+@dataclass(frozen=True)
+class Embedder:
+    backbone: Location
+    """A finished artifact, whose weights never change."""
+    engine: EngineSettings
+
+    def __call__(self, item: ShardToEmbed, place: Place) -> None:
+        """Write the half-precision features of the shard's images, in its order."""
+        backbone, crops = _loaded(self, place.peers)
+        steps, features = -(-len(item.shard) // crops.batch_size), []
+        began, waited = time.monotonic(), 0.0
+        with (
+            torch.inference_mode(),
+            closing(crops.batches(item.shard)) as batches,
+            tracing(item.trace, steps) as before_step,
+        ):
+            for _ in range(steps):
+                before_step()
+                asked_at = time.monotonic()
+                images = next(batches)
+                waited += time.monotonic() - asked_at
+                features.append(backbone(images).half())
+                place.report(Event(len(images)))
+        with replacing(item.target) as scratch, scratch.open("wb") as file:
+            np.save(file, torch.cat(features).cpu().numpy())
+        place.report(Event(waited=waited, spent=time.monotonic() - began))
+
+
+@lru_cache(maxsize=1)
+def _loaded(embedder: Embedder, peers: Peers) -> tuple[Backbone, CentreCrops]:
+    """Kept between shards, since a shard is only a few batches on a GPU."""
+    backbone = load_backbone(embedder.backbone)
+    prepare(backbone, peers, embedder.engine)
+    to_channels_last(backbone)
+    decoder = Place(peers).decoder(embedder.engine, backbone.spec.image_size)
+    return backbone, CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[peers.device.type])

@@ -1,0 +1,134 @@
+"""Finding each web image's neighbours within its class, as tasks that write one file a class.
+
+Small classes share a task. A class past BLOCK_ROWS is cut into row blocks: each pair of blocks is
+a task, and a last task merges their lists.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations_with_replacement, pairwise
+from typing import NamedTuple
+
+import torch
+
+from weakshot.core.ops.graphs.search import Neighbours, merge, search, search_between
+from weakshot.core.progress import Event, Listener
+from weakshot.data_pipes.loader.features import UnitRows
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import load_tensors, save_tensors
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.tasks.per_class import pack_classes
+from weakshot.distributed.workers.base import Workers
+
+BLOCK_ROWS = 65_536
+
+
+class _Pair(NamedTuple):
+    first: range
+    second: range
+    images: int
+    """Its share of its class's rows, for the progress bar."""
+
+
+@dataclass(frozen=True)
+class NeighbourFiles:
+    folder: Location
+
+    def path(self, rows: range) -> Location:
+        return self.folder / f"class-{rows.start}.safetensors"
+
+    def part(self, rows: range, among: range) -> Location:
+        return self.folder / f"part-{rows.start}-{among.start}.safetensors"
+
+    def read(self, rows: range, device: torch.device) -> Neighbours:
+        """The class's lists, numbered from its first row."""
+        return _load(self.path(rows), device)
+
+
+def find_neighbours(
+    workers: Workers,
+    features: UnitRows,
+    classes: Sequence[range],
+    k: int,
+    files: NeighbourFiles,
+    listener: Listener,
+) -> None:
+    """Fill `files`, keeping the classes and pairs of blocks that an interrupted call finished."""
+    present = set(files.folder.glob("*.safetensors"))
+    missing = [rows for rows in classes if files.path(rows) not in present]
+    huge = [rows for rows in missing if len(rows) > BLOCK_ROWS]
+    pairs = [pair for rows in huge for pair in _pairs(rows) if files.part(*pair[:2]) not in present]
+    packs = pack_classes([rows for rows in missing if len(rows) <= BLOCK_ROWS], workers)
+    left = sum(pair.images for pair in pairs) + sum(len(rows) for pack in packs for rows in pack)
+    listener(Event(sum(map(len, classes)) - left, earlier=True))
+    task = _Task(features, k, files)
+    items: list[_Pair | list[range]] = [*pairs, *packs]
+    workers.map(task.search, sorted(items, key=_cost, reverse=True), listener)
+    workers.map(task.merge, huge)
+    for part in files.folder.glob("part-*"):
+        part.unlink()
+
+
+@dataclass(frozen=True)
+class _Task:
+    features: UnitRows
+    k: int
+    files: NeighbourFiles
+
+    def search(self, item: _Pair | list[range], place: Place) -> None:
+        device = place.peers.device
+        if isinstance(item, list):
+            for rows in item:
+                _save(self.files.path(rows), search(self.features.read(rows, device), self.k))
+                place.report(Event(len(rows)))
+            return
+        first, second, images = item
+        x = self.features.read(first, device)
+        if first == second:
+            found = search(x, self.k)
+        else:
+            found, mirrored = search_between(x, self.features.read(second, device), self.k)
+            _save(self.files.part(second, first), mirrored)
+        _save(self.files.part(first, second), found)  # Last, since it marks the pair as done.
+        place.report(Event(images))
+
+    def merge(self, rows: range, place: Place) -> None:
+        blocks, device, merged = _blocks(rows), place.peers.device, []
+        for block in blocks:
+            best: list[Neighbours] = []
+            for among in blocks:
+                part = _load(self.files.part(block, among), device).shifted(
+                    among.start - rows.start
+                )
+                best = [merge([*best, part], self.k)]
+            merged += best
+        _save(self.files.path(rows), Neighbours(*map(torch.cat, zip(*merged, strict=True))))
+
+
+def _split(rows: range, count: int) -> list[range]:
+    cuts = (rows.start + len(rows) * part // count for part in range(count + 1))
+    return [range(start, stop) for start, stop in pairwise(cuts)]
+
+
+def _blocks(rows: range) -> list[range]:
+    return _split(rows, -(-len(rows) // BLOCK_ROWS))
+
+
+def _pairs(rows: range) -> list[_Pair]:
+    pairs = list(combinations_with_replacement(_blocks(rows), 2))
+    shares = _split(rows, len(pairs))
+    return [_Pair(*pair, len(share)) for pair, share in zip(pairs, shares, strict=True)]
+
+
+def _cost(item: _Pair | list[range]) -> int:
+    if isinstance(item, list):
+        return sum(len(rows) ** 2 for rows in item)
+    return len(item.first) * len(item.second) * (1 if item.first == item.second else 2)
+
+
+def _save(path: Location, found: Neighbours) -> None:
+    save_tensors(path, found._asdict())
+
+
+def _load(path: Location, device: torch.device) -> Neighbours:
+    return Neighbours(**{name: tensor.to(device) for name, tensor in load_tensors(path).items()})

@@ -1,0 +1,1 @@
+"""The one training loop, its two engines and its checkpoints."""

@@ -1,0 +1,115 @@
+"""Checkpoints: each is one safetensors file that any number of workers can resume from."""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from weakshot.core.objectives.base import Objective
+from weakshot.core.world import Peers
+from weakshot.data_pipes.storage.cache import local_copy
+from weakshot.data_pipes.storage.files import check_version
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import dense, save_dense
+from weakshot.distributed.training.engine import Engine
+
+CHECKPOINT_VERSION = 1
+_PATTERN = "checkpoint-*.safetensors"
+
+Curves = list[tuple[int, dict[str, float]]]
+
+
+class Position(NamedTuple):
+    step: int
+    """The steps taken. Batches are a function of the step, so no reader's state is needed."""
+    curves: Curves
+    seen: int
+    """A digest of how often those steps saw each sample."""
+
+
+class Checkpoint(NamedTuple):
+    at: Position
+    tensors: dict[str, Tensor]
+
+    def restore_weights(self, objective: Objective) -> None:
+        """Call this before making engines, which copy the weights."""
+        objective.load_state_dict(self._under("objective/"))
+
+    def restore_optimizers(self, engines: Mapping[str, Engine]) -> None:
+        for module, engine in engines.items():
+            engine.load_state(self._under(f"optimizer/{module}/"), self.at.step)
+
+    def _under(self, prefix: str) -> dict[str, Tensor]:
+        names = [name for name in self.tensors if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.tensors.pop(name) for name in names}
+
+
+def save(
+    folder: Location,
+    objective: Objective,
+    engines: Mapping[str, Engine],
+    at: Position,
+    peers: Peers,
+) -> None:
+    """Keep this one and the one before. Every rank must call it, since ZeRO spreads the state."""
+    tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
+    for module, engine in engines.items():
+        tensors |= {f"optimizer/{module}/{name}": value for name, value in engine.state().items()}
+    if peers.rank != 0:
+        return
+    tensors, position = dense(tensors), json.dumps(at)
+    about = {"format_version": str(CHECKPOINT_VERSION), "position": position}
+    path = folder / _PATTERN.replace("*", f"{at.step:010d}")
+    save_dense(path, tensors, about | {"crc32": _checksum(position, tensors)})
+    for old in _newest_first(folder)[2:]:
+        old.unlink(missing_ok=True)
+
+
+def latest(folder: Location, peers: Peers, note: Callable[[str], None]) -> Checkpoint | None:
+    """The last one that is whole. Rank 0 removes any damaged one after it."""
+    for path in _newest_first(folder):
+        try:
+            return _read(path)
+        except (SafetensorError, FileNotFoundError, KeyError, TypeError, _Damaged):
+            note(f"{path} is damaged, so training goes back to before it.")
+            if peers.rank == 0:
+                path.unlink(missing_ok=True)
+    return None
+
+
+def remove_all(folder: Location) -> None:
+    for path in _newest_first(folder):
+        path.unlink(missing_ok=True)
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _read(path: Location) -> Checkpoint:
+    with safe_open(local_copy(path), "pt") as file:
+        about = file.metadata()
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if not about["format_version"].isdecimal():
+        raise _Damaged
+    check_version(path, int(about["format_version"]), CHECKPOINT_VERSION)
+    if about["crc32"] != _checksum(about["position"], tensors):
+        raise _Damaged
+    step, curves, seen = json.loads(about["position"])
+    return Checkpoint(Position(step, [tuple(point) for point in curves], seen), tensors)
+
+
+def _checksum(position: str, tensors: Mapping[str, Tensor]) -> str:
+    total = zlib.crc32(position.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name}{tensor.dtype}{[*tensor.shape]}".encode(), total)
+        total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
+
+
+def _newest_first(folder: Location) -> list[Location]:
+    return sorted(folder.glob(_PATTERN), key=lambda path: path.name, reverse=True)

@@ -1,0 +1,74 @@
+"""One module and its optimiser, on DeepSpeed with ZeRO stage 0, 1 or 2."""
+
+import logging
+
+import deepspeed
+import torch.distributed as dist
+from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
+from torch import Tensor, nn
+
+from weakshot.core.settings import OptimizerSettings
+from weakshot.core.world import Peers
+from weakshot.distributed.training.engine import Engine
+
+# On a CPU, DeepSpeed would spend over a minute compiling its shared-memory collectives.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+deepspeed.utils.logger.setLevel(logging.ERROR)
+
+_BUCKET_VALUES = (
+    1 << 23
+)  # DeepSpeed's default buckets take 2 GB each, and leave nothing to overlap.
+
+
+class DeepSpeedEngine(Engine):
+    """Objectives call the raw module; the engine only reduces gradients and steps."""
+
+    def __init__(
+        self, module: nn.Module, settings: OptimizerSettings, peers: Peers, zero: int
+    ) -> None:
+        self._peers, self._zero = peers, zero
+        super().__init__(module, settings)
+
+    def close(self) -> None:
+        self._engine.destroy()
+
+    def _arrange(self) -> None:
+        config = {
+            "train_micro_batch_size_per_gpu": 1,  # Required, but used only for DeepSpeed's logs.
+            "gradient_clipping": 0.0,  # The default is 1.
+            "zero_allow_untested_optimizer": True,
+            "zero_optimization": {
+                "stage": self._zero,
+                "compute_grad_norm": not self._zero,  # Only clipping needs it, and it syncs.
+                "reduce_bucket_size": _BUCKET_VALUES,
+                "overlap_comm": self._peers.device.type == "cuda",
+            },
+        }
+        # It would make a second group of all ranks, with torch's default time limit and not ours.
+        deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+        self._engine = deepspeed.initialize(
+            model=self.module, optimizer=self.optimizer, config=config
+        )[0]
+        # ZeRO flattens parameters, so past stage 0 only the activations are channels-last.
+        if self._zero == 0:
+            super()._arrange()
+
+    def _step(self, loss: Tensor) -> None:
+        self._engine.backward(loss * self._peers.count)  # DeepSpeed averages over ranks.
+        self._engine.step()
+        if self._zero and self._engine.global_steps == 1:
+            # ZeRO links parameters to their state after the first group's step, when later groups
+            # have no state yet. Unlinked, theirs could be neither saved nor restored.
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    def _get(self, parameter: Tensor, key: str) -> Tensor:
+        if self._zero == 0:
+            return super()._get(parameter, key)
+        return safe_get_full_optimizer_state(parameter, key)
+
+    def _set(self, parameter: Tensor, key: str, value: Tensor) -> None:
+        if self._zero == 0:
+            super()._set(parameter, key, value)
+        else:
+            safe_set_full_optimizer_state(parameter, value, key)

@@ -1,0 +1,83 @@
+"""One module and its optimiser, on plain torch. This is the reference for the DeepSpeed engine."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from weakshot.core.settings import OptimizerSettings
+from weakshot.distributed.runtime.devices import to_channels_last
+
+MOMENTUM = 0.9
+_STATE_KEYS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
+
+
+class Engine:
+    def __init__(self, module: nn.Module, settings: OptimizerSettings) -> None:
+        self.module = module
+        self.optimizer = _optimizer(module, settings)
+        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._keys = _STATE_KEYS[settings.optimizer]
+        self._arrange()
+
+    def update(self, loss: Tensor, rate: float) -> None:
+        """Step on the gradient of the ranks' summed losses, at `rate` times the learning rates."""
+        for group, peak in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * peak
+        self._step(loss)
+
+    def state(self) -> dict[str, Tensor]:
+        """The optimiser's state by parameter, whole, so any number of workers can load it."""
+        return {
+            f"{name}/{key}": self._get(parameter, key)
+            for name, parameter in self.module.named_parameters()
+            for key in self._keys
+        }
+
+    def load_state(self, state: Mapping[str, Tensor], steps: int) -> None:
+        # Optimisers allocate their state in the first step, so take one that changes nothing.
+        self.update(0 * torch.stack([p.sum() for p in self.module.parameters()]).sum(), 0)
+        for name, parameter in self.module.named_parameters():
+            for key in self._keys:
+                self._set(parameter, key, state[f"{name}/{key}"].to(parameter.device))
+        for values in self.optimizer.state.values():
+            if "step" in values:
+                values["step"].fill_(steps)
+
+    def close(self) -> None:
+        """Release what the engine holds."""
+
+    def _arrange(self) -> None:
+        to_channels_last(self.module)
+
+    def _step(self, loss: Tensor) -> None:
+        loss.backward()
+        # A parameter that the loss does not reach, such as DINOv2's mask token, gets a zero
+        # gradient, as it does under DeepSpeed. torch would skip it, and keep no state to save.
+        for parameter in self.module.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _get(self, parameter: Tensor, key: str) -> Tensor:
+        return self.optimizer.state[parameter][key]
+
+    def _set(self, parameter: Tensor, key: str, value: Tensor) -> None:
+        self.optimizer.state[parameter][key].copy_(value)
+
+
+def _optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    backbone: list[Tensor] = []
+    head: list[Tensor] = []
+    for name, parameter in module.named_parameters():
+        (backbone if name.startswith("backbone.") else head).append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": parameters, "lr": rate, "weight_decay": settings.weight_decay}
+        for parameters, rate in ((backbone, settings.backbone_lr), (head, settings.lr))
+        if parameters
+    ]
+    if settings.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=MOMENTUM)
+    return torch.optim.AdamW(groups, fused=True)

@@ -1,0 +1,175 @@
+"""The one training loop: any objective, on images or features, in process or on Ray Train."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch.profiler import record_function
+
+from weakshot.core.objectives.base import Objective
+from weakshot.core.progress import Event
+from weakshot.core.world import Peers
+from weakshot.data_pipes.loader.streams import Stream
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import save_network
+from weakshot.distributed.runtime import signals
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import prepare
+from weakshot.distributed.runtime.memory import freeing_cycles, keeping_freed_memory
+from weakshot.distributed.runtime.tracing import tracing
+from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.training import checkpoints
+from weakshot.distributed.training.checkpoints import Checkpoint, Position
+from weakshot.distributed.training.engine import Engine
+from weakshot.distributed.training.meter import Meter
+
+WARMUP_SHARE = 0.05
+CURVE_POINTS = 100
+MOST_STEPS_PER_POINT = 100
+
+
+@dataclass(frozen=True)
+class Training:
+    """All that a training run depends on. It is sent to each worker, which builds the objective."""
+
+    build: Callable[[], Objective]
+    streams: Mapping[str, Stream]
+    steps: int
+    keep: str
+    """The objective's network that is saved to `folder` at the end."""
+    folder: Location
+    engine: EngineSettings
+    seed: int = 0
+    image_size: int | None = None
+    trace: Location | None = None
+    """Where rank 0 writes a profile of a few steps."""
+    also: Sequence[str] = ()
+    """Further networks to save, each in a folder of its name."""
+
+    @property
+    def images_per_step(self) -> int:
+        return sum(stream.sampler.size for stream in self.streams.values())
+
+
+def rate_at(step: int, steps: int) -> float:
+    """The share of the peak learning rate: a linear warm-up, then a half cosine."""
+    warmup = math.ceil(WARMUP_SHARE * steps)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step + 1 - warmup) / (steps + 1 - warmup))) / 2
+
+
+class Trainer:
+    """An objective with its engines and loaders, ready for the step after `start`."""
+
+    def __init__(
+        self, training: Training, place: Place, stack: ExitStack, saved: Checkpoint | None = None
+    ) -> None:
+        """`stack` takes what must be closed."""
+        self._training, self._peers = training, place.peers
+        torch.default_generator.manual_seed(training.seed)
+        self.objective = objective = training.build().eval()
+        if saved:
+            saved.restore_weights(objective)
+        prepare(objective, place.peers, training.engine)
+        stack.enter_context(torch.enable_grad())
+        if training.image_size and place.peers.device.type == "cpu":
+            stack.enter_context(keeping_freed_memory())
+        self.engines = {
+            name: stack.enter_context(closing(_engine(objective, name, training.engine, place)))
+            for name in objective.optimizers()
+        }
+        if saved:
+            saved.restore_optimizers(self.engines)
+        self.start = saved.at if saved else Position(0, [], 0)
+        self.steps, size = range(self.start.step, training.steps), training.image_size
+        decoder = place.decoder(training.engine, size) if size else None
+        self._loaders = {
+            name: stack.enter_context(closing(stream.batches(self.steps, place.peers, decoder)))
+            for name, stream in training.streams.items()
+        }
+
+    def take_step(self, step: int, meter: Meter) -> None:
+        """The host never waits for the device here."""
+        asked_at = time.monotonic()
+        with record_function("wait for data"):
+            batches = {name: next(loader) for name, loader in self._loaders.items()}
+        meter.waited += time.monotonic() - asked_at
+        meter.add_batches(batches.values())
+        for phase in self.objective.phases(step, batches, self._peers):
+            with record_function(f"update {phase.module}"):
+                self.engines[phase.module].update(phase.loss, rate_at(step, self._training.steps))
+            meter.add_terms(phase.terms)
+        sampler = next(iter(self._training.streams.values())).sampler
+        for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
+            self.objective.end_epoch(epoch, self._peers)
+
+
+@freeing_cycles()
+def train(training: Training, place: Place) -> Position:
+    """Run, or resume, to the last step. Every rank calls this."""
+    peers, folder = place.peers, training.folder
+    saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
+    with ExitStack() as stack:
+        trainer = Trainer(training, place, stack, saved)
+        at, steps, objective, engines = (
+            trainer.start,
+            trainer.steps,
+            trainer.objective,
+            trainer.engines,
+        )
+        place.report(Event(at.step * training.images_per_step, earlier=True))
+        for step, scalars in at.curves:
+            place.report(Event(0, scalars, step, earlier=True))
+        interval = min(MOST_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
+        meter, saved_at = Meter(at.step), time.monotonic()
+        stack.enter_context(signals.patiently())
+        trace = training.trace if peers.rank == 0 else None
+        before_step = stack.enter_context(tracing(trace, len(steps)))
+        for step in steps:
+            before_step()
+            trainer.take_step(step, meter)
+            overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
+            done, (stop, due) = step + 1, peers.any(signals.asked.is_set(), overdue)
+            if done % interval and done < training.steps and not (stop or due):
+                continue
+            # Only here does the host wait for the device.
+            images = (done - meter.first) * training.images_per_step
+            rate = {"learning_rate_share": rate_at(step, training.steps)}
+            scalars = meter.read(peers, images) | rate
+            at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
+            place.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
+            if stop:
+                _stop_at(at, folder, trainer, peers)
+            if due and done < training.steps:
+                checkpoints.save(folder, objective, engines, at, peers)
+                saved_at = time.monotonic()
+            meter = Meter(done)
+        for name in (training.keep, *training.also) if peers.rank == 0 else ():
+            network = getattr(objective, name)
+            spec = network.backbone.spec if network.backbone else None
+            target = folder if name == training.keep else folder / name
+            save_network(target, network.state_dict(), spec)
+        # A stop that came during that upload keeps the stage from being published.
+        if steps and peers.any(signals.asked.is_set())[0]:
+            _stop_at(at, folder, trainer, peers)
+    return at
+
+
+def _stop_at(at: Position, folder: Location, trainer: Trainer, peers: Peers) -> NoReturn:
+    checkpoints.save(folder, trainer.objective, trainer.engines, at, peers)
+    peers.any(True)  # No rank may report the stop before the checkpoint is whole.
+    signals.stop()
+
+
+def _engine(objective: Objective, name: str, settings: EngineSettings, place: Place) -> Engine:
+    module, optimizer = objective.get_submodule(name).train(), objective.optimizers()[name]
+    if not place.deepspeed:
+        return Engine(module, optimizer)
+    from weakshot.distributed.training.deepspeed_engine import DeepSpeedEngine
+
+    return DeepSpeedEngine(module, optimizer, place.peers, settings.zero)

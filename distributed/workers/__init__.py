@@ -1,0 +1,1 @@
+"""`Workers`, which runs work in this process or on Ray, and recovers from lost workers."""

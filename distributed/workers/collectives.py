@@ -1,0 +1,66 @@
+"""Joining the ranks' process group, with time limits, and proving that it works."""
+
+import os
+import secrets
+import socket
+import time
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from weakshot.core.errors import UsageError
+from weakshot.core.world import Peers
+
+TIMEOUT_VARIABLE = "WEAKSHOT_COLLECTIVE_TIMEOUT"
+DEFAULT_TIMEOUT_SECONDS = 600
+"""The other ranks wait in a collective while one compiles a network or uploads a checkpoint."""
+JOIN_SECONDS = 120
+"""For ranks that are all up to finish a first all-reduce. NCCL takes about 30 s for 64 of them."""
+
+
+def collective_timeout() -> int:
+    """In seconds. It depends on the cluster and not on the job, so it is no setting of a run."""
+    text = os.environ.get(TIMEOUT_VARIABLE, "").strip() or str(DEFAULT_TIMEOUT_SECONDS)
+    if not (text.isdecimal() and int(text)):
+        raise UsageError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, not {text!r}.")
+    return int(text)
+
+
+def join(peers: Peers, scratch: Path | None, seconds: int) -> Peers:
+    """Start NCCL or gloo, with a limit of `seconds` on every collective. Every rank calls this."""
+    on_gpu, timeout = peers.device.type == "cuda", timedelta(seconds=seconds)
+    os.environ.setdefault("NCCL_DEBUG", "WARN")  # Or its errors give a category, but no cause.
+    # gloo would use the host name's address, which Debian maps to loopback.
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(own.address == ray.util.get_node_ip_address() for own in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    rendezvous = broadcast_from_rank_zero(_rendezvous(scratch) if peers.rank == 0 else None)
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, rendezvous, timeout, peers.count, peers.rank)
+    if on_gpu:
+        peers = replace(peers, hosts=dist.new_group(backend="gloo", timeout=timeout))
+    all_reduce_seconds(peers, 1)  # NCCL connects only now, and a failure must not wait for a step.
+    return peers
+
+
+def all_reduce_seconds(peers: Peers, values: int) -> float:
+    """Sum that many float32 values over the ranks, and check the result."""
+    tensor, began = torch.full((values,), peers.rank + 1.0, device=peers.device), time.monotonic()
+    dist.all_reduce(tensor)
+    if not bool((tensor == peers.count * (peers.count + 1) / 2).all()):
+        raise dist.DistBackendError("an all-reduce gave a wrong sum")
+    return time.monotonic() - began
+
+
+def _rendezvous(scratch: Path | None) -> str:
+    if scratch is not None:
+        return (scratch / f"rendezvous-{secrets.token_hex(4)}").as_uri()
+    host = ray.util.get_node_ip_address()
+    with socket.create_server((host, 0)) as probe:
+        return f"tcp://{host}:{probe.getsockname()[1]}"

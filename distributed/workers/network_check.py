@@ -1,0 +1,57 @@
+"""`doctor`'s collective: an all-reduce in the same kind of group that training uses."""
+
+from contextlib import closing, nullcontext, suppress
+
+import ray
+import torch
+import torch.distributed as dist
+
+from weakshot.distributed.cluster.capacity import live_nodes, slots
+from weakshot.distributed.cluster.connect import Cluster, joined
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.workers.collectives import all_reduce_seconds
+from weakshot.distributed.workers.ray_workers import RayWorkers
+
+VALUES = 1 << 23
+"""32 MiB of float32, which is one bucket of gradients."""
+
+
+class _NoRoom(Exception):
+    pass
+
+
+def check_network(address: str | None) -> tuple[str, str]:
+    """What was found, and a remedy if nothing could be tried. Raises WorkerLost if it failed."""
+    with suppress(_NoRoom), joined(address) if address else nullcontext():
+        cluster, count = _idle_share() if address else (None, local_gpus())
+        if count > 1:
+            with closing(RayWorkers(count, address, 0, _give_up, cluster=cluster)) as workers:
+                return workers.together(_measure), ""
+    return "not tried: there is no room for two workers", "Ask again when two nodes are idle."
+
+
+def _give_up(message: str) -> None:
+    """With no retries, the workers speak only of waiting, or of starting with fewer."""
+    raise _NoRoom
+
+
+def _idle_share() -> tuple[Cluster, int]:
+    """A rank for each idle GPU or, without any GPUs, one that fills each node."""
+    free = ray.available_resources()
+    if slots("GPU"):
+        return Cluster(1, True, None), int(min(free.get("GPU", 0), free.get("CPU", 0)))
+    cores = [int(node["Resources"]["CPU"]) for node in live_nodes() if "CPU" in node["Resources"]]
+    return Cluster(min(cores, default=1), False, None), len(cores)
+
+
+def _measure(place: Place) -> str:
+    peers = place.peers
+    peers.any(True)  # This tries the gloo group that runs beside NCCL.
+    first_on_its_node = float(ray.train.get_context().get_local_rank() == 0)
+    nodes = peers.sum(torch.tensor(first_on_its_node, device=peers.device)).item()
+    seconds = min(all_reduce_seconds(peers, VALUES) for _ in range(3))
+    return (
+        f"{dist.get_backend()} summed {4 * VALUES >> 20} MiB over {peers.count} workers on "
+        f"{nodes:.0f} nodes in {1e3 * seconds:,.0f} ms"
+    )

@@ -1,0 +1,246 @@
+"""One set of Ray workers, from its start until it is dismissed or any of them fails.
+
+It is a Ray Train group, for work done together, or else actors, for maps. `RayWorkers` decides
+what follows a failure, and starts the next pool.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError
+
+from weakshot.core.progress import Listener
+from weakshot.data_pipes.storage.locks import held_leases
+from weakshot.distributed.cluster.capacity import draining_nodes
+from weakshot.distributed.cluster.connect import ANYWHERE, Cluster, beside_us
+from weakshot.distributed.cluster.placement import Vacancies, Wait
+from weakshot.distributed.runtime import signals
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.workers import worker_process
+from weakshot.distributed.workers.collectives import JOIN_SECONDS, collective_timeout
+from weakshot.distributed.workers.failures import CollectiveFailed, WorkerProcess
+from weakshot.distributed.workers.queue import Mailbox
+from weakshot.distributed.workers.train_group import Host
+
+_POLL_SECONDS = 1  # A letter ends the wait at once, and each poll takes time from the workers.
+_PARTING_SECONDS = 30
+
+
+class Regroup(Exception):
+    """The work should go on with another pool, though nothing has failed."""
+
+
+class Pool:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        mailbox = ray.remote(Mailbox).options(max_concurrency=10_000, **beside_us())
+        self._mailbox: Any = mailbox.remote()
+        self.processes: list[WorkerProcess] = []
+        self._actors: list[Any] = []
+        self._calls: list[ray.ObjectRef] = []
+        self._free: list[int] = []
+        self._busy = False
+
+    def map(
+        self,
+        work: Callable[[Any, Place], Any],
+        items: Mapping[int, Any],
+        results: dict[int, Any],
+        listener: Listener,
+        *,
+        saves: bool = False,
+    ) -> None:
+        """Add each item's result to `results` under its number, as it comes.
+
+        Work that `saves` is asked to stop at a checkpoint, where other work is just ended.
+        """
+        raise NotImplementedError
+
+    def dismiss(self, *, wait: bool) -> None:
+        """With `wait`, the resources are free when this returns."""
+        with suppress(RayError):
+            for actor in (*self._actors, self._mailbox):
+                ray.kill(actor)
+
+    def _collect(
+        self,
+        results: dict[int, Any],
+        count: int,
+        listener: Listener,
+        saves: bool,
+        deal: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Pass events on until there are `count` results."""
+        self._busy = True
+        began, looked_at = False, 0.0
+        while len(results) < count:
+            deal()
+            for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
+                kind, content = cloudpickle.loads(letter)
+                began |= kind == "began"
+                if kind == "event":
+                    listener(content)
+                elif isinstance(kind, int):
+                    results[kind] = content
+                else:
+                    self._read(kind, content)
+            if not (saves and began):
+                signals.check()
+            if len(results) < count and time.monotonic() - looked_at > _POLL_SECONDS:
+                looked_at = time.monotonic()
+                self._watch(halts=saves and began)
+            ended = ray.wait(self._calls, num_returns=len(self._calls), timeout=0)[0]
+            self._calls = [call for call in self._calls if call not in ended]
+            ray.get(ended)  # Raises if a process died.
+        self._busy = False
+
+    def _read(self, kind: str, content: Any) -> None:
+        if kind == "up":
+            self.processes.append(content)
+        elif kind == "free":
+            self._free.append(content)
+        elif kind == "halted":
+            self._busy = False
+            raise Regroup
+        elif kind == "error":
+            raise content
+
+    def _watch(self, *, halts: bool) -> None:
+        """Called about once a second. Work that `halts` is under way, and can checkpoint."""
+        if halts and signals.asked.is_set():
+            self._mailbox.halt.remote()
+        elif not draining_nodes().isdisjoint(process.node for process in self.processes):
+            self._regroup(halts=halts)
+
+    def _regroup(self, *, halts: bool) -> None:
+        if not halts:
+            raise Regroup
+        self._mailbox.halt.remote()
+
+
+class Hands(Pool):
+    """Up to `count` actors. Each starts when there is room for it, and then takes its share."""
+
+    def __init__(self, cluster: Cluster, count: int, say: Callable[[str], object]) -> None:
+        super().__init__(cluster)
+        self._count, self._wait = count, Wait(cluster, 1, say)
+
+    def map(
+        self,
+        work: Callable[[Any, Place], Any],
+        items: Mapping[int, Any],
+        results: dict[int, Any],
+        listener: Listener,
+        *,
+        saves: bool = False,
+    ) -> None:
+        cluster, queue = self._cluster, deque(items.items())
+        needs = {"num_cpus": cluster.threads, "num_gpus": +cluster.gpu, **ANYWHERE}
+        kind: Any = ray.remote(worker_process.Hand).options(**needs)
+        for number in range(len(self._actors), min(self._count, len(items))):
+            hand = kind.remote(number, cluster, self._mailbox)
+            self._actors.append(hand)
+            self._calls.append(hand.start.remote())
+        shared, leases = ray.put(work), held_leases()
+
+        def deal() -> None:
+            while queue and self._free:
+                hand = self._actors[self._free.pop()]
+                self._calls.append(hand.do.remote(shared, leases, *queue.popleft()))
+
+        self._collect(results, len(results) + len(items), listener, saves, deal)
+
+    def _watch(self, *, halts: bool) -> None:
+        super()._watch(halts=halts)
+        if not self.processes:
+            self._wait.endure()
+
+
+class Group(Pool):
+    """`size` ranks. If more are `wanted`, it asks for a regrouping once there is room for any."""
+
+    def __init__(self, cluster: Cluster, size: int, wanted: int) -> None:
+        timeout = collective_timeout()
+        super().__init__(cluster)
+        self.size, self._missing = size, wanted - size
+        self._joined, self._join_seconds, self._all_up_at = 0, min(JOIN_SECONDS, timeout), 0.0
+        self._start_seconds, self._began_at = max(JOIN_SECONDS, timeout), time.monotonic()
+        self._vacancies = Vacancies(cluster, [])
+        self._actors.append(ray.remote(Host).options(**beside_us()).remote())
+        self._running = self._actors[0].run.remote(size, cluster, self._mailbox, timeout)
+        self._calls.append(self._running)
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether all ranks are up, and their first collective has yet to work."""
+        return len(self.processes) == self.size and self._joined < self.size
+
+    def together(self, work: Callable[[Place], Any], listener: Listener) -> Any:
+        results: dict[int, Any] = {}
+        self._post(partial(worker_process.as_rank, work))
+        self._collect(results, self.size, listener, saves=True)
+        return results[0]
+
+    def map(
+        self,
+        work: Callable[[Any, Place], Any],
+        items: Mapping[int, Any],
+        results: dict[int, Any],
+        listener: Listener,
+        *,
+        saves: bool = False,
+    ) -> None:
+        self._post(partial(worker_process.claim_items, work, [*items.items()]))
+        try:
+            self._collect(results, len(results) + len(items) + self.size, listener, saves)
+        finally:
+            for signed_off in [number for number in results if number < 0]:
+                del results[signed_off]
+
+    def dismiss(self, *, wait: bool) -> None:
+        """Idle ranks are told to end, and busy ones die with the mailbox.
+
+        Ray Train then frees their resources. Unless we `wait` for that, a cluster without a
+        dashboard holds them until our job ends.
+        """
+        with suppress(RayError):
+            self._vacancies.close()
+            if self._busy:
+                ray.kill(self._mailbox)
+            else:
+                self._mailbox.post.remote(b"")
+            if wait:
+                ray.wait([self._running], timeout=_PARTING_SECONDS)
+        super().dismiss(wait=wait)
+
+    def _post(self, errand: worker_process.Errand) -> None:
+        work = partial(worker_process.carry_out, errand, held_leases())
+        self._mailbox.post.remote(cloudpickle.dumps(work))
+
+    def _read(self, kind: str, content: Any) -> None:
+        super()._read(kind, content)
+        self._joined += kind == "joined"
+        if kind == "up" and len(self.processes) == self.size:
+            self._all_up_at = time.monotonic()
+            # Any earlier, these could take the room that was found for the group itself.
+            self._vacancies = Vacancies(self._cluster, [1] * self._missing)
+
+    def _watch(self, *, halts: bool) -> None:
+        super()._watch(halts=halts)
+        if not self.processes and self._cluster.capacity() < self.size:
+            raise Regroup  # A node went before the group started. Ray Train would wait for it.
+        # It would also go on trying to start ranks on a node that it cannot reach.
+        if not self._all_up_at and time.monotonic() - self._began_at > self._start_seconds:
+            raise CollectiveFailed(f"the ranks did not all start in {self._start_seconds} s")
+        waited = time.monotonic() - self._all_up_at
+        # NCCL's own time limit does not cover its start, where it most often hangs.
+        if self.is_joining and waited > self._join_seconds:
+            raise CollectiveFailed(f"the first all-reduce did not end in {self._join_seconds} s")
+        if self._vacancies.filled():
+            self._regroup(halts=halts)

@@ -1,0 +1,194 @@
+"""Workers on Ray, and what is done when they fail.
+
+Work that loses a worker or a node starts again on those that are left, and goes on from what it
+has stored. It takes more workers back as soon as the cluster has room for them.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from weakshot.core.progress import Event, Listener, ignore
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.distributed.cluster.connect import Cluster, connect
+from weakshot.distributed.cluster.placement import find_room
+from weakshot.distributed.runtime import signals
+from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.workers.base import Item, Result, Workers, unheard
+from weakshot.distributed.workers.collectives import TIMEOUT_VARIABLE
+from weakshot.distributed.workers.failures import GpuMemoryFull, WorkerLost, diagnose
+from weakshot.distributed.workers.pool import Group, Hands, Pool, Regroup
+
+COLLECTIVE_RETRIES = 1
+"""A link may fail once by chance. Each further try would idle every GPU for a whole time-out."""
+_NETWORK_REMEDY = (
+    "`weakshot doctor --address` tries the network alone. NCCL_SOCKET_IFNAME and "
+    f"GLOO_SOCKET_IFNAME choose the interface, and {TIMEOUT_VARIABLE} gives slow ranks longer"
+)
+
+
+class RayWorkers(Workers):
+    def __init__(
+        self,
+        count: int,
+        address: str | None,
+        retries: int,
+        say: Callable[[str], object] = unheard,
+        logs: Location | None = None,
+        *,
+        gpus: bool = True,
+        cluster: Cluster | None = None,
+    ) -> None:
+        """A given `cluster` is one that this process has joined, and has a share of."""
+        super().__init__(torch.device("cpu"))  # The driver has leased no GPU.
+        self.count, self._address, self._retries, self._share = count, address, retries, cluster
+        self._say, self._logs, self._gpus, self._stack = say, logs, gpus, ExitStack()
+        self._pool: Pool | None = None
+        self._size = count
+        """The ranks of the last group."""
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        joining = connect(self.count, self._address, local_gpus(), self._say, gpus=self._gpus)
+        return self._share or self._stack.enter_context(joining)
+
+    @property
+    def in_process(self) -> Workers:
+        return Workers(self.device)
+
+    def check(self) -> None:
+        if self._address is not None or ray.is_initialized():
+            _ = self.cluster
+
+    def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+        fewest = 1
+
+        def attempt(listen: Listener) -> Result:
+            nonlocal fewest
+            try:
+                return self._group(fewest).together(work, listen)
+            except GpuMemoryFull as error:
+                if self._size == self.count:
+                    remedy = "Lower the batch sizes, or use more --workers"
+                    raise GpuMemoryFull(f"{error} {remedy}") from None
+                # The batch is global, so each of fewer workers has a larger share of it.
+                fewest = self._size + 1
+                self._say(f"The batch does not fit on {self._size} GPUs. Training waits for more.")
+                raise Regroup from None
+
+        return self._resuming(attempt, listener)
+
+    def alone(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+        has_cluster = self._address is not None or ray.is_initialized()
+        if not (self.cluster.gpu if has_cluster else local_gpus()):
+            return self.in_process.alone(work, listener)
+
+        def attempt(listen: Listener) -> Result:
+            results: dict[int, Any] = {}
+            self._any_pool().map(lambda _, place: work(place), {0: 0}, results, listen, saves=True)
+            return results[0]
+
+        return self._resuming(attempt, listener)
+
+    def map(
+        self,
+        work: Callable[[Item, Place], Result],
+        items: Sequence[Item],
+        listener: Listener = ignore,
+    ) -> list[Result]:
+        results: dict[int, Any] = {}
+
+        def attempt() -> None:
+            if left := {at: item for at, item in enumerate(items) if at not in results}:
+                self._any_pool().map(work, left, results, listener)
+
+        self._persist(attempt)
+        return [results[at] for at in range(len(items))]
+
+    def close(self) -> None:
+        self._dismiss(wait=self._outlives_us())
+        vars(self).pop("cluster", None)
+        self._stack.close()
+
+    def _outlives_us(self) -> bool:
+        return self._pool is not None and bool(self._share or not self.cluster.scratch)
+
+    def _any_pool(self) -> Pool:
+        """A group that is up serves maps too, since it holds what actors would wait for."""
+        self._pool = self._pool or Hands(self.cluster, self.count, self._say)
+        return self._pool
+
+    def _group(self, fewest: int) -> Group:
+        if not isinstance(self._pool, Group):
+            self._dismiss(wait=True)
+            size = self.count
+            if not self.cluster.scratch:  # The embedded cluster has one node, and no other user.
+                size = find_room(self.cluster, fewest, self.count, self._say)
+            if size != self._size:
+                more = ", and takes more when there is room" * (size < self.count)
+                self._say(f"Training goes on with {size} of {self.count} workers{more}.")
+            self._size, self._pool = size, Group(self.cluster, size, self.count)
+        return self._pool
+
+    def _dismiss(self, *, wait: bool) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.dismiss(wait=wait)
+
+    def _resuming(self, attempt: Callable[[Listener], Result], listener: Listener) -> Result:
+        """For work that reports its checkpoint's share of the progress when it starts again."""
+        reported = 0
+
+        def listen(event: Event) -> None:
+            nonlocal reported
+            reported += event.images
+            listener(event)
+
+        def from_the_checkpoint() -> Result:
+            listen(Event(-reported, earlier=True))
+            return attempt(listen)
+
+        return self._persist(from_the_checkpoint)
+
+    def _persist(self, attempt: Callable[[], Result]) -> Result:
+        """Try until it works. A failure that is not worth another try stops all the workers."""
+        failures: Counter[str] = Counter()
+        try:
+            with signals.patiently():
+                while True:
+                    try:
+                        return attempt()
+                    except Regroup:
+                        pass
+                    except (WorkerLost, RayError) as error:
+                        signals.check()
+                        self._account_for(error, failures)
+                    self._dismiss(wait=self._outlives_us() or not signals.asked.is_set())
+                    signals.check()
+        except BaseException as error:
+            self._dismiss(wait=isinstance(error, Exception) and self._outlives_us())
+            self.close()
+            raise
+
+    def _account_for(self, error: Exception, failures: Counter[str]) -> None:
+        """Keep the logs, say what happened, and raise if that has happened too often."""
+        found, kept = diagnose(error, self._pool.processes if self._pool else []), ""
+        with suppress(OSError):  # The storage may be what failed.
+            kept = f" The workers' logs are in {found.save(self._logs)}." if self._logs else ""
+        kind, allowed, remedy = "loss", self._retries, "engine.retries allows no more tries"
+        if found.is_collective:
+            # A network that has never worked is misconfigured, and would fail the same way again.
+            never_worked = isinstance(self._pool, Group) and self._pool.is_joining
+            kind, remedy = "collective", _NETWORK_REMEDY
+            allowed = 0 if never_worked else min(self._retries, COLLECTIVE_RETRIES)
+        failures[kind] += 1
+        if failures[kind] > allowed:
+            raise WorkerLost(f"{found.headline()}: {found.evidence()}.{kept} {remedy}") from error
+        self._say(f"{found.headline()}.{kept} Trying again ({failures[kind]} of {allowed}).")

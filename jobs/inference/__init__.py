@@ -1,0 +1,1 @@
+"""Using a finished run: loading its model, `predict` and `export`."""

@@ -1,0 +1,60 @@
+"""Choosing what to export, and checking where it goes."""
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.storage.locations import Location, children
+from weakshot.jobs.inference.export import writers
+from weakshot.jobs.inference.export.cleaned import open_cleaned
+from weakshot.jobs.inference.feature_model import find_model
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.new_folder import staged
+from weakshot.jobs.output.run_files import complete_results
+from weakshot.jobs.output.targets import check_target
+
+SUFFIXES = {".csv": "table", ".parquet": "table", ".onnx": "onnx"}
+FOLDER_FORMATS = {"folders": writers.write_folders, "shards": writers.write_shards}
+
+
+def export(
+    run: Location,
+    out: Location,
+    form: str | None,
+    min_score: float,
+    display: Display,
+    web: list[str] | None = None,
+) -> str:
+    """Returns a summary. Without a `form`, the suffix of `out` decides."""
+    implied = SUFFIXES.get(out.suffix.lower())
+    form = form or implied or "folders"
+    _check_out(out, form, implied)
+    if form == "onnx":
+        from weakshot.jobs.inference.export.onnx_model import write_onnx
+
+        write_onnx(find_model(run), out)
+        return f"Model: {out}"
+    if not 0 <= min_score <= 1:
+        raise UsageError(f"--min-score must be from 0 to 1, not {min_score}.")
+    complete_results(run)
+    cleaned = open_cleaned(run, min_score, web)
+    sources = [spec.location for specs in cleaned.config.sources().values() for spec in specs]
+    check_target("--out", out, sources)
+    with display.bar("export", len(cleaned)) as advance:
+        if form == "table":
+            writers.write_list(cleaned, out, lambda: advance(1, False))
+        else:
+            with staged(out) as folder:
+                FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
+    return f"{cleaned.summary()}: {out}"
+
+
+def _check_out(out: Location, form: str, implied: str | None) -> None:
+    if form not in (known := [*FOLDER_FORMATS, "table", "onnx"]):
+        raise UsageError(f"Unknown --format {form!r}. Choose from {', '.join(known)}.")
+    if (implied or form) != form or (form not in FOLDER_FORMATS and not implied):
+        endings = " or ".join(suffix for suffix, own in SUFFIXES.items() if own == form)
+        wanted = f"a file that ends in {endings}" if endings else "a folder"
+        raise UsageError(f"With --format {form}, --out must name {wanted}.")
+    check_target("--out", out.parent, [])
+    if out.is_file() or (out.is_dir() and (implied or children(out))):
+        raise UsageError(
+            f"--out {out} exists, and an export overwrites nothing. Choose a new name."
+        )

@@ -1,0 +1,53 @@
+"""A model as one ONNX file, with its class names and preprocessing in the metadata."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from weakshot.core.errors import UsageError
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.data_pipes.storage.files import replacing
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import describe, load_backbone, load_head
+
+
+class _Probabilities(nn.Module):
+    def __init__(self, network: Network[ClassifierHead]) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.network.head(self.network.features(inputs)).softmax(1)
+
+
+def write_onnx(folder: Location, out: Location) -> None:
+    """The input is `images`, RGB in uint8 [N, 3, S, S], or else `features` [N, D]."""
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise UsageError("ONNX export needs two more packages: pip install onnx onnxscript")
+    about, head = describe(folder), ClassifierHead.restore(load_head(folder))
+    backbone = load_backbone(folder) if about["backbone"] else None
+    name, example, metadata = "features", torch.ones(2, head.width), {"classes": about["classes"]}
+    if backbone:
+        size = backbone.spec.image_size
+        name, example = "images", torch.zeros(2, 3, size, size, dtype=torch.uint8)
+        metadata |= {"image_size": size, "crop": backbone.spec.crop}
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            _Probabilities(Network(backbone, head)).eval(),
+            (example,),
+            input_names=[name],
+            output_names=["probabilities"],
+            dynamic_shapes=({0: "N"},),
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():  # Stack traces, with this machine's paths.
+        node.metadata_props.clear()
+    program.model.metadata_props.update({k: json.dumps(v) for k, v in metadata.items()})
+    with replacing(out) as scratch:
+        scratch.write_bytes(program.model_proto.SerializeToString())

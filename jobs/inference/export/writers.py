@@ -1,0 +1,84 @@
+"""Writing the cleaned set as a folder per class, as a table, or as weighted shards."""
+
+import io
+import json
+import posixpath
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from weakshot.data_pipes.images.normalise import FORMATS
+from weakshot.data_pipes.packing.pack import SHARD_IMAGES
+from weakshot.data_pipes.packing.shard_writer import TAR_END, tar_member
+from weakshot.data_pipes.storage.files import replacing, write_table, write_text
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.inference.export.cleaned import COLUMNS, Cleaned
+from weakshot.jobs.inference.export.images import find_images
+from weakshot.jobs.output.new_folder import fresh_path, write_file
+from weakshot.jobs.output.tables import write_csv
+
+_EXTENSIONS = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
+
+
+def write_folders(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+    """labels.csv beside the folders holds the weights, and the names that no folder can have."""
+    taken = {"labels.csv"}
+    folders = {name: fresh_path("", name, "", taken) for name in _classes(cleaned)}
+
+    def rows() -> Iterator[list[object]]:
+        for image in find_images(cleaned, originals=True):
+            row = image.row
+            stem = posixpath.splitext(posixpath.basename(row["source"]))[0]
+            extension = _extension(row["source"], image.data) if image.is_file else ".jpg"
+            path = fresh_path(f"{folders[row['label']]}/", stem, extension, taken)
+            write_file(out / path, image.data)
+            advance()
+            yield [path, *row.values()]
+
+    write_csv(out / "labels.csv", ("path", *COLUMNS), rows())
+
+
+def write_list(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+    """`path` is empty for an image that is no file of its own, as in a zip or a shard."""
+    paths: list[str | None] = [None] * len(cleaned)
+    if cleaned.config.sources()["web"][0].location.suffix.lower() != ".npz":
+        for image in find_images(cleaned, originals=False):
+            paths[image.number] = image.path
+            advance()
+    table = cleaned.table.add_column(0, "path", pa.array(paths, pa.large_string()))
+    if out.suffix.lower() == ".parquet":
+        write_table(out, table)
+    else:
+        rows = (row.values() for batch in table.to_batches(4096) for row in batch.to_pylist())
+        write_csv(out, table.column_names, map(list, rows))
+
+
+def write_shards(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+    """WebDataset samples of `jpg`, `cls` and `json`. classes.txt names each `cls`."""
+    numbers = {name: number for number, name in enumerate(_classes(cleaned))}
+    images = enumerate(find_images(cleaned, originals=False))
+    for shard in range(-(-len(cleaned) // SHARD_IMAGES)):
+        with replacing(out / f"shard-{shard:06d}.tar") as scratch, scratch.open("wb") as tar:
+            for key, image in islice(images, SHARD_IMAGES):
+                members = {"jpg": image.data, "cls": b"%d" % numbers[image.row["label"]]}
+                members["json"] = json.dumps(image.row).encode()
+                tar.writelines(tar_member(f"{key:09d}.{k}", v) for k, v in members.items())
+                advance()
+            tar.write(TAR_END)
+    write_text(out / "classes.txt", "".join(f"{name}\n" for name in numbers))
+
+
+def _extension(name: str, data: bytes) -> str:
+    """Other tools go by it, and a downloaded file may be called `a.jpg?w=640` or `image.php`."""
+    own = posixpath.splitext(name)[1]
+    if Image.registered_extensions().get(own.lower()) in FORMATS:
+        return own
+    with Image.open(io.BytesIO(data), formats=FORMATS) as image:
+        return _EXTENSIONS.get(str(image.format), f".{image.format}".lower())
+
+
+def _classes(cleaned: Cleaned) -> list[str]:
+    return sorted(pc.unique(cleaned.table["label"]).to_pylist())

@@ -1,0 +1,1 @@
+"""Finding and reading what the user gives: sources, class names, reviews and true labels."""

@@ -1,0 +1,46 @@
+"""Seeded draws within classes, and label flips."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from weakshot.core.errors import UsageError, some
+from weakshot.jobs.inputs.class_names import spellings
+
+
+def class_ranks(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Each row's place in its class, by rising draw. The first k are a sample for every k."""
+    order, ranks = np.lexsort((draws, labels)), np.empty(len(labels), np.int64)
+    ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return ranks
+
+
+def group_numbers(classes: Sequence[str], groups: Mapping[str, str] | None) -> np.ndarray:
+    """Without `groups`, all classes form one."""
+    if groups is None:
+        return np.zeros(len(classes), np.int64)
+    found = {name: spellings(name, groups) for name in classes}
+    if lost := [name for name, own in found.items() if len(own) != 1]:
+        raise UsageError(f"The groups must have one row for each class, and lack {some(lost)}.")
+    return np.unique([groups[own[0]] for own in found.values()], return_inverse=True)[1]
+
+
+def flipped(
+    labels: np.ndarray,
+    groups: np.ndarray,
+    share: float,
+    rng: np.random.Generator,
+    *,
+    circular: bool,
+) -> np.ndarray:
+    """Give a `share` of each class the next class of its group, or a random other one."""
+    ranks, given = class_ranks(labels, rng.random(len(labels))), labels.copy()
+    for number, group in enumerate(groups):
+        mates = np.flatnonzero(groups == group)
+        if share and len(mates) < 2:
+            raise UsageError("A group has one novel class only, so its labels cannot flip.")
+        own = labels == number
+        moved = own & (ranks < round(share * own.sum()))
+        steps = 1 if circular else rng.integers(1, max(2, len(mates)), moved.sum())
+        given[moved] = mates[(np.searchsorted(mates, number) + steps) % len(mates)]
+    return given

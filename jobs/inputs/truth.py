@@ -1,0 +1,56 @@
+"""A task's truth.csv, which says what each web image really shows, and its groups.csv."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.sources.listing import class_name
+from weakshot.data_pipes.sources.rows import column_key, read_rows
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.inputs.class_names import folded
+
+TRUTH, GROUPS = ("path", "given", "true"), ("class", "group")
+
+
+def true_labels(task: Location) -> dict[str, str]:
+    """By path from the task's folder. An outlier's is empty."""
+    return {path: true for path, _, true in _truth(task)}
+
+
+def wrong_labels(task: Location) -> dict[str, bool]:
+    return {path: folded(given) != folded(true) for path, given, true in _truth(task)}
+
+
+def for_sources(truth: Mapping[str, object], sources: Iterable[str]) -> np.ndarray:
+    """The values of these web images."""
+    try:
+        return np.array([truth[f"web/{source}"] for source in sources])
+    except KeyError as error:
+        raise UsageError(f"truth.csv has no row for {error}.") from None
+
+
+def read_groups(file: Location) -> dict[str, str]:
+    """Each class's superclass."""
+    groups: dict[str, str] = {}
+    for name, group in _columns(file, GROUPS):
+        if not group or groups.setdefault(class_name(name), folded(group)) != folded(group):
+            raise UsageError(f"{file} must give {name!r} one group.")
+    return groups
+
+
+def _truth(task: Location) -> Iterator[tuple[str, str, str]]:
+    for path, given, true in _columns(task / "truth.csv", TRUTH):
+        yield path.replace("\\", "/"), given, true
+
+
+def _columns(file: Location, names: Sequence[str]) -> Iterator[list[str]]:
+    header, rows = read_rows(file, names[:1])
+    keys = [*map(column_key, header)]
+    if any(keys.count(name) != 1 for name in names):
+        raise UsageError(f"{file} needs a header with the columns {', '.join(names)}, once each.")
+    for line, cells in rows:
+        if len(cells) > len(keys):
+            raise UsageError(f"{file}, line {line:,} has more cells than the header. Quote commas.")
+        named = dict(zip(keys, cells, strict=False))
+        yield [named.get(name, "") for name in names]

@@ -1,0 +1,45 @@
+"""The papers' baselines. Only `weakshot reproduce` runs them, and docs/baselines.md describes each.
+
+A baseline is a function from a `Lab` to the test set's logits.
+"""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    function: str
+    """As `module.function`."""
+    passes: float = 1
+    """Its cost on the training set, in plain trainings. Estimates use it."""
+    base_passes: float = 0
+    """The same on the base set, which it needs unless this is 0."""
+    parts: tuple[str, ...] = ()
+    """The baselines whose trainings it shares."""
+
+
+BASELINES = {
+    "euclidean-source": Entry("transfer.metric_sources.euclidean", 1, 1),
+    "cosine-source": Entry("transfer.metric_sources.cosine", 1, 1),
+    "selflearning": Entry("web.self_learning.run"),
+    "metacleaner": Entry("web.meta_cleaner.run"),
+    "curriculumnet": Entry("web.curriculum_net.run", 2),
+    "somnet": Entry("web.somnet.run"),
+    "dividemix": Entry("web.divide_mix.run", 6),
+    "learntolearn": Entry("web.learn_to_learn.run"),
+    "nlnl": Entry("web.nlnl.run"),
+    "jocor": Entry("web.jocor.run", 2),
+    "metabaseline": Entry("transfer.meta_baseline.run", 0, 2),
+    "maml": Entry("transfer.maml.run", 1, 1),
+    "snail": Entry("transfer.snail.run", 0, 2),
+    "distillation": Entry("transfer.distillation.run", 1, 1),
+    "finetune": Entry("transfer.finetune.run", 1, 0.5),
+    "fusion1": Entry("transfer.fusion.first", 0, 0, ("somnet", "metabaseline")),
+    "fusion2": Entry("transfer.fusion.second", 0, 0, ("dividemix", "metabaseline")),
+    "protonets": Entry("transfer.protonets.run", 0, 1),
+    "gjs": Entry("web.gjs.run", 2),
+    "ncr": Entry("web.ncr.run"),
+}
+
+
+def needs_base(name: str) -> bool:
+    return BASELINES[name].base_passes > 0 or any(map(needs_base, BASELINES[name].parts))

@@ -1,0 +1,156 @@
+"""What the baselines' objectives share. They train on one worker."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from weakshot.core.models.backbones import Backbone
+from weakshot.core.models.classifier import ClassifierHead, Network, UnitFeatures
+from weakshot.core.objectives.base import Batch, Objective, Phase
+from weakshot.core.objectives.losses import weighted_cross_entropy
+from weakshot.core.ops.transfer import to_device
+from weakshot.core.rng import generator
+from weakshot.core.settings import OptimizerSettings
+from weakshot.core.world import Peers
+
+FEATURE_DROPOUT = 0.1
+
+
+class Shape(NamedTuple):
+    width: int
+    classes: int
+    centre: Tensor | None = None
+    """Of frozen features. None when the backbone trains."""
+    adapts: bool = False
+    base_classes: int = 0
+
+
+class Head(nn.Module):
+    """A linear classifier on the representation, which is the backbone's output if that trains.
+
+    Frozen features get unit length, as in `plain`. A method that consists of learning a
+    representation then learns a residual linear map of them.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.unit = self.adapter = None
+        self.linear = nn.Linear(shape.width, shape.classes)
+        if shape.centre is not None:
+            self.unit = UnitFeatures(shape.centre)
+            self.adapter = nn.Linear(shape.width, shape.width, bias=False) if shape.adapts else None
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+
+    def represent(self, features: Tensor) -> Tensor:
+        if self.unit is None:
+            return features
+        x = ClassifierHead.UNIT_SCALE * self.unit(features)
+        return x if self.adapter is None else x + self.adapter(x) / x.shape[1] ** 0.5
+
+
+@dataclass(frozen=True)
+class Setup:
+    shape: Shape
+    settings: OptimizerSettings
+    steps: int
+    rows: int
+    seed: int = 0
+    backbone: Callable[[], Backbone | None] = lambda: None
+
+
+class Baseline(Objective):
+    """Cross-entropy with the extra `weights`, unless a subclass has another `loss`."""
+
+    HEAD: ClassVar[type[Head]] = Head
+    ADAPTS: ClassVar[bool] = False
+    """Whether it learns a representation even on a frozen backbone."""
+    VIEWS: ClassVar[int] = 1
+    NETWORKS: ClassVar[tuple[str, ...]] = ("classifier",)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.setup = setup
+        self.classifier = Network(setup.backbone(), self.HEAD(setup.shape))
+
+    @property
+    def head(self) -> Any:
+        return self.classifier.head
+
+    def optimizers(self) -> dict[str, OptimizerSettings]:
+        return dict.fromkeys(self.NETWORKS, self.setup.settings)
+
+    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+        loss = self.loss(step, *batches.values())
+        yield Phase("classifier", loss, {"baseline": loss})
+
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        return mean_cross_entropy(self.logits(batch.inputs), batch.labels, batch.extras["weights"])
+
+    def represent(self, inputs: Tensor) -> Tensor:
+        return self.head.represent(self.classifier.features(inputs))
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return logits_of(self.classifier, inputs)
+
+    def views(self, step: int, *batches: Batch) -> list[Tensor]:
+        """Each stream's view of the same rows. Stored features differ by dropout instead."""
+        inputs = [batch.inputs for batch in batches]
+        if self.head.unit is None:
+            return inputs
+        kept = self.rng("views", step).random((len(inputs), *inputs[0].shape), np.float32)
+        masks = to_device(kept >= FEATURE_DROPOUT, inputs[0].device)
+        return [*torch.where(masks, torch.stack(inputs), self.head.unit.centre)]
+
+    def rng(self, purpose: str, step: int) -> np.random.Generator:
+        return generator(self.setup.seed, purpose, step)
+
+
+class Adapting(Baseline):
+    ADAPTS = True
+
+
+class Transferring(Adapting):
+    """On a frozen backbone, only the rows with the extra `trusted` teach the map their labels.
+
+    Web labels would make it memorise their noise, which `plain` has no such means to do.
+    """
+
+    def fit(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.head.adapter is not None:
+            x = torch.where(batch.extras["trusted"][:, None], x, x.detach())
+        return mean_cross_entropy(self.head.linear(x), batch.labels, batch.extras["weights"])
+
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        return self.fit(self.represent(batch.inputs), batch)
+
+
+class TwoNetworks(Baseline):
+    NETWORKS = ("classifier", "other")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.other = Network(setup.backbone(), self.HEAD(setup.shape))
+        for network in self.networks:  # From equal starts they would never disagree.
+            network.head.linear.reset_parameters()
+
+    @property
+    def networks(self) -> tuple[Network[Head], Network[Head]]:
+        return self.classifier, self.other
+
+
+def logits_of(network: Network[Head], inputs: Tensor) -> Tensor:
+    return network.head.linear(network.head.represent(network.features(inputs)))
+
+
+def mean_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    return weighted_cross_entropy(logits, labels, weights) / len(labels)
+
+
+def divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q) along the last dimension."""
+    return (log_p.exp() * (log_p - log_q)).sum(-1)

@@ -1,0 +1,198 @@
+"""What a baseline works with: a job's sets, and training and reading networks as stages."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weakshot.core.models.backbones import Backbone
+from weakshot.core.objectives.losses import class_balance
+from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, pooled_mean
+from weakshot.data_pipes.loader.samplers import Epochs, Sampler, steps_for
+from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
+from weakshot.data_pipes.manifest import Manifest, join
+from weakshot.data_pipes.storage.weights import load_head, load_spec
+from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
+from weakshot.jobs.methods.baselines.objective import Baseline, Head, Setup, Shape
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.schedules import LEAST_HEAD_STEPS
+from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.run.checks import training_roles
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
+
+VERSION = 1
+"""Raise it when a change to any baseline changes what it trains."""
+
+
+class Data:
+    """Some of a job's sets, laid end to end."""
+
+    def __init__(self, job: Job, *roles: str) -> None:
+        self.sets = {role: job.sets[role] for role in roles}
+        self.classes = sorted({name for own in self.sets.values() for name in own.classes})
+        self.labels = np.concatenate([own.labels(self.classes) for own in self.sets.values()])
+        self.trusted = np.repeat([role != "web" for role in roles], [*map(len, self.sets.values())])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def class_rows(self) -> list[np.ndarray]:
+        order = np.argsort(self.labels, kind="stable")
+        return np.split(order, np.cumsum(np.bincount(self.labels))[:-1])
+
+
+class Model(NamedTuple):
+    backbone: Artifact | None
+    head: Head
+    classes: list[str]
+    fingerprint: str
+
+
+class Lab:
+    def __init__(self, job: Job) -> None:
+        """The job withholds no web image, and its test set has only classes that it trains."""
+        self.job, self.test = job, Data(job, "test")
+        self.train = Data(job, *training_roles(job.config, job.sets))
+
+    @cached_property
+    def base(self) -> Data:
+        return Data(self.job, "base")
+
+    def fit(
+        self,
+        objective: type[Baseline],
+        data: Data | None = None,
+        *,
+        start: Model | None = None,
+        share: float = 1,
+        layout: Layout | None = None,
+        extras: Mapping[str, np.ndarray] = {},
+    ) -> list[Model]:
+        """Each of the objective's networks, after a `share` of the run's epochs over `data`.
+
+        With a `layout`, a batch is episodes. `extras` has a value for each row.
+        """
+        job, data = self.job, data or self.train
+        config, shape = job.config, self._shape(objective, data)
+        begin = (start.backbone if start else job.backbone) if config.finetune else None
+        inputs, sampler = self._inputs(data, objective.VIEWS)
+        sampler = sampler if layout is None else Episodes(data.class_rows(), layout, config.seed)
+        columns = {"weights": self._weights(data), **extras}
+        streams = {
+            f"view {n}": Stream(x, data.labels, sampler, columns) for n, x in enumerate(inputs)
+        }
+        steps = math.ceil(share * self._steps(sampler))
+
+        def backbone() -> Backbone | None:
+            return trainable_backbone(begin.path, config.network) if begin else None
+
+        def build() -> Baseline:
+            built = objective(Setup(shape, config.train, steps, len(data), config.seed, backbone))
+            if start is not None:
+                _carry_over(start, built.head, data.classes)
+            return built
+
+        depends = (
+            (VERSION, objective.__name__, config.train, config.features, layout),
+            [own.fingerprint for own in self._read(data)],
+            None if shape.centre is None else (shape.centre + 0).tolist(),  # -0 is 0.
+            {name: hashlib.sha256(own.tobytes()).hexdigest() for name, own in columns.items()},
+            start and start.fingerprint,
+        )
+        trained = training_stage(
+            job,
+            f"train {objective.__name__}",
+            depends,
+            build=build,
+            keep="classifier",
+            streams=streams,
+            samples=dict.fromkeys(streams, tuple(data.sets.values())),
+            steps=steps,
+            backbone=begin,
+            also=objective.NETWORKS[1:],
+        )
+        others = [
+            Artifact(trained.path / name, trained.fingerprint + name, {})
+            for name in objective.NETWORKS[1:]
+        ]
+        return [self._model(own, objective.HEAD(shape), data) for own in (trained, *others)]
+
+    @torch.no_grad()
+    def represent(self, model: Model, data: Data) -> Tensor:
+        """[N, D], on the device."""
+        parts, device = [], self.job.workers.device
+        for role, samples in data.sets.items():
+            store = embed(self.job, role, model.backbone, "baseline")
+            chunks = (torch.from_numpy(chunk).to(device) for _, chunk in store.chunks())
+            parts.append(torch.cat([*map(model.head.represent, chunks)])[store.rows_of(samples)])
+        return torch.cat(parts)
+
+    def logits(self, model: Model, data: Data | None = None) -> Tensor:
+        return model.head.linear(self.represent(model, data or self.test))
+
+    def _model(self, trained: Artifact, head: Head, data: Data) -> Model:
+        head.load_state_dict(load_head(trained.path))
+        head.requires_grad_(False).eval().to(self.job.workers.device)
+        backbone = trained if self.job.config.finetune else self.job.backbone
+        return Model(backbone, head, data.classes, trained.fingerprint)
+
+    def _read(self, data: Data) -> Sequence[Manifest | FeatureStore]:
+        finetune = self.job.config.finetune
+        return (
+            [manifest_of(self.job, role) for role in data.sets] if finetune else self._stores(data)
+        )
+
+    def _stores(self, data: Data) -> list[FeatureStore]:
+        return [embed(self.job, role, self.job.backbone) for role in data.sets]
+
+    def _shape(self, objective: type[Baseline], data: Data) -> Shape:
+        job, classes = self.job, len(data.classes)
+        base = len(job.sets["base"].classes) if "base" in job.sets else 0
+        if job.config.finetune:
+            assert job.backbone is not None
+            return Shape(load_spec(job.backbone.path).width, classes, base_classes=base)
+        centre = pooled_mean(self._stores(self.train)) * job.config.features.centre
+        return Shape(len(centre), classes, torch.from_numpy(centre), objective.ADAPTS, base)
+
+    def _inputs(self, data: Data, views: int) -> tuple[list[Images | Column], Sampler]:
+        job, size = self.job, self.job.config.train.batch_size
+        assert size is not None
+        if not job.config.finetune:
+            features = JoinedFeatures([*zip(self._stores(data), data.sets.values(), strict=True)])
+            return [features] * views, Epochs(len(data), size, job.config.seed)
+        images = join([manifest_of(job, role) for role in data.sets])
+        sampler = epochs_over(images, size, job.config.seed)
+        return [augmented(job, images, f"view {n}") for n in range(views)], sampler
+
+    def _steps(self, sampler: Sampler) -> int:
+        """On frozen features, a small base set gets as many steps as the training set would."""
+        config = self.job.config
+        assert config.epochs is not None
+        usual = config.epochs * len(self.train) // (config.train.batch_size or 1)
+        least = 0 if config.finetune else min(usual, LEAST_HEAD_STEPS)
+        return max(least, steps_for(config.epochs, sampler))
+
+    def _weights(self, data: Data) -> np.ndarray:
+        """Classes are balanced wherever the main methods balance them."""
+        ones = torch.ones(len(data))
+        if len(data.sets) > 1:
+            return class_balance(torch.from_numpy(data.labels), ones).float().numpy()
+        return ones.numpy()
+
+
+@torch.no_grad()
+def _carry_over(start: Model, head: Head, classes: list[str]) -> None:
+    """The representation, and the rows of the classes that both have."""
+    state = start.head.state_dict()
+    head.load_state_dict({k: v for k, v in state.items() if not k.startswith("linear.")}, False)
+    known = {name: row for row, name in enumerate(start.classes)}
+    for row, name in enumerate(classes):
+        if name in known:
+            head.linear.weight[row] = start.head.linear.weight[known[name]]
+            head.linear.bias[row] = start.head.linear.bias[known[name]]

@@ -1,0 +1,1 @@
+"""The baselines that also learn from the base classes."""

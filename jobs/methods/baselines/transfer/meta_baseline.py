@@ -1,0 +1,37 @@
+"""MetaBaseline (Chen et al., ICCV 2021): a base classifier, episodes, then class means."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from weakshot.core.objectives.base import Batch
+from weakshot.jobs.methods.baselines.episodes import class_means, few_shot_layout, query_loss, split
+from weakshot.jobs.methods.baselines.objective import Adapting, Head, Shape
+from weakshot.jobs.methods.baselines.trainer import Lab
+
+LAYOUT, EPISODE_SHARE = few_shot_layout(), 0.5
+
+
+class CosineHead(Head):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.tau = nn.Parameter(torch.tensor(10.0))
+
+    def compare(self, queries: Tensor, means: Tensor) -> Tensor:
+        return self.tau * normalize(queries, dim=-1) @ normalize(means, dim=-1).mT
+
+
+class MetaBaseline(Adapting):
+    HEAD = CosineHead
+
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        support, queries = split(self.represent(batch.inputs), LAYOUT)
+        return query_loss(self.head.compare(queries, support.mean(2)))
+
+
+def run(lab: Lab) -> Tensor:
+    (start,) = lab.fit(Adapting, lab.base)
+    (model,) = lab.fit(MetaBaseline, lab.base, start=start, share=EPISODE_SHARE, layout=LAYOUT)
+    assert isinstance(model.head, CosineHead)
+    means = class_means(lab.represent(model, lab.train), lab.train.class_rows())
+    return model.head.compare(lab.represent(model, lab.test), means)

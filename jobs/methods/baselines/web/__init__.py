@@ -1,0 +1,1 @@
+"""The baselines that learn from the web set alone."""

@@ -1,0 +1,43 @@
+"""CurriculumNet (Guo et al., ECCV 2018): the dense part of each class is learnt first."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from weakshot.core.objectives.base import Batch
+from weakshot.core.ops.kmeans import kmeans
+from weakshot.core.rng import generator
+from weakshot.jobs.methods.baselines.objective import Baseline, mean_cross_entropy
+from weakshot.jobs.methods.baselines.trainer import Lab
+
+TIERS, NEAR_QUANTILE, SAMPLE = 3, 0.6, 2048
+LATER_WEIGHT = 0.5
+
+
+def tiers_of(x: Tensor, seed: int) -> Tensor:
+    """0 for the densest of a class's rows, up to 2."""
+    sample = x[generator(seed, "density").permutation(len(x))[:SAMPLE]]
+    reach = torch.cdist(sample, sample).quantile(NEAR_QUANTILE)
+    density = (torch.cdist(x, sample) < reach).sum(1, keepdim=True).float()
+    members, centres = kmeans(density, TIERS, seed)
+    return centres[:, 0].argsort(descending=True, stable=True).argsort()[members]
+
+
+class CurriculumNet(Baseline):
+    def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        tier = batch.extras["tier"]
+        weights = torch.where(tier == 0, 1, LATER_WEIGHT) * (
+            tier <= TIERS * step // self.setup.steps
+        )
+        return mean_cross_entropy(
+            self.logits(batch.inputs), batch.labels, weights * batch.extras["weights"]
+        )
+
+
+def run(lab: Lab) -> Tensor:
+    x = normalize(lab.represent(lab.fit(Baseline)[0], lab.train))
+    tier = np.zeros(len(x), np.int64)
+    for rows in lab.train.class_rows():
+        tier[rows] = tiers_of(x[rows], lab.job.config.seed).cpu().numpy()
+    return lab.logits(lab.fit(CurriculumNet, extras={"tier": tier})[0])

@@ -1,0 +1,61 @@
+"""Filling a new folder with files that are named after users' classes."""
+
+import re
+import shutil
+import tempfile
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+from weakshot.data_pipes.storage.files import replacing
+from weakshot.data_pipes.storage.locations import Location, remove_tree
+
+_UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.]|[. ]$')
+_MOST_NAME_BYTES = 200
+
+
+@contextmanager
+def staged(out: Location) -> Iterator[Location]:
+    """Fill `out`, which is new or empty. After a failure it holds nothing."""
+    if not isinstance(out, Path):  # Object storage cannot rename.
+        try:
+            yield out
+        except BaseException:
+            with suppress(OSError):
+                remove_tree(out)
+            raise
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".weakshot-", dir=out if out.is_dir() else out.parent))
+    try:
+        yield scratch
+        out.mkdir(exist_ok=True)
+        for part in scratch.iterdir():
+            part.rename(out / part.name)
+    finally:
+        shutil.rmtree(scratch)
+
+
+def fresh_path(folder: str, stem: str, extension: str, taken: set[str]) -> str:
+    """A path that any file system takes, and tells from the earlier ones."""
+    stem = stem.encode()[:_MOST_NAME_BYTES].decode(errors="ignore")
+    tried = (stem + (f"-{number}" if number > 1 else "") + extension for number in count(1))
+    paths = (folder + _UNSAFE.sub("_", name) for name in tried)
+    path = next(path for path in paths if _key(path) not in taken)
+    taken.add(_key(path))
+    return path
+
+
+def _key(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def write_file(path: Location, data: bytes) -> None:
+    if isinstance(path, Path):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(data)
+    else:
+        with replacing(path) as scratch:
+            scratch.write_bytes(data)

@@ -1,0 +1,39 @@
+"""The automatic settings of training, which follow from the method and the size of the data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods import METHODS
+from weakshot.jobs.run.checks import training_roles
+
+BATCH_SIZE = 64
+MOST_HEAD_BATCH = 4096
+FINETUNE_EPOCHS = 10
+LEAST_HEAD_EPOCHS = 3
+LEAST_HEAD_STEPS = 1000
+LEAST_SIMNET_STEPS = 300
+SIMNET_STEPS_PER_CLASS = 5
+
+
+def fit_to_data(config: Config, sets: Mapping[str, Samples]) -> Config:
+    assert config.method is not None
+    images = sum(len(sets[role]) for role in training_roles(config, sets))
+    if config.finetune:
+        batch = config.train.batch_size or BATCH_SIZE
+        epochs, classifier = FINETUNE_EPOCHS, METHODS["plain"].classifier
+    else:
+        # A step of a head is mostly overhead, so a large set gets large batches, not more steps.
+        wanted = min(MOST_HEAD_BATCH, max(BATCH_SIZE, images // LEAST_HEAD_STEPS))
+        batch = config.train.batch_size or 1 << (wanted.bit_length() - 1)
+        epochs = max(LEAST_HEAD_EPOCHS, -(-LEAST_HEAD_STEPS * min(images, batch) // images))
+        classifier = METHODS[config.method].classifier
+    train = replace(
+        config.train, batch_size=batch, classifier=config.train.classifier or classifier
+    )
+    config = replace(config, epochs=config.epochs or epochs, train=train)
+    if config.simnet.head_steps is None and "base" in sets:
+        steps = max(LEAST_SIMNET_STEPS, SIMNET_STEPS_PER_CLASS * len(sets["base"].classes))
+        config = replace(config, simnet=replace(config.simnet, head_steps=steps))
+    return config

@@ -1,0 +1,1 @@
+"""The main job. Start at `run.py`, which calls the other modules in order."""

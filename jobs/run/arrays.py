@@ -1,0 +1,83 @@
+"""Scoring features that are already in memory, by the same stages as a run."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from weakshot.core.errors import UsageError
+from weakshot.data_pipes.loader.features import (
+    CHUNK_ROWS,
+    FeatureStore,
+    check_matrix,
+    open_features,
+    write_features,
+)
+from weakshot.data_pipes.samples import Samples, with_column
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.verdict import choose_method, judge
+from weakshot.jobs.output.display import Display
+from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.schedules import fit_to_data
+from weakshot.jobs.pipeline.store import Store
+from weakshot.jobs.run.checks import check_base, check_classes, with_catch_all
+from weakshot.jobs.stages.copies import settle_copies
+
+
+def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Table:
+    """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order."""
+    if config.finetune:
+        raise UsageError("finetune needs images, and score() has only features. Use run().")
+    if config.reviewed:
+        raise UsageError("reviewed needs a run. Give score() verified rows as clean_features.")
+    config = replace(config, method=choose_method(config.method, arrays))
+    given = {role: _checked(role, *pair) for role, pair in arrays.items()}
+    widths = {role: features.shape[1] for role, (features, _) in given.items()}
+    if len(set(widths.values())) > 1:
+        raise UsageError(f"The features must have one width, and have {widths}.")
+    # The store is half precision, and every scorer ignores the features' overall scale.
+    scale = max(max(float(values.max()), -float(values.min())) for values, _ in given.values()) or 1
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
+        job = Job(config, Store(Path(scratch)), Display(quiet=True))
+        for role, (features, labels) in given.items():
+            job.sets[role] = _store(Path(scratch) / role, features, labels, scale)
+        check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
+        config = job.config = with_catch_all(config, job.sets["web"].classes)
+        copies = settle_copies(job)
+        check_base(config, job.sets.get("base"))
+        job.config = fit_to_data(config, job.sets)
+        table = copies.everyone(copies.overruled(judge(job).scores)).sort_by("id")
+    for name in {"suggested_label", "train_label"} & set(table.column_names):
+        # Numbers come back as numbers.
+        table = with_column(table, name, table[name].cast(given["web"][1].type).combine_chunks())
+    return with_column(table, "label", given["web"][1])
+
+
+def _checked(role: str, features: Any, labels: Any) -> tuple[np.ndarray, pa.Array]:
+    prefix = "" if role == "web" else f"{role}_"
+    if features is None or labels is None:
+        raise UsageError(f"Give both {prefix}features and {prefix}labels.")
+    values = check_matrix(features, f"{prefix}features")
+    try:
+        listed = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+        names = pa.array(listed, from_pandas=True)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{prefix}labels must be all text or all numbers: {error}") from error
+    if len(names) != len(values) or pa.types.is_nested(names.type) or names.null_count:
+        raise UsageError(
+            f"{prefix}labels must hold one label for each of the {len(values):,} rows."
+        )
+    return values, names
+
+
+def _store(folder: Path, features: np.ndarray, labels: pa.Array, scale: float) -> FeatureStore:
+    rows = pa.array(np.arange(len(features)))
+    text = pa.large_string()
+    samples = Samples(pa.table({"id": rows, "source": rows.cast(text), "label": labels.cast(text)}))
+    chunks = (features[at : at + CHUNK_ROWS] / scale for at in range(0, len(features), CHUNK_ROWS))
+    write_features(folder, samples, chunks, features.shape[1], folder.name)
+    return open_features(folder)

@@ -1,0 +1,84 @@
+"""Writing a finished run's tables, model and config."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.files import write_json, write_text
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_network
+from weakshot.jobs.config.loading import to_yaml
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.output.run_files import RUN_VERSION, VERDICTS
+from weakshot.jobs.output.tables import write_csv
+from weakshot.jobs.output.versions import library_versions
+from weakshot.jobs.pipeline.context import Job, SkippedFile
+from weakshot.jobs.stages.classifier import TrainedClassifier
+from weakshot.jobs.stages.scores import write_scores
+
+
+def write_results(
+    folder: Location,
+    out: Location,
+    job: Job,
+    scores: pa.Table,
+    classifier: TrainedClassifier,
+    metrics: dict[str, Any],
+) -> None:
+    """Write to `folder` what will be moved to `out`."""
+    order = [("label", "ascending"), ("score", "descending"), ("id", "ascending")]
+    write_scores(scores.sort_by(order), folder / "scores.parquet")
+    write_csv(folder / "skipped.csv", SkippedFile._fields, job.skipped)
+    _write_model(folder / "model", job.config, classifier)
+    is_reviewed = any((place / VERDICTS).is_file() for place in (folder, out))
+    config = replace(job.config, reviewed=str(out / VERDICTS) if is_reviewed else None)
+    write_text(folder / "config.yaml", to_yaml(config, library_versions(), out))
+    write_json(folder / "metrics.json", RUN_VERSION, metrics)
+
+
+def _write_model(folder: Location, config: Config, classifier: TrainedClassifier) -> None:
+    state, spec = load_tensors(classifier.head.path / WEIGHTS), None
+    if classifier.backbone is not None:
+        state |= load_tensors(classifier.backbone.path / WEIGHTS)
+        spec = load_spec(classifier.backbone.path)
+    if classifier.pca is not None:
+        projection = load_tensors(classifier.pca.path / WEIGHTS)
+        state |= {f"head.projection.{name}": value for name, value in projection.items()}
+    about = {
+        "classes": classifier.classes,
+        "pack": vars(config.pack),
+        "precision": config.engine.precision,
+    }
+    save_network(folder, state, spec, **about)
+
+
+def issue_counts(scores: Samples) -> dict[str, dict[str, int]]:
+    """The entry `issues` of metrics.json, if the method names any."""
+    if "issue" not in scores.table.column_names:
+        return {}
+    counted = scores.table["issue"].value_counts().to_pylist()
+    return {"issues": dict(sorted((row["values"], row["counts"]) for row in counted))}
+
+
+def class_figures(scores: Samples, *others: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """From the scores of all web images. Each of `others` adds figures, by class."""
+    labels, count = scores.labels(scores.classes), len(scores.classes)
+    images = np.bincount(labels)
+    columns = {"images": images, "mean_score": np.bincount(labels, scores.column("score")) / images}
+    if "issue" in scores.table.column_names:
+        issues = scores.column("issue")
+        for name, issue in (("mislabeled", "mislabeled"), ("outliers", "outlier")):
+            columns[name] = np.bincount(labels[issues == issue], minlength=count)
+        columns["noise"] = 100 * (1 - columns["mean_score"])
+    figures = {
+        name: {key: values[at].item() for key, values in columns.items()}
+        for at, name in enumerate(scores.classes)
+    }
+    for more in others:
+        for name, own in more.items():
+            figures.setdefault(name, {"images": 0}).update(own)
+    return dict(sorted(figures.items()))

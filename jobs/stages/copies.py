@@ -1,0 +1,232 @@
+"""What a run does about duplicates, before and after any method judges the images.
+
+Copies inflate every measure of how typical an image is, so a method sees one of each in a class.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from weakshot.core.errors import UsageError, some
+from weakshot.core.scoring.duplicates.sketches import exact_copies
+from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
+from weakshot.jobs.inputs.review import Mark, check_agreement
+from weakshot.jobs.pipeline.context import Job, SkippedFile
+from weakshot.jobs.run.checks import EVALUATION_ROLES, training_roles
+from weakshot.jobs.stages.duplicates import AllSets, blank_rows, group_copies, join_edits
+from weakshot.jobs.stages.embed import keep_embedded
+from weakshot.jobs.stages.scores import Scores, train_labels
+from weakshot.jobs.stages.subsets import keep_only
+
+DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
+
+
+@dataclass(frozen=True)
+class Copies:
+    sets: dict[str, Samples]
+    """Every image as it was given, with its `duplicate_group`."""
+    stand_ins: np.ndarray
+    """For each web image, the id of the copy that is judged in its place."""
+    placeholders: np.ndarray
+    withheld: np.ndarray
+    metrics: dict[str, int]
+
+    def overruled(self, scores: Scores) -> Scores:
+        """A method's scores, corrected for what it could not know."""
+        table = scores.table
+        for name, ids in (("score", self.placeholders), ("weight", self.withheld)):
+            table = with_column(table, name, scores.column(name) * ~scores.among(ids))
+        if "issue" in table.column_names:
+            placeholders = scores.among(self.placeholders)
+            table = _with_issue(
+                _with_issue(table, placeholders, "outlier"), scores.among(self.withheld)
+            )
+            suggested = pc.if_else(placeholders, None, table["suggested_label"])
+            table = with_column(table, "suggested_label", suggested.combine_chunks())
+        return replace(scores, table=table)
+
+    def everyone(self, scores: Scores) -> pa.Table:
+        """A row for each web image. A copy has its stand-in's score, and no weight."""
+        web = self.sets["web"]
+        rows = scores.rows_at(self.stand_ins)
+        table = web.table.select(IDENTITY).append_column("score", scores.table["score"].take(rows))
+        copied = self.stand_ins != web.column("id")
+        table = table.append_column("weight", pa.array(scores.column("weight")[rows] * ~copied))
+        for name in filter(scores.table.column_names.__contains__, ("issue", "suggested_label")):
+            table = table.append_column(name, scores.table[name].take(rows))
+        if "issue" in table.column_names:
+            table = _with_issue(table, copied)
+        table = table.append_column("duplicate_group", web.table["duplicate_group"])
+        return table.append_column("train_label", train_labels(table))
+
+    def rows(
+        self, origins: dict[str, Samples], only: list[int] | None = None
+    ) -> Iterator[tuple[Any, ...]]:
+        """DUPLICATE_COLUMNS for every image that has a copy, group by group."""
+        parts = []
+        for role, samples in self.sets.items():
+            groups = samples.table["duplicate_group"]
+            kept = (
+                groups.is_valid() if only is None else pc.is_in(groups, pa.array(only, groups.type))
+            )
+            copied = Samples(samples.table.filter(kept))
+            roles = pa.repeat(role, len(copied))
+            parts.append(with_inputs(copied.table, origins[role]).append_column("set", roles))
+        table = pa.concat_tables(parts).sort_by("duplicate_group").select(DUPLICATE_COLUMNS)
+        for batch in table.to_batches(1 << 16):
+            yield from zip(*batch.to_pydict().values(), strict=True)
+
+
+def _with_issue(table: pa.Table, mask: np.ndarray, issue: str = "duplicate") -> pa.Table:
+    """A wrong label matters more than being a copy, so `duplicate` replaces only `ok`."""
+    chosen = pc.and_(mask, pc.equal(table["issue"], "ok")) if issue == "duplicate" else mask
+    return with_column(table, "issue", pc.if_else(chosen, issue, table["issue"]).combine_chunks())
+
+
+def with_inputs(table: pa.Table, origins: Samples) -> pa.Table:
+    """Add the SRC that holds each image, since two sources may have the same paths."""
+    inputs = origins.table["input"].take(origins.rows_of(Samples(table)))
+    return table.append_column("input", inputs.cast(pa.large_string()))
+
+
+def settle_copies(job: Job, marks: Mapping[int, Mark] = {}) -> Copies:
+    """Leave one copy a class in the web set. Keep test images and placeholders from training.
+
+    A reviewer's `marks`, by id, pass to the copies that are left.
+    """
+    settings, given, web = job.config.duplicates, AllSets(dict(job.sets)), job.sets["web"]
+    copies = group_copies(job, given)
+    own, ids = given.by_role(copies)["web"], web.column("id")
+    stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
+    judged = stand_ins == np.arange(len(web))
+    marked = web.rows_at(list(marks))
+    job.verified = _verified(ids[stand_ins[marked]], marks.values())
+    vouched = [own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]]
+    vouched += [given.by_role(copies).get("clean", own[:0])]
+    is_frequent = np.bincount(own)[own] >= (settings.placeholder or np.inf)
+    placeholders = is_frequent & ~np.isin(own, np.concatenate(vouched))
+    repeated, placeholders = placeholders, placeholders | _blanks(job)
+
+    def barred_by(groups: np.ndarray) -> dict[str, np.ndarray]:
+        barred = _test_copies(given, groups) if not settings.keep_test_copies else {}
+        barred = {role: barred.get(role, np.zeros(len(s), bool)) for role, s in given.sets.items()}
+        _check_remainder(job, given, barred, placeholders)
+        return barred
+
+    barred_by(copies)  # This may refuse the run, which is best done before embedding.
+    keep_only(job, "web", judged)
+    groups = join_edits(job, given, copies)
+    barred = barred_by(groups)
+    job.groups = _with_groups(given, groups)
+    job.withheld = ids[judged & (barred["web"] | placeholders)]
+    metrics = {
+        "copies": len(own) - len(np.unique(own)),
+        "test_copies": sum(int(mask.sum()) for mask in _test_copies(given, groups).values()),
+        "placeholder_copies": int(repeated.sum()),
+    }
+    _note(job, metrics, web.table["source"].filter(repeated))
+    for role in filter(barred.__contains__, ("base", "clean")):
+        _drop_test_copies(job, role, barred[role])
+    return Copies(job.groups, ids[stand_ins], ids[judged & placeholders], job.withheld, metrics)
+
+
+def _blanks(job: Job) -> np.ndarray:
+    """The web rows that are all zeros. Centring would turn them into a direction like any other."""
+    found = {role: blank_rows(samples) for role, samples in job.sets.items()}
+    for role, mask in found.items():
+        if mask.any():
+            first = job.sets[role].table["source"].filter(mask)[0]
+            problem = f"{mask.sum():,} {role} rows, such as row {first}, are all zeros"
+            if role in ("base", "clean"):
+                raise UsageError(f"{problem}, so they show nothing of their class. Remove them.")
+            fate = "They score 0 and stay out of training" if role == "web" else "They still count"
+            job.note(f"{problem}. {fate}.")
+    return found["web"]
+
+
+def _test_copies(given: AllSets, groups: np.ndarray) -> dict[str, np.ndarray]:
+    """For each set that may train, which of its images share a group with an evaluated one."""
+    by_role, is_tested = given.by_role(groups), np.zeros(len(groups), bool)
+    for role in filter(by_role.__contains__, EVALUATION_ROLES):
+        is_tested[by_role.pop(role)] = True
+    return {role: is_tested[numbers] for role, numbers in by_role.items()}
+
+
+def _verified(ids: np.ndarray, marks: Iterable[Mark]) -> dict[int, str | None]:
+    first: dict[int, Mark] = {}
+    for key, mark in zip(ids.tolist(), marks, strict=True):
+        check_agreement(first.setdefault(key, mark), mark)
+    return {key: mark.true_label for key, mark in first.items()}
+
+
+def _with_groups(given: AllSets, leaders: np.ndarray) -> dict[str, Samples]:
+    """Groups are numbered from 1, and an image with no copy has none."""
+    # By first appearance, so that the numbers do not depend on which image leads.
+    firsts = exact_copies(leaders)
+    groups, shared = given.by_role(firsts), np.bincount(firsts) > 1
+    numbers, marked = np.cumsum(shared), {}
+    for role, samples in given.sets.items():
+        column = pa.array(numbers[groups[role]], mask=~shared[groups[role]])
+        marked[role] = Samples(
+            samples.table.select(IDENTITY).append_column("duplicate_group", column)
+        )
+    return marked
+
+
+def _stand_ins(web: Samples, groups: np.ndarray) -> np.ndarray:
+    """For each row, the row of its largest copy within its class."""
+    order = np.arange(len(web))
+    if "width" in web.table.column_names:
+        order = np.argsort(-web.column("width").astype(np.int64), kind="stable")
+    keys = groups * len(web.classes) + web.labels(web.classes)
+    distinct, firsts = np.unique(keys[order], return_index=True)
+    return order[firsts][np.searchsorted(distinct, keys)]
+
+
+def _drop_test_copies(job: Job, role: str, copied: np.ndarray) -> None:
+    if copied.any():
+        rows = with_inputs(job.sets[role].table.filter(copied), job.origins[role]).to_pylist()
+        reason = "a copy of a test or validation image"
+        job.skipped += [SkippedFile(row["source"], reason, row["input"]) for row in rows]
+        keep_embedded(job, role, ~copied)
+
+
+def _check_remainder(
+    job: Job, sets: AllSets, barred: dict[str, np.ndarray], repeated: np.ndarray
+) -> None:
+    for role in barred.keys() - EVALUATION_ROLES:
+        if barred[role].all():
+            raise UsageError(
+                f"Every --{role} image is also a test or validation image, and those stay out of "
+                "training. Give other images, or --set duplicates.keep_test_copies=true."
+            )
+    given, left = set(), set()
+    for role in training_roles(job.config, job.sets):
+        samples, unused = sets.sets[role], barred[role] | (repeated if role == "web" else False)
+        given |= set(samples.classes)
+        left |= set(Samples(samples.table.select(["label"]).filter(~unused)).classes)
+    if emptied := given - left:
+        problem = f"The images of {some(emptied)} are all placeholders or copies of test images"
+        if len(left) < 2:
+            raise UsageError(f"{problem}. Add others, or change the `duplicates` settings.")
+        job.note(f"{problem}, so nothing is learnt about them.")
+
+
+def _note(job: Job, counts: dict[str, int], placeholders: pa.ChunkedArray) -> None:
+    settings = job.config.duplicates
+    if counts["copies"]:
+        fate = ", and count once in their class" * settings.collapse
+        job.note(f"{counts['copies']:,} web images are copies of others{fate}. See duplicates.csv.")
+    if counts["test_copies"]:
+        fate = "inflate the accuracy" if settings.keep_test_copies else "stay out of training"
+        job.note(f"{counts['test_copies']:,} copies of test or validation images {fate}.")
+    if len(placeholders):
+        job.note(
+            f"{len(placeholders):,} web images, such as {placeholders[0]}, are pictures that occur "
+            f"{settings.placeholder} times or more, as dead links' placeholders do. They score 0 "
+            "and stay out of training."
+        )

@@ -1,0 +1,1 @@
+"""The commands beside the main job: `pack`, `yfcc`, `simulate`, `doctor` and `demo`."""
