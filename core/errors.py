@@ -17,7 +17,7 @@ def check_range(settings: object, low: float, high: float, *names: str) -> None:
             raise UsageError(f"{name} must be {allowed}, not {value}")
 
 
-def some(names: Collection[str], most: int = 5) -> str:
+def some(names: Collection[str], maximum: int = 5) -> str:
     """A few of the names, for a message."""
-    shown = ", ".join(repr(name) for name in sorted(names)[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+    shown = ", ".join(repr(name) for name in sorted(names)[:maximum])
+    return shown if len(names) <= maximum else f"{shown} and {len(names) - maximum:,} more"

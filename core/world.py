@@ -1,4 +1,4 @@
-"""One process's view of those that share its batches."""
+"""One rank's view of the process group that shares its batches."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,33 +9,33 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Peers:
-    """A rank among `count` processes. The default, a lone process, never communicates."""
+class World:
+    """A rank among `size` processes. The default, a lone process, never communicates."""
 
     rank: int = 0
-    count: int = 1
+    size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     hosts: Any = field(default=None, compare=False)
     """The process group for tensors on the CPU, where that is not the default one."""
 
     def share(self, total: int) -> slice:
         """This rank's run of `total` items. Lengths differ by at most one."""
-        return slice(total * self.rank // self.count, total * (self.rank + 1) // self.count)
+        return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def sum(self, value: Tensor) -> Tensor:
         """The sum over ranks, on every rank. Differentiable."""
-        return value if self.count == 1 else _Sum.apply(value)
+        return value if self.size == 1 else _Sum.apply(value)
 
     def any(self, *flags: bool) -> list[bool]:
         """Whether any rank has raised each flag. No host waits for its device."""
-        if self.count == 1:
+        if self.size == 1:
             return list(flags)
         dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=self.hosts)
         return counts.bool().tolist()
 
     def gather(self, rows: Tensor, total: int) -> Tensor:
         """Every rank's share of `total` rows, in order: [m, D] -> [total, D]. Differentiable."""
-        if self.count == 1:
+        if self.size == 1:
             return rows
         own = self.share(total)
         # A sum of zero-padded shares, unlike all_gather, takes shares of unequal length.

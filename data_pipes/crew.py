@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from weakshot.data_pipes.storage.remote import CONNECTIONS
-from weakshot.data_pipes.threads import available_cores, map_ahead
+from weakshot.data_pipes.threads import available_cores, prefetch_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -48,4 +48,4 @@ class Crew:
         """An ordered map in threads, to be closed. Work that `waits` for a network gets more."""
         threads = max(self.threads, CONNECTIONS * waits)
         with self._cores:
-            yield from map_ahead(work, items, threads=threads, depth=4 * threads)
+            yield from prefetch_map(work, items, threads=threads, depth=4 * threads)

@@ -53,7 +53,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-def map_ahead(
+def prefetch_map(
     function: Callable[[In], Out], items: Iterable[In], *, threads: int, depth: int
 ) -> Generator[Out, None, None]:
     """An ordered `map` that stays up to `depth` results ahead. Close it to stop early."""

@@ -113,12 +113,12 @@ def packed(tmp_path_factory, task):
     folder = tmp_path_factory.mktemp("packed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pack, "SHARD_IMAGES", 20)
-        pack.pack(list_folder(task / "web"), folder, pack.Form(256, 90), Crew())
+        pack.pack(list_folder(task / "web"), folder, pack.ImageFormat(256, 90), Crew())
     return open_pack(folder)
 
 
 @pytest.fixture(autouse=True)
-def _own_cache(tmp_path_factory, monkeypatch):
+def _private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("WEAKSHOT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 

@@ -14,7 +14,7 @@ import torch
 from weakshot.data_pipes.threads import available_cores
 from weakshot.jobs.output.versions import library_versions
 
-_LEAST_SECONDS = 0.5
+_MIN_SECONDS = 0.5
 
 
 def alternate(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -23,7 +23,7 @@ def alternate(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
     for _ in range(rounds):
         for name, case in cases.items():
             began = time.perf_counter()
-            while (start := time.perf_counter()) - began < _LEAST_SECONDS:
+            while (start := time.perf_counter()) - began < _MIN_SECONDS:
                 case()
                 seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values) for name, values in seconds.items()}

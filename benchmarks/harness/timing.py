@@ -47,8 +47,8 @@ class Case:
     sides: Mapping[str, Callable[[], object]]
     """OURS, then its peers. Each has been called, so nothing is left to compile."""
     ceiling: str
-    """What bounds the case: one of `others`, or a description of `least_seconds`."""
-    least_seconds: Callable[[], float] | None = None
+    """What bounds the case: one of `others`, or a description of `min_seconds`."""
+    min_seconds: Callable[[], float] | None = None
     others: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     """They take turns too, but do other work than ours, so they are no peers."""
     images: int = 0
@@ -115,7 +115,7 @@ class Bench:
         sides = {name: _summary(turns[name], memory[name]) for name in calls}
         ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
         peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)
-        least = case.least_seconds() if case.least_seconds else sides[case.ceiling]["seconds"]
+        minimum = case.min_seconds() if case.min_seconds else sides[case.ceiling]["seconds"]
         return {
             "name": case.name,
             "size": case.size,
@@ -124,7 +124,7 @@ class Bench:
             "sides": sides,
             "peer": peer,
             "ratio": peer and sides[peer]["seconds"] / ours,
-            "ceiling": {"what": case.ceiling, "seconds": least, "share": least / ours},
+            "ceiling": {"what": case.ceiling, "seconds": minimum, "share": minimum / ours},
         }
 
 

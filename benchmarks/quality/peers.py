@@ -61,12 +61,12 @@ def _cleanlab(web: Labelled, penalty: float, seed: int) -> tuple[np.ndarray, np.
     labels = np.unique(web.labels, return_inverse=True)[1]
     chances = cross_val_predict(probe, web.features, labels, cv=folds, method="predict_proba")
     with contextlib.redirect_stdout(io.StringIO()):
-        lab = Datalab({"label": labels}, label_name="label")
+        trainer = Datalab({"label": labels}, label_name="label")
         kinds = {
             "label": {"clean_learning_kwargs": {"find_label_issues_kwargs": {"n_jobs": 1}}},
             "outlier": {},
         }
-        lab.find_issues(pred_probs=chances, features=web.features, issue_types=kinds)
-    found = lab.get_issues()
+        trainer.find_issues(pred_probs=chances, features=web.features, issue_types=kinds)
+    found = trainer.get_issues()
     flagged = found["is_label_issue"] | found["is_outlier_issue"]
     return found["label_score"].to_numpy(), flagged.to_numpy()

@@ -21,7 +21,7 @@ from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.run.finished import Run
-from weakshot.jobs.run.run import carry_out, plan_run
+from weakshot.jobs.run.run import execute, plan_run
 
 BACKBONE, IMAGE_SIZE = "resnet18.a1_in1k", 128
 Out = Annotated[Path, typer.Option(help="Runs and their shared store. Reuse it to resume.")]
@@ -44,7 +44,7 @@ class Bench:
         shared |= {"method": "simtrans", "report.baselines": False}
         display = Display()
         plan = plan_run(load_config(None, flags, shared | dict(settings)), display)
-        return carry_out(plan, display)
+        return execute(plan, display)
 
     def figures(self, run: Run) -> list[str]:
         """Validation top-1, test top-1 and AUROC."""

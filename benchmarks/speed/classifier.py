@@ -23,7 +23,7 @@ from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.training.loop import Trainer, Training
 from weakshot.distributed.training.meter import Meter
@@ -73,8 +73,12 @@ class Workload:
 class Stepper:
     """The training loop's own step, with its loader running."""
 
-    def __init__(self, training: Training, place: Place, stack: ExitStack) -> None:
-        self.trainer, self._numbers, self.meter = Trainer(training, place, stack), count(), Meter(0)
+    def __init__(self, training: Training, worker: WorkerContext, stack: ExitStack) -> None:
+        self.trainer, self._numbers, self.meter = (
+            Trainer(training, worker, stack),
+            count(),
+            Meter(0),
+        )
 
     def __call__(self) -> None:
         self.trainer.take_step(next(self._numbers) % _STEPS, self.meter)

@@ -22,7 +22,7 @@ from weakshot.core.scoring.relevance.cpu_kernels import HIDDEN
 from weakshot.core.scoring.relevance.scorers import Options
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
 from weakshot.distributed.tasks.per_class import map_classes
 from weakshot.distributed.tasks.relevance import RelevanceTask
@@ -76,7 +76,7 @@ def _knn(bench: Bench, mixer: Mixer, size: int, searches: dict[str, Search]) -> 
         Check("The greatest error of a similarity", torch.cat(errors).abs().max().item(), 1e-5),
         {OURS: partial(search, x, K)} | {name: partial(f, x) for name, f in searches.items()},
         ceilings.FLOAT32,
-        partial(ceilings.least_seconds, bench, size**2 * mixer.width / 2),
+        partial(ceilings.min_seconds, bench, size**2 * mixer.width / 2),
     )
 
 
@@ -131,8 +131,8 @@ class _Classes:
         sizes = np.array([*map(len, self._shots)], float)
         products = sizes**2 / 2 + sizes * 2 * HIDDEN * OPTIONS.relevance.steps
         size = f"{sizes.sum():,.0f} × {self._width} in {len(sizes)} classes"
-        least = partial(ceilings.least_seconds, bench, products.sum() * self._width)
-        return Case(name, size, check, sides, ceilings.FLOAT32, least)
+        minimum = partial(ceilings.min_seconds, bench, products.sum() * self._width)
+        return Case(name, size, check, sides, ceilings.FLOAT32, minimum)
 
 
 def _written(path: Path, mixer: Mixer, sizes: Sequence[int], relevant: float) -> UnitRows:
@@ -142,5 +142,5 @@ def _written(path: Path, mixer: Mixer, sizes: Sequence[int], relevant: float) ->
     header = {"descr": "<f2", "fortran_order": False, "shape": (sum(sizes), mixer.width)}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(map_ahead(make, range(len(sizes)), threads=4, depth=8))  # type: ignore[arg-type]
+        file.writelines(prefetch_map(make, range(len(sizes)), threads=4, depth=8))  # type: ignore[arg-type]
     return UnitRows(FeatureFile(path), mixer.mean.numpy())

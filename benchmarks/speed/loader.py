@@ -16,7 +16,7 @@ from weakshot.benchmarks.fixtures import photos
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, Sides
 from weakshot.benchmarks.speed import loader_peers
 from weakshot.core.rng import generator
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.images.decoder_spec import FILL, DecoderName, DecoderSpec
 from weakshot.data_pipes.images.decoders import best_decoder
 from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
@@ -100,7 +100,7 @@ def _scrape(bench: Bench) -> Case:
 
 class _Loader:
     def __init__(self, bench: Bench, images: Manifest) -> None:
-        self.images, self._peers = images, Peers(device=bench.device)
+        self.images, self._world = images, World(device=bench.device)
         self.batch_size, self._threads = bench.size(8, 64, 256), torch.get_num_threads()
         sampler = epochs_over(images, self.batch_size, 0)
         inputs = Images(images, AugmentSettings(), 0, "train")
@@ -109,8 +109,8 @@ class _Loader:
         self._encoded = [torch.from_numpy(image.copy()) for image in encoded]
 
     def batches(self, steps: int, decoder: DecoderName | None = None) -> Iterator[torch.Tensor]:
-        spec = DecoderSpec(decoder or best_decoder(), SIDE, self._peers.device, self._threads)
-        return (batch.inputs for batch in self._stream.batches(range(steps), self._peers, spec))
+        spec = DecoderSpec(decoder or best_decoder(), SIDE, self._world.device, self._threads)
+        return (batch.inputs for batch in self._stream.batches(range(steps), self._world, spec))
 
     def epoch(self, decoder: DecoderName | None = None) -> int:
         return sum(map(len, self.batches(len(self.images) // self.batch_size, decoder)))
@@ -119,8 +119,8 @@ class _Loader:
         """Whole images from memory, by libjpeg-turbo on every core or by nvJPEG."""
         encoded, step = self._encoded, self.batch_size
         batches = [encoded[first : first + step] for first in range(0, len(encoded), step)]
-        if self._peers.device.type == "cuda":
-            return sum(len(decode_jpeg(batch, device=self._peers.device)) for batch in batches)
+        if self._world.device.type == "cuda":
+            return sum(len(decode_jpeg(batch, device=self._world.device)) for batch in batches)
         with ThreadPoolExecutor(self._threads) as pool:
             return sum(pool.map(lambda data: decode_jpeg(data).ndim > 0, encoded))
 

@@ -17,7 +17,7 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.distributed.runtime.devices import prepare
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.training.engine import Engine
@@ -37,7 +37,7 @@ def measure(bench: Bench) -> Iterator[Result]:
 
 def _head(bench: Bench, size: int, width: int, hidden: int) -> Case:
     head = SimNetHead(torch.zeros(width), hidden)
-    prepare(head, Peers(device=bench.device), EngineSettings())
+    prepare(head, World(device=bench.device), EngineSettings())
     x = torch.randn(size, width, device=bench.device, requires_grad=True)
     g = torch.randn(size, size, device=bench.device)
 
@@ -73,12 +73,12 @@ def _kernel(bench: Bench, size: int, hidden: int) -> Case:
         Check("The error of the logits and gradients", error, 1e-3),
         sides,
         ceilings.FLOAT32,
-        partial(ceilings.least_seconds, bench, PER_TERM * size**2 * hidden),
+        partial(ceilings.min_seconds, bench, PER_TERM * size**2 * hidden),
     )
 
 
 def _adversarial(bench: Bench, settings: SimNetSettings, width: int) -> Iterator[Case]:
-    size, hidden, peers = settings.batch_size, settings.hidden, Peers(device=bench.device)
+    size, hidden, world = settings.batch_size, settings.hidden, World(device=bench.device)
     rows = torch.arange(size, device=bench.device)
     batches = {
         name: Batch(torch.randn(size, width, device=bench.device), rows % 10, rows)
@@ -88,14 +88,14 @@ def _adversarial(bench: Bench, settings: SimNetSettings, width: int) -> Iterator
     def objective(pairs: SimNetSettings) -> Similarity:
         torch.manual_seed(0)
         built = Similarity(Network(None, SimNetHead(torch.zeros(width), hidden)), pairs, 0)
-        prepare(built, peers, EngineSettings())
+        prepare(built, world, EngineSettings())
         return built
 
     every = replace(settings, adversarial_pairs="all")
     head = objective(every).simnet.head
     peer = partial(pair_peers.AdversarialStep(objective(every)), *batches.values())
     for name, chosen in (("all pairs", every), ("defaults", settings)):
-        ours = _stepper(objective(chosen), batches, peers)
+        ours = _stepper(objective(chosen), batches, world)
         losses = [ours(), ours()][-1]  # The second step's depend on both first updates.
         if chosen is every:
             error = relative_error(losses, [peer(), peer()][-1])
@@ -112,14 +112,14 @@ def _adversarial(bench: Bench, settings: SimNetSettings, width: int) -> Iterator
 
 
 def _stepper(
-    objective: Similarity, batches: dict[str, Batch], peers: Peers
+    objective: Similarity, batches: dict[str, Batch], world: World
 ) -> Callable[[], tuple[Tensor, ...]]:
     trained, steps = objective.optimizers().items(), count()
     engines = {name: Engine(objective.get_submodule(name), own) for name, own in trained}
 
     def step() -> tuple[Tensor, ...]:
         losses = []
-        for phase in objective.phases(next(steps), batches, peers):
+        for phase in objective.phases(next(steps), batches, world):
             engines[phase.module].update(phase.loss, 1)
             losses.append(phase.loss.detach())
         return tuple(losses)
@@ -135,7 +135,7 @@ def _limit(head: SimNetHead) -> float:
 def _ceiling(
     bench: Bench, head: SimNetHead, products: int, terms: int
 ) -> tuple[str, Callable[[], float]]:
-    least = partial(ceilings.least_seconds, bench)
+    minimum = partial(ceilings.min_seconds, bench)
     if head.in_bfloat16:
-        return ceilings.MIXED, partial(least, PER_TERM * terms, products)
-    return ceilings.FLOAT32, partial(least, PER_TERM * terms + products)
+        return ceilings.MIXED, partial(minimum, PER_TERM * terms, products)
+    return ceilings.FLOAT32, partial(minimum, PER_TERM * terms + products)

@@ -23,7 +23,7 @@ from weakshot.core.progress import Event
 from weakshot.data_pipes.storage.files import write_json
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.threads import available_cores
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.workers.launch import default_workers, open_workers
 from weakshot.jobs.output.versions import library_versions
@@ -119,17 +119,17 @@ def _run(
             pool.map(operator.call, [work], listen)
 
 
-def _measure(group: str, bench: Bench, place: Place) -> None:
+def _measure(group: str, bench: Bench, worker: WorkerContext) -> None:
     """On a worker, whose machine may not be the command's."""
     measure, about = import_module(f"{__package__}.{group}").measure, machine()
     torch.manual_seed(0)
 
     def report(*cases: Result) -> None:
         found = {"machine": about, "cases": cases, "skipped": bench.skipped}
-        place.report(Event(note=json.dumps(found)))
+        worker.report(Event(note=json.dumps(found)))
 
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-        bench = replace(bench, device=place.peers.device, scratch=Path(scratch))
-        for case in measure(bench, place) if group == "scaling" else measure(bench):
+        bench = replace(bench, device=worker.world.device, scratch=Path(scratch))
+        for case in measure(bench, worker) if group == "scaling" else measure(bench):
             report({"group": group, **case})
     report()

@@ -23,8 +23,8 @@ from weakshot.benchmarks.harness.timing import (
 )
 from weakshot.benchmarks.speed.classifier import Stepper, StockLoop, Workload
 from weakshot.core.objectives.base import Batch
-from weakshot.core.world import Peers
-from weakshot.distributed.runtime.context import Place
+from weakshot.core.world import World
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import best_precision, prepare
 from weakshot.distributed.runtime.memory import in_use, watch_memory
 from weakshot.distributed.settings import EngineSettings
@@ -36,16 +36,19 @@ _APART: dict[str, Any] = {}
 
 def measure(bench: Bench) -> Iterator[Result]:
     workload, size = Workload.make(bench.scratch, quick=bench.quick), bench.size(8, 64, 256)
-    place, training = Place(Peers(device=bench.device)), workload.training(size)
-    decoder, precision = place.decoder(training.engine, workload.side), best_precision(bench.device)
-    with closing(training.streams["train"].batches(range(1), place.peers, decoder)) as batches:
+    worker, training = WorkerContext(World(device=bench.device)), workload.training(size)
+    decoder, precision = (
+        worker.decoder(training.engine, workload.side),
+        best_precision(bench.device),
+    )
+    with closing(training.streams["train"].batches(range(1), worker.world, decoder)) as batches:
         batch = next(batches)
-    check, mixed = _check(workload, batch, place.peers).require(), precision == "bfloat16"
+    check, mixed = _check(workload, batch, worker.world).require(), precision == "bfloat16"
     with FlopCounterMode(display=False) as counter:
         workload.backbone()(batch.inputs[:1].cpu()).sum().backward()
     products = {precision: size * counter.get_total_flops() / 2}
     with ExitStack() as stack:
-        ours, apart, threads = Stepper(training, place, stack), None, torch.get_num_threads()
+        ours, apart, threads = Stepper(training, worker, stack), None, torch.get_num_threads()
         if not (bench.on_gpu or bench.quick):
             apart = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
         for name, peer, live in (
@@ -69,7 +72,7 @@ def measure(bench: Bench) -> Iterator[Result]:
                 check,
                 sides,
                 ceilings.BFLOAT16 if mixed else ceilings.FLOAT32,
-                partial(ceilings.least_seconds, bench, **products),
+                partial(ceilings.min_seconds, bench, **products),
                 others,
                 size,
                 elsewhere,
@@ -98,7 +101,7 @@ def _growth() -> int:
     return _APART["growth"]
 
 
-def _check(workload: Workload, batch: Batch, peers: Peers) -> Check:
+def _check(workload: Workload, batch: Batch, world: World) -> Check:
     """In float32, with both sides' SimNets on the same pixels."""
     few = slice(4)
     batch = Batch(
@@ -108,11 +111,11 @@ def _check(workload: Workload, batch: Batch, peers: Peers) -> Check:
         {"weights": batch.extras["weights"][few]},
     )
     objective = workload.objective(live=True).eval()
-    stock = StockLoop(objective, peers.device, mixed=False)
-    prepare(objective, peers, EngineSettings("float32"))
-    (phase,), results = objective.phases(0, {"train": batch}, peers), []
+    stock = StockLoop(objective, world.device, mixed=False)
+    prepare(objective, world, EngineSettings("float32"))
+    (phase,), results = objective.phases(0, {"train": batch}, world), []
     for loss, net in ((phase.loss, objective.classifier), (stock.loss(batch), stock.net)):
         results.append((loss.detach(), *torch.autograd.grad(loss, next(net.parameters()))))
     # A GPU's float32 convolutions keep 10 bits.
-    limit = 0.15 if peers.device.type == "cuda" else 0.01
+    limit = 0.15 if world.device.type == "cuda" else 0.01
     return Check("The error of the loss and the stem's gradient", relative_error(*results), limit)

@@ -17,7 +17,7 @@ from PIL import Image
 from weakshot.benchmarks.harness.measure import print_table
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack, read_skipped
-from weakshot.data_pipes.packing.pack import Form
+from weakshot.data_pipes.packing.pack import ImageFormat
 from weakshot.data_pipes.sources.rows import is_image_name
 from weakshot.data_pipes.sources.spec import Spec
 from weakshot.distributed.workers.base import IN_PROCESS
@@ -57,7 +57,7 @@ def _packed(source: Path) -> dict[str, np.ndarray]:
         pack_source(
             [Spec(source.resolve())],
             Path(out),
-            Form(256, 90),
+            ImageFormat(256, 90),
             IN_PROCESS,
             Display(quiet=True),
             dry_run=False,

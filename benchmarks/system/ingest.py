@@ -23,20 +23,20 @@ from PIL import Image
 from weakshot.benchmarks.fixtures.s3_server import local_s3
 from weakshot.benchmarks.harness.measure import alternate, print_machine, print_table, watch
 from weakshot.benchmarks.system import pillow_peer
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.loader.samplers import steps_for
 from weakshot.data_pipes.loader.streams import Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import open_pack
-from weakshot.data_pipes.packing.pack import Form, pack
+from weakshot.data_pipes.packing.pack import ImageFormat, pack
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.sources.folders import list_folder
 from weakshot.data_pipes.storage.locations import stat
 from weakshot.data_pipes.threads import available_cores
 
 CLASSES, DISTINCT = 100, 2000
-FORM = Form(256, 90)
+FORM = ImageFormat(256, 90)
 
 app = typer.Typer(add_completion=False)
 
@@ -101,8 +101,8 @@ def bucket(photos: Path, count: int = 50_000, batch_size: int = 256) -> None:
         for ranks in (1, 2, 8):
             server.served.clear()
             for rank in range(ranks):
-                steps, peers = range(steps_for(1, sampler)), Peers(rank, ranks)
-                with closing(stream.batches(steps, peers, decoder)) as batches:
+                steps, world = range(steps_for(1, sampler)), World(rank, ranks)
+                with closing(stream.batches(steps, world, decoder)) as batches:
                     sum(1 for _ in batches)
             fetched = sum(reply.size for reply in server.served)
             rows.append([ranks, f"{fetched / size:.2f}×", f"{count / len(server.served):.0f}"])

@@ -14,7 +14,7 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.distributed.runtime.memory import in_use, watch_memory
 from weakshot.distributed.training.engine import Engine
 
@@ -33,7 +33,7 @@ def memory(size: int = 8192, width: int = 512, hidden: int = 2048) -> None:
     batches = {name: Batch(torch.randn(size, width), rows % 10, rows) for name in ("base", "novel")}
     before, began = in_use(), time.perf_counter()
     with watch_memory() as peak:
-        for phase in objective.phases(0, batches, Peers()):
+        for phase in objective.phases(0, batches, World()):
             engines[phase.module].update(phase.loss, 1)
     figures = [
         f"{before.host / 2**30:.2f} GiB",

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from weakshot.core.settings import OptimizerSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Objective(nn.Module):
         """The children that train, by name."""
         raise NotImplementedError
 
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         """Yield losses in order. Each one's module is updated before the generator resumes."""
         raise NotImplementedError
 
-    def end_epoch(self, epoch: int, peers: Peers) -> None:
+    def end_epoch(self, epoch: int, world: World) -> None:
         """Called on every rank after each pass over the first stream."""
 
 

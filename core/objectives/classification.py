@@ -10,7 +10,7 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch, Objective, Phase
 from weakshot.core.objectives.losses import graph_regulariser, weighted_cross_entropy
 from weakshot.core.settings import OptimizerSettings, SimTransSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 
 class Classification(Objective):
@@ -34,18 +34,18 @@ class Classification(Objective):
     def optimizers(self) -> dict[str, OptimizerSettings]:
         return {"classifier": self.settings}
 
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         batch = batches["train"]
         size = len(batch.labels)
-        own = peers.share(size)
+        own = world.share(size)
         features = self.classifier.features(batch.inputs)
         logits = self.classifier.head(features)
         fit = weighted_cross_entropy(logits, batch.labels[own], batch.extras["weights"][own]) / size
         if self.simnet is None:
             yield Phase("classifier", fit, {"classification": fit})
             return
-        similarity = _similarity(self.simnet, batch, peers)
-        columns = peers.gather(features, size)
+        similarity = _similarity(self.simnet, batch, world)
+        columns = world.gather(features, size)
         if self.graph.unit_features:
             # On raw features Eq. 3 is least when they all collapse, and AdamW goes straight there.
             columns = torch.nn.functional.normalize(columns - columns.mean(0), dim=1, eps=1e-6)
@@ -56,12 +56,12 @@ class Classification(Objective):
 
 
 @torch.no_grad()
-def _similarity(simnet: Network[SimNetHead], batch: Batch, peers: Peers) -> Tensor:
+def _similarity(simnet: Network[SimNetHead], batch: Batch, world: World) -> Tensor:
     """This rank's rows of S̃, [m, M]."""
     size = len(batch.labels)
     if simnet.backbone is None:
         features = batch.extras["simnet_features"]
     else:
-        features = peers.gather(simnet.features(batch.inputs), size)
+        features = world.gather(simnet.features(batch.inputs), size)
     a, b = simnet.head.factors(features)[0]
-    return simnet.head.logits(a[peers.share(size)], b).sigmoid_()
+    return simnet.head.logits(a[world.share(size)], b).sigmoid_()

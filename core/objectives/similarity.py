@@ -12,7 +12,7 @@ from weakshot.core.objectives.losses import domain_loss, relation_loss
 from weakshot.core.ops.transfer import to_device
 from weakshot.core.rng import generator
 from weakshot.core.settings import OptimizerSettings, SimNetSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 
 class Similarity(Objective):
@@ -26,19 +26,19 @@ class Similarity(Objective):
     def optimizers(self) -> dict[str, OptimizerSettings]:
         return {name: self.settings for name, _ in self.named_children()}
 
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         labels = batches["base"].labels
         size = len(labels)
         names = ["base"] if self.discriminator is None else ["base", "novel"]
         # One backbone pass and one gather serve both domains and both phases.
         features = self.simnet.features(torch.cat([batches[name].inputs for name in names]))
-        gathered = peers.gather(torch.cat(features.chunk(len(names)), dim=1), size)
+        gathered = world.gather(torch.cat(features.chunk(len(names)), dim=1), size)
         domains = self.simnet.head.factors(*gathered.chunk(len(names), dim=1))
-        relation = relation_loss(self.simnet.head, domains[0], labels, peers.share(size)) / size**2
+        relation = relation_loss(self.simnet.head, domains[0], labels, world.share(size)) / size**2
         if self.discriminator is None:
             yield Phase("simnet", relation, {"relation": relation})
             return
-        pairs, count = self._pairs(step, size, peers)
+        pairs, count = self._pairs(step, size, world)
         told_apart = self._domain_loss([factors.detach() for factors in domains], pairs) / count
         yield Phase("discriminator", told_apart, {"discriminator": told_apart})
         with frozen(self.discriminator):
@@ -46,14 +46,14 @@ class Similarity(Objective):
             del domains  # Four [M, H] tensors that the backward pass does not read.
             yield Phase("simnet", relation - self.settings.beta * confused, {"relation": relation})
 
-    def _pairs(self, step: int, size: int, peers: Peers) -> tuple[Tensor, int]:
+    def _pairs(self, step: int, size: int, world: World) -> tuple[Tensor, int]:
         """This rank's share of the pairs that the discriminator sees, and their number in all."""
         wanted = self.settings.adversarial_pairs
         if wanted == "all" or wanted >= size**2:
-            own = peers.share(size**2)
-            return torch.arange(own.start, own.stop, device=peers.device), size**2
+            own = world.share(size**2)
+            return torch.arange(own.start, own.stop, device=world.device), size**2
         drawn = generator(self.seed, "pairs", step).choice(size**2, wanted, replace=False)
-        return to_device(drawn[peers.share(wanted)], peers.device), wanted
+        return to_device(drawn[world.share(wanted)], world.device), wanted
 
     def _domain_loss(self, domains: list[Factors], pairs: Tensor) -> Tensor:
         assert self.discriminator is not None

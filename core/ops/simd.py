@@ -67,8 +67,8 @@ def _splat(builder: Any, scalar: Any, width: int) -> Any:
 
 def _lanes(builder: Any, low: Any, high: Any, start: int, count: int) -> Any:
     """Some consecutive lanes of the two vectors joined."""
-    places = ir.Constant(ir.VectorType(ir.IntType(32), count), [*range(start, start + count)])
-    return builder.shuffle_vector(low, high, places)
+    positions = ir.Constant(ir.VectorType(ir.IntType(32), count), [*range(start, start + count)])
+    return builder.shuffle_vector(low, high, positions)
 
 
 def _multiply_add(builder: Any, vector: Vector, *operands: Any) -> Any:

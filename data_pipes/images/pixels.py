@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, ImageFile
 from torch.nn.functional import interpolate
 
 _KEY_SCALES = {"L;2": 85, "L;4": 17}
-_MOST_RATIO = 3
+_MAX_RATIO = 3
 """Past this, whole blocks of pixels are averaged first, which looks the same and costs less."""
 
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -76,7 +76,7 @@ def shrink(rgb: Image.Image, size: tuple[int, int]) -> Image.Image:
     """Bicubic with antialiasing. torch's vectorised filter is Pillow's, at a sixth of the time."""
     if size == rgb.size:
         return rgb
-    if (factor := rgb.width // (_MOST_RATIO * size[0])) > 1:
+    if (factor := rgb.width // (_MAX_RATIO * size[0])) > 1:
         rgb = rgb.reduce(factor)
     # Four bytes a pixel is how both libraries work inside, so nothing is repacked.
     try:

@@ -6,7 +6,7 @@ import numpy as np
 
 from weakshot.data_pipes.settings import AugmentSettings
 
-_MOST_STRETCH = 4 / 3
+_MAX_STRETCH = 4 / 3
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def random_views(sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Ge
     """SimTrans's augmentation. A crop that would overhang shrinks to fit and keeps its shape."""
     scale, stretch, top, left, turn, coin = rng.random((len(sizes), 6)).T
     area = sizes.prod(1, dtype=np.float64) * (settings.min_scale + scale * (1 - settings.min_scale))
-    aspect = _MOST_STRETCH ** (2 * stretch - 1)
+    aspect = _MAX_STRETCH ** (2 * stretch - 1)
     wanted = np.sqrt(np.stack([area / aspect, area * aspect], axis=1))
     wanted *= np.minimum(1, (sizes / wanted).min(1, keepdims=True))
     shape = np.clip(np.rint(wanted), 1, sizes).astype(np.int64)

@@ -24,7 +24,7 @@ def warp(square: np.ndarray, matrix: np.ndarray, fill: int, out: np.ndarray) -> 
         _copy(pixels[y], framed[(y + 1) * stride + 3 :])
     centre, last = (side - 1) / 2, (side + 1) * _ONE
     du, dv = round(matrix[0, 0] * _ONE), round(matrix[1, 0] * _ONE)
-    places, across, down = (
+    positions, across, down = (
         np.empty(side, np.int64),
         np.empty(side, np.int64),
         np.empty(side, np.int64),
@@ -36,11 +36,11 @@ def warp(square: np.ndarray, matrix: np.ndarray, fill: int, out: np.ndarray) -> 
         v0 = round((centre + 1 - matrix[1, 0] * centre + matrix[1, 1] * (y - centre)) * _ONE) + 128
         for x in range(side):
             u, v = min(max(u0 + x * du, 0), last), min(max(v0 + x * dv, 0), last)
-            places[x] = (v >> 16) * stride + (u >> 16) * 3
+            positions[x] = (v >> 16) * stride + (u >> 16) * 3
             across[x], down[x] = (u >> 8 & 255) * _EVERY_BYTE, (v >> 8 & 255) * _EVERY_BYTE
         for x in range(side):
-            store(upper, 8 * x, load(framed, places[x], 8))
-            store(lower, 8 * x, load(framed, places[x] + stride, 8))
+            store(upper, 8 * x, load(framed, positions[x], 8))
+            store(lower, 8 * x, load(framed, positions[x] + stride, 8))
         _blend(upper, lower, down.view(np.uint8), between)
         _blend(between, between[3:], across.view(np.uint8), blended)
         for x in range(side):

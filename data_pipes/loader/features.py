@@ -117,8 +117,8 @@ def write_features(
     """Regroup `chunks`, which hold the samples' features in their order, by class."""
     labels = samples.labels(samples.classes)
     order = np.argsort(labels, kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order))
+    positions = np.empty_like(order)
+    positions[order] = np.arange(len(order))
     total, done = np.zeros(width), 0
     with replacing(folder / "features.npy") as scratch, scratch.open("wb") as file:
         header = {"descr": "<f2", "fortran_order": False, "shape": (len(samples), width)}
@@ -128,9 +128,11 @@ def write_features(
             half = check_half(chunk, samples.table["source"][done:])
             total += half.sum(0, dtype=np.float64)
             # A chunk's rows of one class are neighbours in the store, so each class is one write.
-            targets = places[done : done + len(half)]
-            by_place = np.argsort(targets)
-            for run in np.split(by_place, np.flatnonzero(np.diff(targets[by_place]) != 1) + 1):
+            targets = positions[done : done + len(half)]
+            by_position = np.argsort(targets)
+            for run in np.split(
+                by_position, np.flatnonzero(np.diff(targets[by_position]) != 1) + 1
+            ):
                 file.seek(start + int(targets[run[0]]) * width * 2)
                 file.write(half[run].data)
             done += len(half)

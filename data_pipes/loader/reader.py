@@ -40,13 +40,13 @@ class ShardReader:
         """The bytes of each row's image, as read-only uint8 arrays."""
         blocks = (np.searchsorted(self._starts, rows, "right") - 1).tolist()
         starts = self._offset[rows] - self._offset[self._starts[blocks]]
-        places = (blocks, starts.tolist(), self._length[rows].tolist())
+        positions = (blocks, starts.tolist(), self._length[rows].tolist())
         if not self._blocks:
-            return list((self._pool.map if self._pool else map)(self._fetch, *places))
+            return list((self._pool.map if self._pool else map)(self._fetch, *positions))
         coming = [self._block(block) for block in blocks]  # All are on their way before any wait.
         return [
             block.result()[start : start + length]
-            for block, start, length in zip(coming, *places[1:], strict=True)
+            for block, start, length in zip(coming, *positions[1:], strict=True)
         ]
 
     def _block(self, block: int) -> Future[np.ndarray]:

@@ -10,7 +10,7 @@ from weakshot.core.rng import generator
 BLOCK_IMAGES = 128
 """The consecutive images that are fetched in one read."""
 WINDOW_BLOCKS = 2
-MOST_LANES = 64
+MAX_LANES = 64
 
 
 class Sampler(Protocol):
@@ -64,7 +64,7 @@ class Lanes(Epochs):
         super().__init__(sum(shard_counts), size, seed)
         self._starts = block_starts(shard_counts)
         # The open windows cover at most a sixteenth of a large set, which bounds the cache.
-        wanted = min(MOST_LANES, self.size, max(4, len(self._starts) // (16 * WINDOW_BLOCKS)))
+        wanted = min(MAX_LANES, self.size, max(4, len(self._starts) // (16 * WINDOW_BLOCKS)))
         self.lanes = 1 << (wanted.bit_length() - 1)
 
     def rows(self, step: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from torch import Tensor
 from weakshot.core.objectives.base import Batch
 from weakshot.core.ops.transfer import to_device
 from weakshot.core.rng import generator
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.images.decoders import build_decoder
 from weakshot.data_pipes.images.views import Views, centre_views, random_views
@@ -20,10 +20,10 @@ from weakshot.data_pipes.loader.reader import CACHE_BYTES, ShardReader
 from weakshot.data_pipes.loader.samplers import Epochs, Lanes, Sampler
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 
-READ_AHEAD = 8
-DECODE_AHEAD = 2
+READ_PREFETCH = 8
+DECODE_PREFETCH = 2
 
 
 class Column(Protocol):
@@ -53,14 +53,14 @@ class Stream:
     extras: Mapping[str, Column] = field(default_factory=dict)
 
     def batches(
-        self, steps: range, peers: Peers, decoder: DecoderSpec | None = None
+        self, steps: range, world: World, decoder: DecoderSpec | None = None
     ) -> Generator[Batch, None, None]:
-        """The given steps' batches on `peers.device`. Close the generator to stop early."""
-        own = peers.share(self.sampler.size)
+        """The given steps' batches on `world.device`. Close the generator to stop early."""
+        own = world.share(self.sampler.size)
         plan = ((step, self.sampler.rows(step)) for step in steps)
         if not isinstance(self.inputs, Images):
             for _, rows in plan:
-                yield self._batch(_tensor(self.inputs[rows[own]], peers), rows, peers)
+                yield self._batch(_tensor(self.inputs[rows[own]], world), rows, world)
             return
         assert decoder is not None
         images, sizes = self.inputs, _sizes(self.inputs.manifest)
@@ -78,15 +78,15 @@ class Stream:
 
         def finish(item: tuple[list[np.ndarray], Views, np.ndarray]) -> Batch:
             encoded, views, rows = item
-            return self._batch(decode(encoded, views), rows, peers)
+            return self._batch(decode(encoded, views), rows, world)
 
-        with closing(map_ahead(read, plan, threads=2, depth=READ_AHEAD)) as fetched:
+        with closing(prefetch_map(read, plan, threads=2, depth=READ_PREFETCH)) as fetched:
             # With two batches under way, no core idles while one is handed over.
-            yield from map_ahead(finish, fetched, threads=2, depth=DECODE_AHEAD)
+            yield from prefetch_map(finish, fetched, threads=2, depth=DECODE_PREFETCH)
 
-    def _batch(self, inputs: Tensor, rows: np.ndarray, peers: Peers) -> Batch:
-        extras = {name: _tensor(column[rows], peers) for name, column in self.extras.items()}
-        return Batch(inputs, _tensor(self.labels[rows], peers), _tensor(rows, peers), extras)
+    def _batch(self, inputs: Tensor, rows: np.ndarray, world: World) -> Batch:
+        extras = {name: _tensor(column[rows], world) for name, column in self.extras.items()}
+        return Batch(inputs, _tensor(self.labels[rows], world), _tensor(rows, world), extras)
 
 
 def epochs_over(images: Manifest, size: int, seed: int) -> Sampler:
@@ -112,11 +112,11 @@ class CentreCrops:
         parts = np.split(
             np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)
         )
-        return map_ahead(
+        return prefetch_map(
             lambda rows: self.decode(reader.read(rows), sizes[rows]),
             parts,
             threads=1,
-            depth=DECODE_AHEAD,
+            depth=DECODE_PREFETCH,
         )
 
 
@@ -124,6 +124,6 @@ def _sizes(manifest: Manifest) -> np.ndarray:
     return np.stack([manifest.column("height"), manifest.column("width")], axis=1)
 
 
-def _tensor(values: np.ndarray, peers: Peers) -> Tensor:
-    tensor = to_device(values, peers.device)
+def _tensor(values: np.ndarray, world: World) -> Tensor:
+    tensor = to_device(values, world.device)
     return tensor.float() if tensor.dtype == torch.float16 else tensor

@@ -8,7 +8,7 @@ from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest, read_skipped
-from weakshot.data_pipes.packing.pack import Form, Loaded, load_listing
+from weakshot.data_pipes.packing.pack import ImageFormat, Loaded, load_listing
 from weakshot.data_pipes.packing.shard_index import load_tar
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.listing import Listing
@@ -16,7 +16,7 @@ from weakshot.data_pipes.sources.shards import Shards, failed_downloads
 
 
 def load_source(
-    content: Listing | Shards | Manifest, form: Form
+    content: Listing | Shards | Manifest, form: ImageFormat
 ) -> tuple[int, list[Skipped], Iterator[Loaded]]:
     """About how many images there are, those known to be skipped, and the rest."""
     if isinstance(content, Listing):

@@ -35,7 +35,7 @@ from weakshot.data_pipes.storage.files import (
 )
 from weakshot.data_pipes.storage.locations import Location, read_range
 from weakshot.data_pipes.storage.remote import Remote
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 
 SHARD_IMAGES = 1024
 PARTS = ".parts"
@@ -46,7 +46,7 @@ Loaded = tuple[str, str, Jpeg | str]
 Loading = Generator[Loaded, None, None]
 
 
-class Form(NamedTuple):
+class ImageFormat(NamedTuple):
     """How images are stored."""
 
     short_side: int
@@ -56,12 +56,12 @@ class Form(NamedTuple):
         return normalise(data, short_side=self.short_side, quality=self.quality, slack=slack)
 
 
-def pack_identity(source: str, form: Form) -> str:
+def pack_identity(source: str, form: ImageFormat) -> str:
     """`source` is its fingerprint."""
     return fingerprint(PACK_VERSION, source, form)
 
 
-def pack(listing: Listing, folder: Location, form: Form, crew: Crew) -> None:
+def pack(listing: Listing, folder: Location, form: ImageFormat, crew: Crew) -> None:
     """Write the pack, keeping any shard that an interrupted call with the same input finished."""
     # Sorting by a hash shuffles the classes across shards, the same way every time.
     keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
@@ -76,7 +76,7 @@ def repack(
     skipped: Sequence[Skipped],
     folder: Location,
     identity: str,
-    form: Form,
+    form: ImageFormat,
     crew: Crew,
 ) -> None:
     """Copy images that are already checked into shuffled shards, with no decoding."""
@@ -89,7 +89,9 @@ def repack(
     job.run([table.take(order[start:stop]) for start, stop in _cuts(len(images))], skipped, crew)
 
 
-def load_listing(root: Location, form: Form, entries: Sequence[Entry], crew: Crew) -> Loading:
+def load_listing(
+    root: Location, form: ImageFormat, entries: Sequence[Entry], crew: Crew
+) -> Loading:
     def load(entry: Entry) -> Loaded:
         try:
             return printable(entry.source), entry.label, form.of(entry.read(root))
@@ -109,7 +111,7 @@ def readable_again(listing: Listing, folder: Location) -> list[str]:
     """The files that a finished pack skipped for a fault of the storage which has since passed."""
     failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
     entries = [e for e in listing.entries if printable(e.source) in failed] if failed else []
-    loaded = load_listing(listing.root, Form(1, 1), entries, Crew())
+    loaded = load_listing(listing.root, ImageFormat(1, 1), entries, Crew())
     return [source for source, _, image in loaded if isinstance(image, Jpeg)]
 
 
@@ -140,7 +142,7 @@ def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Loading:
 class _Packing(Generic[Item]):
     folder: Location
     identity: str
-    form: Form
+    form: ImageFormat
     classes: list[str]
     load: Callable[[Item, Crew], Loading]
 
@@ -191,7 +193,7 @@ class _Packing(Generic[Item]):
             replacing(self.folder / "manifest.parquet") as scratch,
             pq.ParquetWriter(scratch, STORED_SCHEMA, use_dictionary=["label"]) as manifest,
         ):
-            for part in map_ahead(read_part, map(self._part, range(count)), threads=8, depth=16):
+            for part in prefetch_map(read_part, map(self._part, range(count)), threads=8, depth=16):
                 skipped += part.skipped
                 ((digest, rows),) = part.tars
                 if rows:

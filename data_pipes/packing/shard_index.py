@@ -18,7 +18,7 @@ from weakshot.data_pipes.images.errors import BadImage, check_size
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.loader.samplers import block_starts
 from weakshot.data_pipes.manifest import PACK_VERSION, SCHEMA, Manifest, Shard, numbered
-from weakshot.data_pipes.packing.pack import Form, Loaded
+from weakshot.data_pipes.packing.pack import ImageFormat, Loaded
 from weakshot.data_pipes.packing.shard_writer import TAR_END, Rows, read_part, write_part
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.listing import printable
@@ -26,11 +26,11 @@ from weakshot.data_pipes.sources.shards import Labels, Shards, Tar, failed_downl
 from weakshot.data_pipes.sources.tars import DamagedTar, Sample, read_samples
 from weakshot.data_pipes.storage.files import fingerprint, replacing
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 
 IN_PLACE_SLACK = 2
 """A JPEG of up to this many times the capped side costs less to decode than to store twice."""
-MOST_CLUMPING = 0.05
+MAX_CLUMPING = 0.05
 
 
 class Indexed(NamedTuple):
@@ -46,7 +46,7 @@ class Index:
 
     folder: Location
     labels: Labels
-    form: Form
+    form: ImageFormat
     slack: int
 
     def key(self, tar: Tar) -> str:
@@ -61,10 +61,10 @@ class Index:
     def read(self, source: Shards) -> Indexed:
         tables, shards, skipped, damaged = [SCHEMA.empty_table()], [], list(source.missing), []
         files = tuple(map(self._part, source.tars))
-        parts = map_ahead(partial(read_part, columns=SCHEMA.names), files, threads=8, depth=16)
+        parts = prefetch_map(partial(read_part, columns=SCHEMA.names), files, threads=8, depth=16)
         for tar, part in zip(source.tars, parts, strict=True):
             tables.append(part.table)
-            for path, rows in zip((tar.file, self._own(tar)), part.tars, strict=True):
+            for path, rows in zip((tar.file, self._extra_tar(tar)), part.tars, strict=True):
                 # Another tool may write the same images again at other offsets.
                 shards.append(Shard(path, fingerprint(rows[0], part.facts["layout"]), rows[1]))
             skipped += part.skipped
@@ -75,13 +75,13 @@ class Index:
     def _part(self, tar: Tar) -> Location:
         return self.folder / f"{self.key(tar)}.parquet"
 
-    def _own(self, tar: Tar) -> Location:
+    def _extra_tar(self, tar: Tar) -> Location:
         return self.folder / f"{self.key(tar)}.tar"
 
     def _index(self, tar: Tar, crew: Crew) -> None:
         in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
         with (
-            replacing(self._own(tar)) as scratch,
+            replacing(self._extra_tar(tar)) as scratch,
             scratch.open("wb") as own,
             closing(load_tar(tar, self.labels, self.form, crew, self.slack)) as loaded,
         ):
@@ -102,7 +102,7 @@ class Index:
 
 
 def load_tar(
-    tar: Tar, labels: Labels, form: Form, crew: Crew, slack: int = 1
+    tar: Tar, labels: Labels, form: ImageFormat, crew: Crew, slack: int = 1
 ) -> Generator[tuple[Loaded, int | None], None, None]:
     """Each sample, with its offset if its bytes are good where they lie. Damage comes last."""
     damage: list[str] = []
@@ -143,7 +143,7 @@ def is_clumped(images: Manifest) -> bool:
         _pairs(together) / _pairs(sizes),
         _pairs(np.bincount(labels)) / _pairs(sizes.sum()),
     )
-    return within - overall > MOST_CLUMPING * (1 - overall)
+    return within - overall > MAX_CLUMPING * (1 - overall)
 
 
 def _pairs(counts: np.ndarray) -> float:

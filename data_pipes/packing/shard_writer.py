@@ -29,8 +29,8 @@ class Rows:
 
     def record(self, source: str, label: str, image: Jpeg, offset: int) -> int:
         """Note an image that lies at `offset`, and return its id."""
-        key, place = sample_id(label, source, image.data), (0, offset, len(image.data))
-        self.values.append((key, source, label, *place, image.width, image.height, image.sketch))
+        key, position = sample_id(label, source, image.data), (0, offset, len(image.data))
+        self.values.append((key, source, label, *position, image.width, image.height, image.sketch))
         return key
 
     def write(self, tar: BinaryIO, source: str, label: str, image: Jpeg, cls: int | None) -> None:

@@ -19,7 +19,7 @@ from weakshot.data_pipes.samples import Samples, sample_id, with_labels
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location, open_binary
 
-MOST_WIDTH = 65_536
+MAX_WIDTH = 65_536
 _CHUNK_ROWS, _CHUNK_VALUES = 1 << 14, 1 << 23
 
 
@@ -89,11 +89,11 @@ def open_archive(path: Location, *, labelled: bool = True) -> Archive:
         if (
             len(shape) != 2
             or dtype.kind not in "fiub"
-            or not (shape[0] and 0 < shape[1] <= MOST_WIDTH)
+            or not (shape[0] and 0 < shape[1] <= MAX_WIDTH)
         ):
             raise UsageError(
                 f"The features in {path} must be numbers of shape [N, D], with D up to "
-                f"{MOST_WIDTH:,}, not {dtype} of shape {list(shape)}."
+                f"{MAX_WIDTH:,}, not {dtype} of shape {list(shape)}."
             )
         names, codes = [""], np.zeros(shape[0], int)
         if labelled:

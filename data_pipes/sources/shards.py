@@ -27,7 +27,7 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS, Stat
 
 PREVIEW_BYTES = 1 << 30
 """How much is read to count the classes before the long work."""
-MOST_SHARDS = 1_000_000
+MAX_SHARDS = 1_000_000
 _FIELDS = ("label", "class", "class_name", "category", "cls")
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test)(?![a-z])")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -165,9 +165,9 @@ def _expand(location: Location) -> list[Location]:
         return [location / name for name in sorted(children(location)) if _is_shard(name)]
     from braceexpand import braceexpand
 
-    if any(abs(int(a) - int(b)) >= MOST_SHARDS for a, b in _RANGE.findall(location.name)):
-        raise UsageError(f"{location} names more than {MOST_SHARDS:,} shards.")
-    folder, names = location.parent, list(islice(braceexpand(location.name), MOST_SHARDS))
+    if any(abs(int(a) - int(b)) >= MAX_SHARDS for a, b in _RANGE.findall(location.name)):
+        raise UsageError(f"{location} names more than {MAX_SHARDS:,} shards.")
+    folder, names = location.parent, list(islice(braceexpand(location.name), MAX_SHARDS))
     if re.search(r"[*?]", location.name):
         present = sorted(filter(_is_shard, children(folder))) if folder.is_dir() else []
         names = [name for name in present if any(fnmatchcase(name, p) for p in names)]

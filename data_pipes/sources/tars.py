@@ -17,7 +17,7 @@ from weakshot.data_pipes.storage.locations import Location, open_binary
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXTS = ("cls", "txt", "json", "class", "label")
-_MOST_TEXT_BYTES = 16 << 20
+_MAX_TEXT_BYTES = 16 << 20
 
 
 class DamagedTar(Exception):
@@ -124,7 +124,7 @@ def _members(tar: Location, images: bool) -> Iterator[tuple[str, str, Picture | 
                     data = read(member) if images and member.size <= MAX_FILE_BYTES else b""
                     offset = None if gzipped else member.offset_data
                     content = Picture(name, member.size, offset, data)
-                elif extension.lower() in _TEXTS and member.size <= _MOST_TEXT_BYTES:
+                elif extension.lower() in _TEXTS and member.size <= _MAX_TEXT_BYTES:
                     content = read(member).decode("utf-8-sig", "backslashreplace")
             yield key, extension.lower(), content
 
@@ -142,6 +142,6 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type in b"LKxgX" and self.size > _MOST_TEXT_BYTES:  # These are read whole.
+        if self.type in b"LKxgX" and self.size > _MAX_TEXT_BYTES:  # These are read whole.
             raise tarfile.ReadError("an oversized header")
         return super()._proc_member(archive)  # type: ignore[misc]

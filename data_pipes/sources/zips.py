@@ -14,9 +14,9 @@ from weakshot.data_pipes.storage.cache import node_cache, open_whole
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import Stat
 
-MOST_DEPTH = 2
+MAX_DEPTH = 2
 """A zip within a zip is read, and a third level is not."""
-MOST_EXPANSION = 100
+MAX_EXPANSION = 100
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 _opening = threading.RLock()
@@ -89,10 +89,10 @@ def _problem(info: zipfile.ZipInfo, name: str, depth: int) -> str:
     # Python cannot bound the memory that the other methods expand into.
     if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         return "compressed by a method other than Deflate"
-    if is_zip(name) and depth >= MOST_DEPTH:
-        return f"zips nested more than {MOST_DEPTH} deep"
-    if is_zip(name) and info.file_size > MOST_EXPANSION * info.compress_size:
-        return f"a zip that expands more than {MOST_EXPANSION} times"
+    if is_zip(name) and depth >= MAX_DEPTH:
+        return f"zips nested more than {MAX_DEPTH} deep"
+    if is_zip(name) and info.file_size > MAX_EXPANSION * info.compress_size:
+        return f"a zip that expands more than {MAX_EXPANSION} times"
     return ""
 
 

@@ -116,7 +116,7 @@ class _Ranges(io.RawIOBase):
     def readall(self) -> bytes:
         return self._take(self._size)
 
-    def _take(self, most: int) -> bytes:
-        data = self._file.read_range(self._at, max(0, min(most, self._size - self._at)))
+    def _take(self, maximum: int) -> bytes:
+        data = self._file.read_range(self._at, max(0, min(maximum, self._size - self._at)))
         self._at += len(data)
         return data

@@ -16,10 +16,10 @@ from weakshot.data_pipes.storage.locations import Location, open_binary, stat
 
 PIECE_BYTES = 32 << 20
 _READ_BYTES = 1 << 20
-_MOST_LINE_BYTES = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 _BLOCK, _END, _MAGIC_BITS = 0x314159265359, 0x177245385090, 48
 _CRC_BITS = 32
-_MOST_BLOCK_BYTES = 2 << 20
+_MAX_BLOCK_BYTES = 2 << 20
 
 
 class Piece(NamedTuple):
@@ -50,7 +50,7 @@ def read_lines(piece: Piece) -> Iterator[bytes]:
                     return
                 yield from lines[not begun :]
                 begun |= bool(lines)
-                if len(rest) > _MOST_LINE_BYTES:
+                if len(rest) > _MAX_LINE_BYTES:
                     raise EOFError("it has no line breaks")
             if begun and rest:
                 yield rest
@@ -84,7 +84,7 @@ def _blocks(file: BinaryIO, start: int) -> Iterator[tuple[int, bytes]]:
             if opened is not None:
                 text = _decode(window, opened, bit)
                 if text is None:  # The magic number occurs by chance once in 2^48 bits.
-                    if bit - opened > 8 * _MOST_BLOCK_BYTES:
+                    if bit - opened > 8 * _MAX_BLOCK_BYTES:
                         raise EOFError(f"a block near byte {start + opened // 8:,} is unreadable")
                     continue
                 yield start + opened // 8, text

@@ -53,17 +53,17 @@ def read_lists(files: list[Location], classes: Classes) -> Listed:
             if not any(cell[0].isdigit() for cell in cells):  # A header or a blank row.
                 continue
             try:
-                place, label = map(float, cells)  # numpy.savetxt writes 1.2e+01.
+                position, label = map(float, cells)  # numpy.savetxt writes 1.2e+01.
             except ValueError:
-                place = label = -1.0
-            if min(place, label) < 0 or not (place.is_integer() and label.is_integer()):
+                position = label = -1.0
+            if min(position, label) < 0 or not (position.is_integer() and label.is_integer()):
                 raise UsageError(f"{file}, line {number:,} is not `yfcc_line, class_id`.")
             if label >= len(classes.labels):
                 raise UsageError(
                     f"{file}, line {number:,} has the class {label:.0f}, but --classes has only "
                     f"{len(classes.labels):,}. Give every class, in order from 0."
                 )
-            pairs.append((int(place), int(label)))
+            pairs.append((int(position), int(label)))
     if not pairs:
         raise UsageError(f"{files[0]} has no lines of the form `yfcc_line, class_id`.")
     return Listed(*np.ascontiguousarray(np.unique(np.array(pairs), axis=0).T))

@@ -25,7 +25,7 @@ from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.cluster.capacity import live_nodes, obtain, slots
 from weakshot.distributed.runtime.signals import shielded
 
-MOST_THREADS = 16
+MAX_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
 ANYWHERE = {"scheduling_strategy": "DEFAULT"}
 """Or what a Tune trial starts would have to fit into the trial's own resources."""
@@ -116,7 +116,7 @@ def _divide(workers: int, gpu: bool, scratch: Path | None) -> Cluster:
     if gpu:
         shares = (node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
         fair = int(min(shares, default=1))
-        return Cluster(max(1, min(MOST_THREADS, fair)), True, scratch)
+        return Cluster(max(1, min(MAX_THREADS, fair)), True, scratch)
     threads = max(1, slots("CPU") // workers)
     while threads > 1 and sum(node.get("CPU", 0) // threads for node in nodes) < workers:
         threads -= 1

@@ -11,13 +11,13 @@ from weakshot.distributed.cluster.capacity import Shortage
 from weakshot.distributed.cluster.connect import Cluster
 from weakshot.distributed.runtime import signals
 
-SETTLE_SECONDS = 5
+STABLE_SECONDS = 5
 """Nodes come, and other work ends, in bursts. A group is sized once a burst is over."""
 _QUIET_SECONDS = 30
 _POLL_SECONDS = 0.1
 
 
-class Vacancies:
+class Reservations:
     """Placement groups for the workers that are wanted, one of each of these `sizes`.
 
     While one is pending, an autoscaler sees it as demand. Once it is placed, it holds the room.
@@ -33,17 +33,17 @@ class Vacancies:
         placed = sum(compress(self._sizes, (state == "CREATED" for state in states)))
         if placed != self._placed:
             self._placed, self._changed_at = placed, time.monotonic()
-        return placed if self._is_settled() or placed == sum(self._sizes) else 0
+        return placed if self._is_stable() or placed == sum(self._sizes) else 0
 
-    def settle(self) -> int:
+    def wait_until_stable(self) -> int:
         """Wait until all have room or their number has stopped changing, and return it."""
-        while self._sizes and not self.filled() and not self._is_settled():
+        while self._sizes and not self.filled() and not self._is_stable():
             signals.check()
             time.sleep(_POLL_SECONDS)
         return self._placed
 
-    def _is_settled(self) -> bool:
-        return time.monotonic() - self._changed_at >= SETTLE_SECONDS
+    def _is_stable(self) -> bool:
+        return time.monotonic() - self._changed_at >= STABLE_SECONDS
 
     def close(self) -> None:
         while self._groups:
@@ -51,10 +51,10 @@ class Vacancies:
 
 
 class Wait:
-    """A wait for `fewest` workers: explained if it lasts, and ended if no node could serve it."""
+    """A wait for `min_workers` workers: explained if it lasts, and ended if no node could serve it."""
 
-    def __init__(self, cluster: Cluster, fewest: int, say: Callable[[str], object]) -> None:
-        self._cluster, self._fewest, self._say = cluster, fewest, say
+    def __init__(self, cluster: Cluster, min_workers: int, say: Callable[[str], object]) -> None:
+        self._cluster, self._fewest, self._say = cluster, min_workers, say
         self._shortage = Shortage()
         self._explain_at: float | None = time.monotonic() + _QUIET_SECONDS
 
@@ -69,13 +69,15 @@ class Wait:
             self._explain_at = None
 
 
-def find_room(cluster: Cluster, fewest: int, most: int, say: Callable[[str], object]) -> int:
-    """How many workers can start now. It waits until that is at least `fewest`."""
-    wait = Wait(cluster, fewest, say)
+def find_room(
+    cluster: Cluster, min_workers: int, maximum: int, say: Callable[[str], object]
+) -> int:
+    """How many workers can start now. It waits until that is at least `min_workers`."""
+    wait = Wait(cluster, min_workers, say)
     # All of the fewest or none come first: two jobs that each held a part would wait for ever.
-    with closing(Vacancies(cluster, [fewest])) as needed:
+    with closing(Reservations(cluster, [min_workers])) as needed:
         while not needed.filled():
             wait.endure()
             time.sleep(_POLL_SECONDS)
-        with closing(Vacancies(cluster, [1] * (most - fewest))) as wanted:
-            return fewest + wanted.settle()
+        with closing(Reservations(cluster, [1] * (maximum - min_workers))) as wanted:
+            return min_workers + wanted.wait_until_stable()

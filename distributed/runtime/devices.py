@@ -12,7 +12,7 @@ from torch import nn
 
 from weakshot.core.models.backbones import Backbone
 from weakshot.core.models.simnet import Discriminator, SimNetHead
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.settings import EngineSettings
 
@@ -78,14 +78,14 @@ def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
     return "bfloat16" if native else "float32"
 
 
-def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
+def prepare(module: nn.Module, world: World, settings: EngineSettings) -> None:
     """Move a module to the device, and set up its backbones and SimNet for speed."""
-    on_gpu = peers.device.type == "cuda"
-    precision = best_precision(peers.device) if settings.precision == "auto" else settings.precision
+    on_gpu = world.device.type == "cuda"
+    precision = best_precision(world.device) if settings.precision == "auto" else settings.precision
     for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
         backbone.autocast = precision == "bfloat16"
         backbone.fold_norms()
-        if backbone.batch_statistics and on_gpu and peers.count > 1:
+        if backbone.batch_statistics and on_gpu and world.size > 1:
             from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
 
             backbone.net = convert_sync_batchnorm(backbone.net)
@@ -94,7 +94,7 @@ def prepare(module: nn.Module, peers: Peers, settings: EngineSettings) -> None:
     for child in module.modules():
         if isinstance(child, SimNetHead | Discriminator):
             child.in_bfloat16 = on_gpu and precision == "bfloat16"
-    module.to(peers.device)
+    module.to(world.device)
     if on_gpu:
         torch.backends.cudnn.benchmark = True
 

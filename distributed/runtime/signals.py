@@ -13,7 +13,7 @@ _DEFAULTS: dict[int, Any] = {
     signal.SIGTERM: signal.SIG_DFL,
     signal.SIGINT: signal.default_int_handler,
 }
-_patient, _interrupted = 0, False
+_deferring, _interrupted = 0, False
 
 
 class Stopped(SystemExit):
@@ -51,15 +51,15 @@ def on_signals() -> Iterator[None]:
 
 
 @contextmanager
-def patiently() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Here a first signal only sets `asked`, which the block must watch."""
-    global _patient
-    _patient += 1
+    global _deferring
+    _deferring += 1
     try:
         yield
     finally:
-        _patient -= 1
-    if not _patient:
+        _deferring -= 1
+    if not _deferring:
         check()
 
 
@@ -71,7 +71,7 @@ def shielded() -> Iterator[None]:
     itself makes them deaf to SIGINT.
     """
     handler = signal.getsignal(signal.SIGTERM)
-    with patiently():
+    with deferred():
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         try:
             yield
@@ -86,9 +86,9 @@ def _handle(number: int, frame: object) -> None:
     again, _interrupted = asked.is_set(), _interrupted or number == signal.SIGINT
     asked.set()
     if number == signal.SIGTERM:
-        if not (_patient or again):  # A repeated SIGTERM finds us already on the way out.
+        if not (_deferring or again):  # A repeated SIGTERM finds us already on the way out.
             stop()
-    elif again or not _patient:
+    elif again or not _deferring:
         stop()
     else:
         with suppress(OSError):  # Not print: the signal may have come in the middle of one.

@@ -13,13 +13,13 @@ from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.auto.closeness import closeness
 from weakshot.core.scoring.auto.rows import Work
 from weakshot.data_pipes.loader.features import UnitRows
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.distributed.tasks.per_class import pack_classes
 from weakshot.distributed.workers.base import Workers
 
 CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
-LEAST_TASK_ROWS = 50_000
+MIN_TASK_ROWS = 50_000
 """A smaller set is done sooner than its tasks could be handed out."""
 
 
@@ -46,25 +46,25 @@ class ShardedRows:
     def _map(self, task: partial[list[Tensor]], columns: Sequence[Tensor]) -> list[list[Tensor]]:
         pieces, first = [], 0
         for features, count in self.files:
-            parts = max(1, min(self.workers.count, count // LEAST_TASK_ROWS))
+            parts = max(1, min(self.workers.count, count // MIN_TASK_ROWS))
             for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
                 own = [column[first + start : first + stop] for column in columns]
                 # A view would be sent along with all of its base.
                 own = [column.clone() for column in own] if parts > 1 or first else own
                 pieces.append(_Piece(features, range(start, stop), own))
             first += count
-        workers = self.workers if first >= LEAST_TASK_ROWS else self.workers.in_process
+        workers = self.workers if first >= MIN_TASK_ROWS else self.workers.in_process
         return workers.map(task, pieces, self.listener)
 
 
-def _over_chunks(work: Work, add: bool, piece: _Piece, place: Place) -> list[Tensor]:
-    device = place.peers.device
+def _over_chunks(work: Work, add: bool, piece: _Piece, worker: WorkerContext) -> list[Tensor]:
+    device = worker.world.device
 
     def result(start: int) -> Sequence[Tensor]:
         own = slice(start, start + CHUNK_ROWS[device.type])
         features = piece.features.read(piece.rows[own], device)
         found = work(features, *(column[own].to(device) for column in piece.columns))
-        place.report(Event(len(features)))
+        worker.report(Event(len(features)))
         return found
 
     results = map(result, range(0, len(piece.rows), CHUNK_ROWS[device.type]))
@@ -90,7 +90,7 @@ class ClosenessTask:
     def spread(self, workers: Workers, web: int, total: int) -> Tensor:
         """A value for the rows [web; clean], which is NaN in classes without shots."""
         values, packs = torch.full((total,), torch.nan), pack_classes([*self.shots], workers)
-        workers = workers if web >= LEAST_TASK_ROWS else workers.in_process
+        workers = workers if web >= MIN_TASK_ROWS else workers.in_process
         results = workers.map(self._of_classes, packs)
         for pack, result in zip(packs, results, strict=True):
             for rows, own in zip(pack, result, strict=True):
@@ -98,8 +98,8 @@ class ClosenessTask:
                 values[web + self.shots[rows][0]] = own[len(rows) :]
         return values
 
-    def _of_classes(self, classes: list[range], place: Place) -> list[Tensor]:
-        return [self._of_class(rows, place.peers.device).cpu() for rows in classes]
+    def _of_classes(self, classes: list[range], worker: WorkerContext) -> list[Tensor]:
+        return [self._of_class(rows, worker.world.device).cpu() for rows in classes]
 
     def _of_class(self, rows: range, device: torch.device) -> Tensor:
         web, (numbers, verified) = self.web.read(rows, device), self.shots[rows]

@@ -21,8 +21,8 @@ from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.locations import Location, read_range
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
-from weakshot.data_pipes.threads import map_ahead
-from weakshot.distributed.runtime.context import Place
+from weakshot.data_pipes.threads import prefetch_map
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers.base import Workers
 
 TASK_IMAGES = 1024
@@ -65,7 +65,7 @@ class StoredImages:
 
         images = zip(self.paths, self.spans.tolist(), strict=True)
         if any(isinstance(path, Remote) for path in self.paths):
-            return map_ahead(read, images, threads=CONNECTIONS, depth=2 * CONNECTIONS)
+            return prefetch_map(read, images, threads=CONNECTIONS, depth=2 * CONNECTIONS)
         return map(read, images)
 
 
@@ -86,7 +86,9 @@ def find_copies(workers: Workers, images: StoredImages, ranks: np.ndarray) -> np
     return leaders
 
 
-def _link_look_alikes(sketches: np.ndarray, passes: np.ndarray, place: Place) -> np.ndarray:
+def _link_look_alikes(
+    sketches: np.ndarray, passes: np.ndarray, worker: WorkerContext
+) -> np.ndarray:
     firsts = look_alikes(sketches, passes.tolist())
     rows = np.flatnonzero(firsts != np.arange(len(firsts)))
     return np.stack([firsts[rows], rows], 1)
@@ -108,7 +110,7 @@ def _blocks(sets: np.ndarray, ranks: np.ndarray, images: StoredImages) -> Iterat
         yield from (np.append(first, rest[blocks == block]) for block in np.unique(blocks))
 
 
-def _group_blocks(blocks: list[StoredImages], place: Place) -> list[np.ndarray]:
+def _group_blocks(blocks: list[StoredImages], worker: WorkerContext) -> list[np.ndarray]:
     return [group_copies([*block.read()], block.sketches) for block in blocks]
 
 
@@ -179,8 +181,8 @@ def _candidates(references: _References, queries: _Queries, device: torch.device
     return np.unique(np.stack([asking, nearest[asking, ranks]], 1), axis=0)
 
 
-def _overlaps(references: _References, queries: _Queries, place: Place) -> np.ndarray:
-    pairs = _candidates(references, queries, place.peers.device)
+def _overlaps(references: _References, queries: _Queries, worker: WorkerContext) -> np.ndarray:
+    pairs = _candidates(references, queries, worker.world.device)
     starts = best_placements(queries.images.grey[pairs[:, 0]], references.images.grey[pairs[:, 1]])
     correlations, best = np.array([s.correlation for s in starts]), np.zeros(len(queries.rows))
     np.maximum.at(best, pairs[:, 0], correlations)
@@ -191,5 +193,5 @@ def _overlaps(references: _References, queries: _Queries, place: Place) -> np.nd
     for at, first, second in zip(likely, *files, strict=True):
         if shared := overlap(Picture(first).image, Picture(second).image, starts[at]):
             found.append((queries.rows[pairs[at, 0]], references.rows[pairs[at, 1]], *shared))
-    place.report(Event(len(queries.rows)))
+    worker.report(Event(len(queries.rows)))
     return np.array(found, OVERLAPS)

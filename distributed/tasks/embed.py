@@ -11,13 +11,13 @@ import torch
 
 from weakshot.core.models.backbones import Backbone
 from weakshot.core.progress import Event
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.loader.streams import CentreCrops
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_backbone
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import prepare, to_channels_last
 from weakshot.distributed.runtime.tracing import tracing
 from weakshot.distributed.settings import EngineSettings
@@ -37,9 +37,9 @@ class Embedder:
     """A finished artifact, whose weights never change."""
     engine: EngineSettings
 
-    def __call__(self, item: ShardToEmbed, place: Place) -> None:
+    def __call__(self, item: ShardToEmbed, worker: WorkerContext) -> None:
         """Write the half-precision features of the shard's images, in its order."""
-        backbone, crops = _loaded(self, place.peers)
+        backbone, crops = _loaded(self, worker.world)
         steps, features = -(-len(item.shard) // crops.batch_size), []
         began, waited = time.monotonic(), 0.0
         with (
@@ -53,17 +53,17 @@ class Embedder:
                 images = next(batches)
                 waited += time.monotonic() - asked_at
                 features.append(backbone(images).half())
-                place.report(Event(len(images)))
+                worker.report(Event(len(images)))
         with replacing(item.target) as scratch, scratch.open("wb") as file:
             np.save(file, torch.cat(features).cpu().numpy())
-        place.report(Event(waited=waited, spent=time.monotonic() - began))
+        worker.report(Event(waited=waited, spent=time.monotonic() - began))
 
 
 @lru_cache(maxsize=1)
-def _loaded(embedder: Embedder, peers: Peers) -> tuple[Backbone, CentreCrops]:
+def _loaded(embedder: Embedder, world: World) -> tuple[Backbone, CentreCrops]:
     """Kept between shards, since a shard is only a few batches on a GPU."""
     backbone = load_backbone(embedder.backbone)
-    prepare(backbone, peers, embedder.engine)
+    prepare(backbone, world, embedder.engine)
     to_channels_last(backbone)
-    decoder = Place(peers).decoder(embedder.engine, backbone.spec.image_size)
-    return backbone, CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[peers.device.type])
+    decoder = WorkerContext(world).decoder(embedder.engine, backbone.spec.image_size)
+    return backbone, CentreCrops(decoder, backbone.spec.crop, INFERENCE_BATCH[world.device.type])

@@ -16,7 +16,7 @@ from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_tensors, save_tensors
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.tasks.per_class import pack_classes
 from weakshot.distributed.workers.base import Workers
 
@@ -75,12 +75,12 @@ class _Task:
     k: int
     files: NeighbourFiles
 
-    def search(self, item: _Pair | list[range], place: Place) -> None:
-        device = place.peers.device
+    def search(self, item: _Pair | list[range], worker: WorkerContext) -> None:
+        device = worker.world.device
         if isinstance(item, list):
             for rows in item:
                 _save(self.files.path(rows), search(self.features.read(rows, device), self.k))
-                place.report(Event(len(rows)))
+                worker.report(Event(len(rows)))
             return
         first, second, images = item
         x = self.features.read(first, device)
@@ -90,10 +90,10 @@ class _Task:
             found, mirrored = search_between(x, self.features.read(second, device), self.k)
             _save(self.files.part(second, first), mirrored)
         _save(self.files.part(first, second), found)  # Last, since it marks the pair as done.
-        place.report(Event(images))
+        worker.report(Event(images))
 
-    def merge(self, rows: range, place: Place) -> None:
-        blocks, device, merged = _blocks(rows), place.peers.device, []
+    def merge(self, rows: range, worker: WorkerContext) -> None:
+        blocks, device, merged = _blocks(rows), worker.world.device, []
         for block in blocks:
             best: list[Neighbours] = []
             for among in blocks:

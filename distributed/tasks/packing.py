@@ -9,7 +9,7 @@ import torch
 
 from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.crew import Crew, Item
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers.base import IN_PROCESS, Workers
 
 _REPORTED_AT_ONCE = 256
@@ -34,15 +34,15 @@ def crew_of(workers: Workers, listener: Listener) -> Crew:
     )
 
 
-def _on_worker(work: Callable[[Any, Crew], None], item: Any, place: Place) -> None:
+def _on_worker(work: Callable[[Any, Crew], None], item: Any, worker: WorkerContext) -> None:
     unreported = 0
 
     def advance(done: int, earlier: bool) -> None:
         nonlocal unreported
         unreported += done
         if unreported >= _REPORTED_AT_ONCE:
-            place.report(Event(unreported))
+            worker.report(Event(unreported))
             unreported = 0
 
     work(item, Crew(advance, torch.get_num_threads()))
-    place.report(Event(unreported))
+    worker.report(Event(unreported))

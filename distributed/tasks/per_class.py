@@ -7,25 +7,25 @@ import numpy as np
 import torch
 
 from weakshot.core.progress import Event, Listener
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers.base import Workers
 
-MOST_TASK_ROWS = 1 << 20
-LEAST_TASK_ROWS = 4096
+MAX_TASK_ROWS = 1 << 20
+MIN_TASK_ROWS = 4096
 TASKS_PER_WORKER = 16
 
 Scorer = Callable[[list[range], torch.device], list[np.ndarray]]
 """Given some classes' rows, it reads their features itself and returns a value per row."""
 
 
-def pack_rows(classes: Sequence[range], most: int) -> list[list[range]]:
-    """The largest classes first, with small ones packed together up to `most` rows."""
+def pack_rows(classes: Sequence[range], maximum: int) -> list[list[range]]:
+    """The largest classes first, with small ones packed together up to `maximum` rows."""
     packs: list[list[range]] = []
     room = 0
     for rows in sorted(classes, key=len, reverse=True):
         if len(rows) > room:
             packs.append([])
-            room = most
+            room = maximum
         packs[-1].append(rows)
         room -= len(rows)
     return packs
@@ -34,7 +34,7 @@ def pack_rows(classes: Sequence[range], most: int) -> list[list[range]]:
 def pack_classes(classes: Sequence[range], workers: Workers) -> list[list[range]]:
     """Tasks that are small enough to even out the workers' loads, and large enough to batch."""
     share = sum(map(len, classes)) // (TASKS_PER_WORKER * workers.count)
-    return pack_rows(classes, min(MOST_TASK_ROWS, max(LEAST_TASK_ROWS, share)))
+    return pack_rows(classes, min(MAX_TASK_ROWS, max(MIN_TASK_ROWS, share)))
 
 
 def map_classes(
@@ -50,7 +50,7 @@ def map_classes(
     return values
 
 
-def _score(scorer: Scorer, classes: list[range], place: Place) -> list[np.ndarray]:
-    values = scorer(classes, place.peers.device)
-    place.report(Event(sum(map(len, classes))))
+def _score(scorer: Scorer, classes: list[range], worker: WorkerContext) -> list[np.ndarray]:
+    values = scorer(classes, worker.world.device)
+    worker.report(Event(sum(map(len, classes))))
     return values

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from weakshot.core.objectives.base import Objective
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.storage.cache import local_copy
 from weakshot.data_pipes.storage.files import check_version
 from weakshot.data_pipes.storage.locations import Location
@@ -53,13 +53,13 @@ def save(
     objective: Objective,
     engines: Mapping[str, Engine],
     at: Position,
-    peers: Peers,
+    world: World,
 ) -> None:
     """Keep this one and the one before. Every rank must call it, since ZeRO spreads the state."""
     tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
     for module, engine in engines.items():
         tensors |= {f"optimizer/{module}/{name}": value for name, value in engine.state().items()}
-    if peers.rank != 0:
+    if world.rank != 0:
         return
     tensors, position = dense(tensors), json.dumps(at)
     about = {"format_version": str(CHECKPOINT_VERSION), "position": position}
@@ -69,14 +69,14 @@ def save(
         old.unlink(missing_ok=True)
 
 
-def latest(folder: Location, peers: Peers, note: Callable[[str], None]) -> Checkpoint | None:
+def latest(folder: Location, world: World, note: Callable[[str], None]) -> Checkpoint | None:
     """The last one that is whole. Rank 0 removes any damaged one after it."""
     for path in _newest_first(folder):
         try:
             return _read(path)
         except (SafetensorError, FileNotFoundError, KeyError, TypeError, _Damaged):
             note(f"{path} is damaged, so training goes back to before it.")
-            if peers.rank == 0:
+            if world.rank == 0:
                 path.unlink(missing_ok=True)
     return None
 

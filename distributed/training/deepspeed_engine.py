@@ -8,7 +8,7 @@ from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimiz
 from torch import Tensor, nn
 
 from weakshot.core.settings import OptimizerSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.distributed.training.engine import Engine
 
 # On a CPU, DeepSpeed would spend over a minute compiling its shared-memory collectives.
@@ -24,9 +24,9 @@ class DeepSpeedEngine(Engine):
     """Objectives call the raw module; the engine only reduces gradients and steps."""
 
     def __init__(
-        self, module: nn.Module, settings: OptimizerSettings, peers: Peers, zero: int
+        self, module: nn.Module, settings: OptimizerSettings, world: World, zero: int
     ) -> None:
-        self._peers, self._zero = peers, zero
+        self._world, self._zero = world, zero
         super().__init__(module, settings)
 
     def close(self) -> None:
@@ -41,7 +41,7 @@ class DeepSpeedEngine(Engine):
                 "stage": self._zero,
                 "compute_grad_norm": not self._zero,  # Only clipping needs it, and it syncs.
                 "reduce_bucket_size": _BUCKET_VALUES,
-                "overlap_comm": self._peers.device.type == "cuda",
+                "overlap_comm": self._world.device.type == "cuda",
             },
         }
         # It would make a second group of all ranks, with torch's default time limit and not ours.
@@ -54,7 +54,7 @@ class DeepSpeedEngine(Engine):
             super()._arrange()
 
     def _step(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._peers.count)  # DeepSpeed averages over ranks.
+        self._engine.backward(loss * self._world.size)  # DeepSpeed averages over ranks.
         self._engine.step()
         if self._zero and self._engine.global_steps == 1:
             # ZeRO links parameters to their state after the first group's step, when later groups

@@ -12,12 +12,12 @@ from torch.profiler import record_function
 
 from weakshot.core.objectives.base import Objective
 from weakshot.core.progress import Event
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.loader.streams import Stream
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import save_network
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import prepare
 from weakshot.distributed.runtime.memory import freeing_cycles, keeping_freed_memory
 from weakshot.distributed.runtime.tracing import tracing
@@ -29,7 +29,7 @@ from weakshot.distributed.training.meter import Meter
 
 WARMUP_SHARE = 0.05
 CURVE_POINTS = 100
-MOST_STEPS_PER_POINT = 100
+MAX_STEPS_PER_POINT = 100
 
 
 @dataclass(frozen=True)
@@ -67,29 +67,33 @@ class Trainer:
     """An objective with its engines and loaders, ready for the step after `start`."""
 
     def __init__(
-        self, training: Training, place: Place, stack: ExitStack, saved: Checkpoint | None = None
+        self,
+        training: Training,
+        worker: WorkerContext,
+        stack: ExitStack,
+        saved: Checkpoint | None = None,
     ) -> None:
         """`stack` takes what must be closed."""
-        self._training, self._peers = training, place.peers
+        self._training, self._world = training, worker.world
         torch.default_generator.manual_seed(training.seed)
         self.objective = objective = training.build().eval()
         if saved:
             saved.restore_weights(objective)
-        prepare(objective, place.peers, training.engine)
+        prepare(objective, worker.world, training.engine)
         stack.enter_context(torch.enable_grad())
-        if training.image_size and place.peers.device.type == "cpu":
+        if training.image_size and worker.world.device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
         self.engines = {
-            name: stack.enter_context(closing(_engine(objective, name, training.engine, place)))
+            name: stack.enter_context(closing(_engine(objective, name, training.engine, worker)))
             for name in objective.optimizers()
         }
         if saved:
             saved.restore_optimizers(self.engines)
         self.start = saved.at if saved else Position(0, [], 0)
         self.steps, size = range(self.start.step, training.steps), training.image_size
-        decoder = place.decoder(training.engine, size) if size else None
+        decoder = worker.decoder(training.engine, size) if size else None
         self._loaders = {
-            name: stack.enter_context(closing(stream.batches(self.steps, place.peers, decoder)))
+            name: stack.enter_context(closing(stream.batches(self.steps, worker.world, decoder)))
             for name, stream in training.streams.items()
         }
 
@@ -100,76 +104,78 @@ class Trainer:
             batches = {name: next(loader) for name, loader in self._loaders.items()}
         meter.waited += time.monotonic() - asked_at
         meter.add_batches(batches.values())
-        for phase in self.objective.phases(step, batches, self._peers):
+        for phase in self.objective.phases(step, batches, self._world):
             with record_function(f"update {phase.module}"):
                 self.engines[phase.module].update(phase.loss, rate_at(step, self._training.steps))
             meter.add_terms(phase.terms)
         sampler = next(iter(self._training.streams.values())).sampler
         for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
-            self.objective.end_epoch(epoch, self._peers)
+            self.objective.end_epoch(epoch, self._world)
 
 
 @freeing_cycles()
-def train(training: Training, place: Place) -> Position:
+def train(training: Training, worker: WorkerContext) -> Position:
     """Run, or resume, to the last step. Every rank calls this."""
-    peers, folder = place.peers, training.folder
-    saved = checkpoints.latest(folder, peers, lambda text: place.report(Event(note=text)))
+    world, folder = worker.world, training.folder
+    saved = checkpoints.latest(folder, world, lambda text: worker.report(Event(note=text)))
     with ExitStack() as stack:
-        trainer = Trainer(training, place, stack, saved)
+        trainer = Trainer(training, worker, stack, saved)
         at, steps, objective, engines = (
             trainer.start,
             trainer.steps,
             trainer.objective,
             trainer.engines,
         )
-        place.report(Event(at.step * training.images_per_step, earlier=True))
+        worker.report(Event(at.step * training.images_per_step, earlier=True))
         for step, scalars in at.curves:
-            place.report(Event(0, scalars, step, earlier=True))
-        interval = min(MOST_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
+            worker.report(Event(0, scalars, step, earlier=True))
+        interval = min(MAX_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
         meter, saved_at = Meter(at.step), time.monotonic()
-        stack.enter_context(signals.patiently())
-        trace = training.trace if peers.rank == 0 else None
+        stack.enter_context(signals.deferred())
+        trace = training.trace if world.rank == 0 else None
         before_step = stack.enter_context(tracing(trace, len(steps)))
         for step in steps:
             before_step()
             trainer.take_step(step, meter)
             overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
-            done, (stop, due) = step + 1, peers.any(signals.asked.is_set(), overdue)
+            done, (stop, due) = step + 1, world.any(signals.asked.is_set(), overdue)
             if done % interval and done < training.steps and not (stop or due):
                 continue
             # Only here does the host wait for the device.
             images = (done - meter.first) * training.images_per_step
             rate = {"learning_rate_share": rate_at(step, training.steps)}
-            scalars = meter.read(peers, images) | rate
+            scalars = meter.read(world, images) | rate
             at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
-            place.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
+            worker.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
             if stop:
-                _stop_at(at, folder, trainer, peers)
+                _stop_at(at, folder, trainer, world)
             if due and done < training.steps:
-                checkpoints.save(folder, objective, engines, at, peers)
+                checkpoints.save(folder, objective, engines, at, world)
                 saved_at = time.monotonic()
             meter = Meter(done)
-        for name in (training.keep, *training.also) if peers.rank == 0 else ():
+        for name in (training.keep, *training.also) if world.rank == 0 else ():
             network = getattr(objective, name)
             spec = network.backbone.spec if network.backbone else None
             target = folder if name == training.keep else folder / name
             save_network(target, network.state_dict(), spec)
         # A stop that came during that upload keeps the stage from being published.
-        if steps and peers.any(signals.asked.is_set())[0]:
-            _stop_at(at, folder, trainer, peers)
+        if steps and world.any(signals.asked.is_set())[0]:
+            _stop_at(at, folder, trainer, world)
     return at
 
 
-def _stop_at(at: Position, folder: Location, trainer: Trainer, peers: Peers) -> NoReturn:
-    checkpoints.save(folder, trainer.objective, trainer.engines, at, peers)
-    peers.any(True)  # No rank may report the stop before the checkpoint is whole.
+def _stop_at(at: Position, folder: Location, trainer: Trainer, world: World) -> NoReturn:
+    checkpoints.save(folder, trainer.objective, trainer.engines, at, world)
+    world.any(True)  # No rank may report the stop before the checkpoint is whole.
     signals.stop()
 
 
-def _engine(objective: Objective, name: str, settings: EngineSettings, place: Place) -> Engine:
+def _engine(
+    objective: Objective, name: str, settings: EngineSettings, worker: WorkerContext
+) -> Engine:
     module, optimizer = objective.get_submodule(name).train(), objective.optimizers()[name]
-    if not place.deepspeed:
+    if not worker.deepspeed:
         return Engine(module, optimizer)
     from weakshot.distributed.training.deepspeed_engine import DeepSpeedEngine
 
-    return DeepSpeedEngine(module, optimizer, place.peers, settings.zero)
+    return DeepSpeedEngine(module, optimizer, worker.world, settings.zero)

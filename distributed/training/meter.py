@@ -9,7 +9,7 @@ from torch import Tensor
 
 from weakshot.core.errors import UsageError
 from weakshot.core.objectives.base import Batch
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 
 class Diverged(UsageError):
@@ -44,10 +44,10 @@ class Meter:
         for name, value in terms.items():
             self._terms[name].append(value.detach().float())
 
-    def read(self, peers: Peers, images: int) -> dict[str, float]:
+    def read(self, world: World, images: int) -> dict[str, float]:
         """Means over those steps, which took `images`. Every rank must call this."""
         names = list(self._terms)
-        values = peers.sum(torch.stack([torch.stack(self._terms[n]) for n in names], 1)).cpu()
+        values = world.sum(torch.stack([torch.stack(self._terms[n]) for n in names], 1)).cpu()
         for step, term in (~values.isfinite()).nonzero()[:1].tolist():
             raise Diverged(self.first + step, names[term], values[step, term].item())
         means, seconds = values.mean(0).tolist(), self.seconds

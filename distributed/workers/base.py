@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 
 from weakshot.core.progress import Listener, ignore
-from weakshot.core.world import Peers
-from weakshot.distributed.runtime.context import Place
+from weakshot.core.world import World
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_device
 
 Item = TypeVar("Item")
@@ -40,17 +40,19 @@ class Workers:
     def check(self) -> None:
         """Refuse now, not after hours of packing, if the workers cannot be had."""
 
-    def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+    def together(
+        self, work: Callable[[WorkerContext], Result], listener: Listener = ignore
+    ) -> Result:
         """Run `work` on all workers at once, as ranks. Rank 0 reports, and gives the result."""
-        return work(Place(Peers(device=self.device), listener))
+        return work(WorkerContext(World(device=self.device), listener))
 
-    def alone(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+    def alone(self, work: Callable[[WorkerContext], Result], listener: Listener = ignore) -> Result:
         """As `together`, for work that gains from a GPU but not from a second worker."""
         return self.together(work, listener)
 
     def map(
         self,
-        work: Callable[[Item, Place], Result],
+        work: Callable[[Item, WorkerContext], Result],
         items: Sequence[Item],
         listener: Listener = ignore,
     ) -> list[Result]:
@@ -58,8 +60,8 @@ class Workers:
 
         Items start in order, so put the largest first.
         """
-        place = Place(Peers(device=self.device), listener)
-        return [work(item, place) for item in items]
+        worker = WorkerContext(World(device=self.device), listener)
+        return [work(item, worker) for item in items]
 
     def close(self) -> None:
         """Stop whatever was started, and leave the GPU's memory to whoever comes next."""

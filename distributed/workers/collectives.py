@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ray.train.collective import broadcast_from_rank_zero
 
 from weakshot.core.errors import UsageError
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 TIMEOUT_VARIABLE = "WEAKSHOT_COLLECTIVE_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600
@@ -32,28 +32,28 @@ def collective_timeout() -> int:
     return int(text)
 
 
-def join(peers: Peers, scratch: Path | None, seconds: int) -> Peers:
+def join(world: World, scratch: Path | None, seconds: int) -> World:
     """Start NCCL or gloo, with a limit of `seconds` on every collective. Every rank calls this."""
-    on_gpu, timeout = peers.device.type == "cuda", timedelta(seconds=seconds)
+    on_gpu, timeout = world.device.type == "cuda", timedelta(seconds=seconds)
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # Or its errors give a category, but no cause.
     # gloo would use the host name's address, which Debian maps to loopback.
     for name, addresses in psutil.net_if_addrs().items():
         if any(own.address == ray.util.get_node_ip_address() for own in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    rendezvous = broadcast_from_rank_zero(_rendezvous(scratch) if peers.rank == 0 else None)
+    rendezvous = broadcast_from_rank_zero(_rendezvous(scratch) if world.rank == 0 else None)
     backend = "nccl" if on_gpu else "gloo"
-    dist.init_process_group(backend, rendezvous, timeout, peers.count, peers.rank)
+    dist.init_process_group(backend, rendezvous, timeout, world.size, world.rank)
     if on_gpu:
-        peers = replace(peers, hosts=dist.new_group(backend="gloo", timeout=timeout))
-    all_reduce_seconds(peers, 1)  # NCCL connects only now, and a failure must not wait for a step.
-    return peers
+        world = replace(world, hosts=dist.new_group(backend="gloo", timeout=timeout))
+    all_reduce_seconds(world, 1)  # NCCL connects only now, and a failure must not wait for a step.
+    return world
 
 
-def all_reduce_seconds(peers: Peers, values: int) -> float:
+def all_reduce_seconds(world: World, values: int) -> float:
     """Sum that many float32 values over the ranks, and check the result."""
-    tensor, began = torch.full((values,), peers.rank + 1.0, device=peers.device), time.monotonic()
+    tensor, began = torch.full((values,), world.rank + 1.0, device=world.device), time.monotonic()
     dist.all_reduce(tensor)
-    if not bool((tensor == peers.count * (peers.count + 1) / 2).all()):
+    if not bool((tensor == world.size * (world.size + 1) / 2).all()):
         raise dist.DistBackendError("an all-reduce gave a wrong sum")
     return time.monotonic() - began
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from weakshot.distributed.cluster.capacity import live_nodes, slots
 from weakshot.distributed.cluster.connect import Cluster, joined
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.workers.collectives import all_reduce_seconds
 from weakshot.distributed.workers.ray_workers import RayWorkers
@@ -45,13 +45,13 @@ def _idle_share() -> tuple[Cluster, int]:
     return Cluster(min(cores, default=1), False, None), len(cores)
 
 
-def _measure(place: Place) -> str:
-    peers = place.peers
-    peers.any(True)  # This tries the gloo group that runs beside NCCL.
+def _measure(worker: WorkerContext) -> str:
+    world = worker.world
+    world.any(True)  # This tries the gloo group that runs beside NCCL.
     first_on_its_node = float(ray.train.get_context().get_local_rank() == 0)
-    nodes = peers.sum(torch.tensor(first_on_its_node, device=peers.device)).item()
-    seconds = min(all_reduce_seconds(peers, VALUES) for _ in range(3))
+    nodes = world.sum(torch.tensor(first_on_its_node, device=world.device)).item()
+    seconds = min(all_reduce_seconds(world, VALUES) for _ in range(3))
     return (
-        f"{dist.get_backend()} summed {4 * VALUES >> 20} MiB over {peers.count} workers on "
+        f"{dist.get_backend()} summed {4 * VALUES >> 20} MiB over {world.size} workers on "
         f"{nodes:.0f} nodes in {1e3 * seconds:,.0f} ms"
     )

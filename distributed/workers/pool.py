@@ -19,16 +19,16 @@ from weakshot.core.progress import Listener
 from weakshot.data_pipes.storage.locks import held_leases
 from weakshot.distributed.cluster.capacity import draining_nodes
 from weakshot.distributed.cluster.connect import ANYWHERE, Cluster, beside_us
-from weakshot.distributed.cluster.placement import Vacancies, Wait
+from weakshot.distributed.cluster.placement import Reservations, Wait
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers import worker_process
 from weakshot.distributed.workers.collectives import JOIN_SECONDS, collective_timeout
 from weakshot.distributed.workers.failures import CollectiveFailed, WorkerProcess
-from weakshot.distributed.workers.queue import Mailbox
-from weakshot.distributed.workers.train_group import Host
+from weakshot.distributed.workers.queue import WorkQueue
+from weakshot.distributed.workers.train_group import GroupOwner
 
-_POLL_SECONDS = 1  # A letter ends the wait at once, and each poll takes time from the workers.
+_POLL_SECONDS = 1  # A message ends the wait at once, and each poll takes time from the workers.
 _PARTING_SECONDS = 30
 
 
@@ -39,8 +39,8 @@ class Regroup(Exception):
 class Pool:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        mailbox = ray.remote(Mailbox).options(max_concurrency=10_000, **beside_us())
-        self._mailbox: Any = mailbox.remote()
+        queue = ray.remote(WorkQueue).options(max_concurrency=10_000, **beside_us())
+        self._queue: Any = queue.remote()
         self.processes: list[WorkerProcess] = []
         self._actors: list[Any] = []
         self._calls: list[ray.ObjectRef] = []
@@ -49,7 +49,7 @@ class Pool:
 
     def map(
         self,
-        work: Callable[[Any, Place], Any],
+        work: Callable[[Any, WorkerContext], Any],
         items: Mapping[int, Any],
         results: dict[int, Any],
         listener: Listener,
@@ -65,7 +65,7 @@ class Pool:
     def dismiss(self, *, wait: bool) -> None:
         """With `wait`, the resources are free when this returns."""
         with suppress(RayError):
-            for actor in (*self._actors, self._mailbox):
+            for actor in (*self._actors, self._queue):
                 ray.kill(actor)
 
     def _collect(
@@ -81,8 +81,8 @@ class Pool:
         began, looked_at = False, 0.0
         while len(results) < count:
             deal()
-            for letter in ray.get(self._mailbox.collect.remote(_POLL_SECONDS)):
-                kind, content = cloudpickle.loads(letter)
+            for message in ray.get(self._queue.collect.remote(_POLL_SECONDS)):
+                kind, content = cloudpickle.loads(message)
                 began |= kind == "began"
                 if kind == "event":
                     listener(content)
@@ -114,17 +114,17 @@ class Pool:
     def _watch(self, *, halts: bool) -> None:
         """Called about once a second. Work that `halts` is under way, and can checkpoint."""
         if halts and signals.asked.is_set():
-            self._mailbox.halt.remote()
+            self._queue.halt.remote()
         elif not draining_nodes().isdisjoint(process.node for process in self.processes):
             self._regroup(halts=halts)
 
     def _regroup(self, *, halts: bool) -> None:
         if not halts:
             raise Regroup
-        self._mailbox.halt.remote()
+        self._queue.halt.remote()
 
 
-class Hands(Pool):
+class ActorPool(Pool):
     """Up to `count` actors. Each starts when there is room for it, and then takes its share."""
 
     def __init__(self, cluster: Cluster, count: int, say: Callable[[str], object]) -> None:
@@ -133,26 +133,26 @@ class Hands(Pool):
 
     def map(
         self,
-        work: Callable[[Any, Place], Any],
+        work: Callable[[Any, WorkerContext], Any],
         items: Mapping[int, Any],
         results: dict[int, Any],
         listener: Listener,
         *,
         saves: bool = False,
     ) -> None:
-        cluster, queue = self._cluster, deque(items.items())
+        cluster, pending = self._cluster, deque(items.items())
         needs = {"num_cpus": cluster.threads, "num_gpus": +cluster.gpu, **ANYWHERE}
-        kind: Any = ray.remote(worker_process.Hand).options(**needs)
+        kind: Any = ray.remote(worker_process.MapActor).options(**needs)
         for number in range(len(self._actors), min(self._count, len(items))):
-            hand = kind.remote(number, cluster, self._mailbox)
-            self._actors.append(hand)
-            self._calls.append(hand.start.remote())
+            actor = kind.remote(number, cluster, self._queue)
+            self._actors.append(actor)
+            self._calls.append(actor.start.remote())
         shared, leases = ray.put(work), held_leases()
 
         def deal() -> None:
-            while queue and self._free:
-                hand = self._actors[self._free.pop()]
-                self._calls.append(hand.do.remote(shared, leases, *queue.popleft()))
+            while pending and self._free:
+                actor = self._actors[self._free.pop()]
+                self._calls.append(actor.do.remote(shared, leases, *pending.popleft()))
 
         self._collect(results, len(results) + len(items), listener, saves, deal)
 
@@ -162,7 +162,7 @@ class Hands(Pool):
             self._wait.endure()
 
 
-class Group(Pool):
+class TrainGroup(Pool):
     """`size` ranks. If more are `wanted`, it asks for a regrouping once there is room for any."""
 
     def __init__(self, cluster: Cluster, size: int, wanted: int) -> None:
@@ -171,9 +171,9 @@ class Group(Pool):
         self.size, self._missing = size, wanted - size
         self._joined, self._join_seconds, self._all_up_at = 0, min(JOIN_SECONDS, timeout), 0.0
         self._start_seconds, self._began_at = max(JOIN_SECONDS, timeout), time.monotonic()
-        self._vacancies = Vacancies(cluster, [])
-        self._actors.append(ray.remote(Host).options(**beside_us()).remote())
-        self._running = self._actors[0].run.remote(size, cluster, self._mailbox, timeout)
+        self._reservations = Reservations(cluster, [])
+        self._actors.append(ray.remote(GroupOwner).options(**beside_us()).remote())
+        self._running = self._actors[0].run.remote(size, cluster, self._queue, timeout)
         self._calls.append(self._running)
 
     @property
@@ -181,7 +181,7 @@ class Group(Pool):
         """Whether all ranks are up, and their first collective has yet to work."""
         return len(self.processes) == self.size and self._joined < self.size
 
-    def together(self, work: Callable[[Place], Any], listener: Listener) -> Any:
+    def together(self, work: Callable[[WorkerContext], Any], listener: Listener) -> Any:
         results: dict[int, Any] = {}
         self._post(partial(worker_process.as_rank, work))
         self._collect(results, self.size, listener, saves=True)
@@ -189,7 +189,7 @@ class Group(Pool):
 
     def map(
         self,
-        work: Callable[[Any, Place], Any],
+        work: Callable[[Any, WorkerContext], Any],
         items: Mapping[int, Any],
         results: dict[int, Any],
         listener: Listener,
@@ -204,24 +204,24 @@ class Group(Pool):
                 del results[signed_off]
 
     def dismiss(self, *, wait: bool) -> None:
-        """Idle ranks are told to end, and busy ones die with the mailbox.
+        """Idle ranks are told to end, and busy ones die with the queue.
 
         Ray Train then frees their resources. Unless we `wait` for that, a cluster without a
         dashboard holds them until our job ends.
         """
         with suppress(RayError):
-            self._vacancies.close()
+            self._reservations.close()
             if self._busy:
-                ray.kill(self._mailbox)
+                ray.kill(self._queue)
             else:
-                self._mailbox.post.remote(b"")
+                self._queue.post.remote(b"")
             if wait:
                 ray.wait([self._running], timeout=_PARTING_SECONDS)
         super().dismiss(wait=wait)
 
-    def _post(self, errand: worker_process.Errand) -> None:
-        work = partial(worker_process.carry_out, errand, held_leases())
-        self._mailbox.post.remote(cloudpickle.dumps(work))
+    def _post(self, task: worker_process.Task) -> None:
+        work = partial(worker_process.run_task, task, held_leases())
+        self._queue.post.remote(cloudpickle.dumps(work))
 
     def _read(self, kind: str, content: Any) -> None:
         super()._read(kind, content)
@@ -229,7 +229,7 @@ class Group(Pool):
         if kind == "up" and len(self.processes) == self.size:
             self._all_up_at = time.monotonic()
             # Any earlier, these could take the room that was found for the group itself.
-            self._vacancies = Vacancies(self._cluster, [1] * self._missing)
+            self._reservations = Reservations(self._cluster, [1] * self._missing)
 
     def _watch(self, *, halts: bool) -> None:
         super()._watch(halts=halts)
@@ -242,5 +242,5 @@ class Group(Pool):
         # NCCL's own time limit does not cover its start, where it most often hangs.
         if self.is_joining and waited > self._join_seconds:
             raise CollectiveFailed(f"the first all-reduce did not end in {self._join_seconds} s")
-        if self._vacancies.filled():
+        if self._reservations.filled():
             self._regroup(halts=halts)

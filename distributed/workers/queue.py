@@ -7,12 +7,12 @@ import asyncio
 from contextlib import suppress
 
 
-class Mailbox:
+class WorkQueue:
     def __init__(self) -> None:
         self._changed = asyncio.Condition()
         self._number, self._work = 0, b""
         self._claimed = 0
-        self._letters: list[bytes] = []
+        self._messages: list[bytes] = []
         self._halted = asyncio.Event()
 
     async def post(self, work: bytes) -> None:
@@ -38,16 +38,16 @@ class Mailbox:
         self._claimed += 1
         return self._claimed - 1
 
-    async def send(self, letter: bytes) -> None:
+    async def send(self, message: bytes) -> None:
         async with self._changed:
-            self._letters.append(letter)
+            self._messages.append(message)
             self._changed.notify_all()
 
     async def collect(self, seconds: float) -> list[bytes]:
-        """The letters since the last call, waiting up to `seconds` for the first."""
+        """The messages since the last call, waiting up to `seconds` for the first."""
         async with self._changed:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    await self._changed.wait_for(lambda: bool(self._letters))
-            letters, self._letters = self._letters, []
-            return letters
+                    await self._changed.wait_for(lambda: bool(self._messages))
+            messages, self._messages = self._messages, []
+            return messages

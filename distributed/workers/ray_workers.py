@@ -19,12 +19,12 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.cluster.connect import Cluster, connect
 from weakshot.distributed.cluster.placement import find_room
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.workers.base import Item, Result, Workers, unheard
 from weakshot.distributed.workers.collectives import TIMEOUT_VARIABLE
 from weakshot.distributed.workers.failures import GpuMemoryFull, WorkerLost, diagnose
-from weakshot.distributed.workers.pool import Group, Hands, Pool, Regroup
+from weakshot.distributed.workers.pool import ActorPool, Pool, Regroup, TrainGroup
 
 COLLECTIVE_RETRIES = 1
 """A link may fail once by chance. Each further try would idle every GPU for a whole time-out."""
@@ -67,39 +67,43 @@ class RayWorkers(Workers):
         if self._address is not None or ray.is_initialized():
             _ = self.cluster
 
-    def together(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
-        fewest = 1
+    def together(
+        self, work: Callable[[WorkerContext], Result], listener: Listener = ignore
+    ) -> Result:
+        min_workers = 1
 
         def attempt(listen: Listener) -> Result:
-            nonlocal fewest
+            nonlocal min_workers
             try:
-                return self._group(fewest).together(work, listen)
+                return self._group(min_workers).together(work, listen)
             except GpuMemoryFull as error:
                 if self._size == self.count:
                     remedy = "Lower the batch sizes, or use more --workers"
                     raise GpuMemoryFull(f"{error} {remedy}") from None
                 # The batch is global, so each of fewer workers has a larger share of it.
-                fewest = self._size + 1
+                min_workers = self._size + 1
                 self._say(f"The batch does not fit on {self._size} GPUs. Training waits for more.")
                 raise Regroup from None
 
         return self._resuming(attempt, listener)
 
-    def alone(self, work: Callable[[Place], Result], listener: Listener = ignore) -> Result:
+    def alone(self, work: Callable[[WorkerContext], Result], listener: Listener = ignore) -> Result:
         has_cluster = self._address is not None or ray.is_initialized()
         if not (self.cluster.gpu if has_cluster else local_gpus()):
             return self.in_process.alone(work, listener)
 
         def attempt(listen: Listener) -> Result:
             results: dict[int, Any] = {}
-            self._any_pool().map(lambda _, place: work(place), {0: 0}, results, listen, saves=True)
+            self._any_pool().map(
+                lambda _, worker: work(worker), {0: 0}, results, listen, saves=True
+            )
             return results[0]
 
         return self._resuming(attempt, listener)
 
     def map(
         self,
-        work: Callable[[Item, Place], Result],
+        work: Callable[[Item, WorkerContext], Result],
         items: Sequence[Item],
         listener: Listener = ignore,
     ) -> list[Result]:
@@ -122,19 +126,19 @@ class RayWorkers(Workers):
 
     def _any_pool(self) -> Pool:
         """A group that is up serves maps too, since it holds what actors would wait for."""
-        self._pool = self._pool or Hands(self.cluster, self.count, self._say)
+        self._pool = self._pool or ActorPool(self.cluster, self.count, self._say)
         return self._pool
 
-    def _group(self, fewest: int) -> Group:
-        if not isinstance(self._pool, Group):
+    def _group(self, min_workers: int) -> TrainGroup:
+        if not isinstance(self._pool, TrainGroup):
             self._dismiss(wait=True)
             size = self.count
             if not self.cluster.scratch:  # The embedded cluster has one node, and no other user.
-                size = find_room(self.cluster, fewest, self.count, self._say)
+                size = find_room(self.cluster, min_workers, self.count, self._say)
             if size != self._size:
                 more = ", and takes more when there is room" * (size < self.count)
                 self._say(f"Training goes on with {size} of {self.count} workers{more}.")
-            self._size, self._pool = size, Group(self.cluster, size, self.count)
+            self._size, self._pool = size, TrainGroup(self.cluster, size, self.count)
         return self._pool
 
     def _dismiss(self, *, wait: bool) -> None:
@@ -161,7 +165,7 @@ class RayWorkers(Workers):
         """Try until it works. A failure that is not worth another try stops all the workers."""
         failures: Counter[str] = Counter()
         try:
-            with signals.patiently():
+            with signals.deferred():
                 while True:
                     try:
                         return attempt()
@@ -185,7 +189,7 @@ class RayWorkers(Workers):
         kind, allowed, remedy = "loss", self._retries, "engine.retries allows no more tries"
         if found.is_collective:
             # A network that has never worked is misconfigured, and would fail the same way again.
-            never_worked = isinstance(self._pool, Group) and self._pool.is_joining
+            never_worked = isinstance(self._pool, TrainGroup) and self._pool.is_joining
             kind, remedy = "collective", _NETWORK_REMEDY
             allowed = 0 if never_worked else min(self._retries, COLLECTIVE_RETRIES)
         failures[kind] += 1

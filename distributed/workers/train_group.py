@@ -27,17 +27,17 @@ class _BackendConfig(BackendConfig):
         return _Backend
 
 
-class Host:
+class GroupOwner:
     """The actor that owns the group, which ends with it.
 
     A task would not do: cancelling one just as it ends fails a check in Ray, and kills the caller.
     """
 
-    def run(self, count: int, cluster: Cluster, mailbox: Any, timeout: int) -> None:
-        """Keep `count` workers serving the mailbox until it says to stop."""
+    def run(self, count: int, cluster: Cluster, queue: Any, timeout: int) -> None:
+        """Keep `count` workers serving the queue until it says to stop."""
         with tempfile.TemporaryDirectory(dir=cluster.scratch) as storage:
             DataParallelTrainer(
-                lambda: _serve(cluster, mailbox, timeout),
+                lambda: _serve(cluster, queue, timeout),
                 backend_config=_BackendConfig(),
                 scaling_config=ScalingConfig(
                     num_workers=count,
@@ -54,7 +54,7 @@ class Host:
             ).fit()
 
 
-def _serve(cluster: Cluster, mailbox: Any, timeout: int) -> None:
+def _serve(cluster: Cluster, queue: Any, timeout: int) -> None:
     from weakshot.distributed.workers.worker_process import serve_as_rank
 
-    serve_as_rank(cluster, mailbox, timeout)
+    serve_as_rank(cluster, queue, timeout)

@@ -109,7 +109,7 @@ def run_trials(
             callbacks=[_Relay(listen)],
         )
         trainable = tune.with_resources(body, tune.PlacementGroupFactory([own]))
-        with signals.patiently(), redirect_stdout(io.StringIO()):  # It prints a banner.
+        with signals.deferred(), redirect_stdout(io.StringIO()):  # It prints a banner.
             results = tune.Tuner(
                 trainable, param_space=space, tune_config=settings, run_config=run
             ).fit()

@@ -120,12 +120,12 @@ def pack(
     dry_run: _DryRun = False,
 ) -> None:
     """Pack images into WebDataset shards with a Parquet manifest. Run it again to resume."""
-    from weakshot.data_pipes.packing.pack import Form
+    from weakshot.data_pipes.packing.pack import ImageFormat
     from weakshot.jobs.output.display import Display
     from weakshot.jobs.run.host import task_workers
     from weakshot.jobs.tools.pack import pack_source
 
-    form, pool = Form(short_side, quality), task_workers(workers, address)
+    form, pool = ImageFormat(short_side, quality), task_workers(workers, address)
     typer.echo(pack_source(source_of(source), path_of(out), form, pool, Display(), dry_run=dry_run))
 
 

@@ -12,15 +12,15 @@ from PIL import Image
 
 from weakshot.core.errors import UsageError
 from weakshot.core.models.classifier import ClassifierHead, Network
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.images.errors import UNREADABLE, BadImage, check_size
 from weakshot.data_pipes.images.normalise import Jpeg, encode, normalise
 from weakshot.data_pipes.loader.streams import CentreCrops
 from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.storage.locations import Location, locate, stat
 from weakshot.data_pipes.storage.weights import describe, load_backbone, load_head
-from weakshot.data_pipes.threads import available_cores, map_ahead
-from weakshot.distributed.runtime.context import Place
+from weakshot.data_pipes.threads import available_cores, prefetch_map
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_device, prepare, to_channels_last
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.tasks.embed import INFERENCE_BATCH
@@ -40,15 +40,17 @@ class Classifier:
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
             backbone = load_backbone(folder)
             self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
-        place = Place(Peers(device=local_device() if device is None else torch.device(device)))
+        worker = WorkerContext(
+            World(device=local_device() if device is None else torch.device(device))
+        )
         engine = EngineSettings(
             "float32" if about["precision"] == "float32" else "auto", "torchvision"
         )
-        prepare(self._network, place.peers, engine)
+        prepare(self._network, worker.world, engine)
         to_channels_last(self._network)
-        self._device = place.peers.device
-        decoder = place.decoder(engine, backbone.spec.image_size)
-        batch_size = INFERENCE_BATCH.get(place.peers.device.type, INFERENCE_BATCH["cpu"])
+        self._device = worker.world.device
+        decoder = worker.decoder(engine, backbone.spec.image_size)
+        batch_size = INFERENCE_BATCH.get(worker.world.device.type, INFERENCE_BATCH["cpu"])
         self._crops = CentreCrops(decoder, backbone.spec.crop, batch_size)
 
     def probabilities(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
@@ -77,7 +79,7 @@ class Classifier:
         """Each image's probabilities, or why it has none, with reading ahead of the network."""
         size = self._crops.batch_size
         with closing(
-            map_ahead(self._read, images, threads=available_cores(), depth=2 * size)
+            prefetch_map(self._read, images, threads=available_cores(), depth=2 * size)
         ) as read:
             while batch := list(islice(read, size)):
                 good = [item for item in batch if isinstance(item, Jpeg)]

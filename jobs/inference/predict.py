@@ -7,7 +7,7 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.images.errors import BadImage
 from weakshot.data_pipes.loader.features import check_half
 from weakshot.data_pipes.packing.loading import load_source
-from weakshot.data_pipes.packing.pack import Form
+from weakshot.data_pipes.packing.pack import ImageFormat
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.kinds import open_source
 from weakshot.data_pipes.sources.npz import Archive
@@ -21,8 +21,8 @@ from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.replaceable import (
     check_replaceable,
     is_replaceable,
-    remove_own,
-    replacing_own,
+    remove_output,
+    replacing_output,
 )
 from weakshot.jobs.output.tables import fill_csv
 from weakshot.jobs.output.targets import check_target
@@ -51,11 +51,11 @@ def predict(
     content = open_source(source, labelled=False)
     if isinstance(content, Archive):
         found = _from_features(FeatureClassifier(folder), content, answers, display)
-        with replacing_own("--out", out) as scratch:
+        with replacing_output("--out", out) as scratch:
             fill_csv(scratch, answers.columns, found)
         return f"{len(content):,} predictions: {out}{_write_skipped(out, [])}"
     classifier, predicted = Classifier(folder), 0
-    total, skipped, loaded = load_source(content, Form(**classifier._pack))
+    total, skipped, loaded = load_source(content, ImageFormat(**classifier._pack))
 
     def rows() -> Iterator[tuple[object, ...]]:
         nonlocal predicted
@@ -73,7 +73,7 @@ def predict(
             cause = f" ({skipped[0].source}: {skipped[0].reason})" if skipped else ""
             raise UsageError(f"{source[0]} has no readable image{cause}.")
 
-    with replacing_own("--out", out) as scratch:
+    with replacing_output("--out", out) as scratch:
         fill_csv(scratch, answers.columns, rows())
     return f"{predicted:,} predictions: {out}{_write_skipped(out, skipped)}"
 
@@ -83,9 +83,9 @@ def _write_skipped(out: Location, skipped: list[Skipped]) -> str:
     names = (f"{out.name[:-4]}.skipped{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
     beside = next(out.parent / name for name in names if is_replaceable(out.parent / name))
     if not skipped:
-        remove_own(beside)
+        remove_output(beside)
         return ""
-    with replacing_own("The list of skipped files", beside) as scratch:
+    with replacing_output("The list of skipped files", beside) as scratch:
         fill_csv(scratch, Skipped._fields, sorted(skipped))
     return f"\n{len(skipped):,} skipped: {beside}"
 

@@ -24,7 +24,7 @@ from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
 from weakshot.jobs.stages.scores import Scored, score_stage
 
 VERSION = 4
-MOST_CONFUSIONS = 3
+MAX_CONFUSIONS = 3
 
 
 def judge(job: Job) -> Verdict:
@@ -145,7 +145,7 @@ def _per_class(
     )
     return {
         classes[at]: {
-            "confused_with": dict(confusions[at].most_common(MOST_CONFUSIONS)),
+            "confused_with": dict(confusions[at].most_common(MAX_CONFUSIONS)),
             "other_meaning": at != data.other
             and max(other[at], *confusions[at].values(), 0) > max(1, right[at]),
         }

@@ -13,7 +13,7 @@ from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location, remove_tree
 
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.]|[. ]$')
-_MOST_NAME_BYTES = 200
+_MAX_NAME_BYTES = 200
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def staged(out: Location) -> Iterator[Location]:
 
 def fresh_path(folder: str, stem: str, extension: str, taken: set[str]) -> str:
     """A path that any file system takes, and tells from the earlier ones."""
-    stem = stem.encode()[:_MOST_NAME_BYTES].decode(errors="ignore")
+    stem = stem.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     tried = (stem + (f"-{number}" if number > 1 else "") + extension for number in count(1))
     paths = (folder + _UNSAFE.sub("_", name) for name in tried)
     path = next(path for path in paths if _key(path) not in taken)

@@ -26,7 +26,7 @@ def check_replaceable(flag: str, file: Location) -> None:
 
 
 @contextmanager
-def replacing_own(flag: str, file: Location) -> Iterator[Path]:
+def replacing_output(flag: str, file: Location) -> Iterator[Path]:
     """As `replacing`, but only over weakshot's own output."""
     with replacing(file) as scratch:
         yield scratch
@@ -35,7 +35,7 @@ def replacing_own(flag: str, file: Location) -> Iterator[Path]:
         write_text(_record(file), f"{file_digest(scratch)} {_digest(file)}\n")
 
 
-def remove_own(file: Location) -> None:
+def remove_output(file: Location) -> None:
     if file.exists() and is_replaceable(file):
         file.unlink()
         _record(file).unlink()

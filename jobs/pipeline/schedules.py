@@ -9,11 +9,11 @@ from weakshot.jobs.methods import METHODS
 from weakshot.jobs.run.checks import training_roles
 
 BATCH_SIZE = 64
-MOST_HEAD_BATCH = 4096
+MAX_HEAD_BATCH = 4096
 FINETUNE_EPOCHS = 10
-LEAST_HEAD_EPOCHS = 3
-LEAST_HEAD_STEPS = 1000
-LEAST_SIMNET_STEPS = 300
+MIN_HEAD_EPOCHS = 3
+MIN_HEAD_STEPS = 1000
+MIN_SIMNET_STEPS = 300
 SIMNET_STEPS_PER_CLASS = 5
 
 
@@ -25,15 +25,15 @@ def fit_to_data(config: Config, sets: Mapping[str, Samples]) -> Config:
         epochs, classifier = FINETUNE_EPOCHS, METHODS["plain"].classifier
     else:
         # A step of a head is mostly overhead, so a large set gets large batches, not more steps.
-        wanted = min(MOST_HEAD_BATCH, max(BATCH_SIZE, images // LEAST_HEAD_STEPS))
+        wanted = min(MAX_HEAD_BATCH, max(BATCH_SIZE, images // MIN_HEAD_STEPS))
         batch = config.train.batch_size or 1 << (wanted.bit_length() - 1)
-        epochs = max(LEAST_HEAD_EPOCHS, -(-LEAST_HEAD_STEPS * min(images, batch) // images))
+        epochs = max(MIN_HEAD_EPOCHS, -(-MIN_HEAD_STEPS * min(images, batch) // images))
         classifier = METHODS[config.method].classifier
     train = replace(
         config.train, batch_size=batch, classifier=config.train.classifier or classifier
     )
     config = replace(config, epochs=config.epochs or epochs, train=train)
     if config.simnet.head_steps is None and "base" in sets:
-        steps = max(LEAST_SIMNET_STEPS, SIMNET_STEPS_PER_CLASS * len(sets["base"].classes))
+        steps = max(MIN_SIMNET_STEPS, SIMNET_STEPS_PER_CLASS * len(sets["base"].classes))
         config = replace(config, simnet=replace(config.simnet, head_steps=steps))
     return config

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_MOST_POINTS = 200
+_MAX_POINTS = 200
 _MEASURED_ON = {"test": "test images", "val": "validation images", "clean": "held-out clean images"}
 
 
@@ -40,7 +40,7 @@ def training_curves(points: Mapping[tuple[str, str], Sequence[tuple[int, float]]
     curves = []
     for (stage, name), own in points.items():
         if name.startswith("loss/") and len(own) > 1:
-            steps, values = np.array(own[:: -(-len(own) // _MOST_POINTS)]).T
+            steps, values = np.array(own[:: -(-len(own) // _MAX_POINTS)]).T
             low, high, last = min(0, values.min()), values.max(), own[-1][0]
             heights = 100 - 100 * (values - low) / (high - low or 1)
             line = " ".join(

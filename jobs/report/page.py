@@ -20,8 +20,8 @@ from weakshot.jobs.report.thumbnails import add_thumbnails
 from weakshot.jobs.run.checks import trained_classes
 from weakshot.jobs.stages.copies import Copies
 
-MOST_BYTES = 24_000_000
-MOST_SKIPPED = 200
+MAX_BYTES = 24_000_000
+MAX_SKIPPED = 200
 
 
 def write_report(
@@ -60,7 +60,7 @@ def write_report(
             sheets=sheets,
             groups=groups,
             inputs=inputs,
-            skipped=job.skipped[:MOST_SKIPPED],
+            skipped=job.skipped[:MAX_SKIPPED],
             state=state,
             script=script,
             script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -69,5 +69,5 @@ def write_report(
     if job.backbone is not None:
         pictures = [p for sheet in sheets.values() for row in sheet.rows.values() for p in row]
         pictures += [group.picture for group in groups]
-        add_thumbnails(job, pictures, MOST_BYTES - len(render().encode()))
+        add_thumbnails(job, pictures, MAX_BYTES - len(render().encode()))
     write_text(path, render())

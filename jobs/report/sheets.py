@@ -11,9 +11,9 @@ from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.report.charts import Histogram, histogram
 from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, Copies
 
-MOST_PER_ROW = 16
-MOST_PICTURES = 9000
-MOST_GROUPS, MOST_MEMBERS = 50, 5
+MAX_PER_ROW = 16
+MAX_PICTURES = 9000
+MAX_GROUPS, MAX_MEMBERS = 50, 5
 ROWS = ("best", "doubtful", "worst")
 
 
@@ -45,14 +45,14 @@ def class_sheets(scores: Samples, job: Job, figures: Mapping[str, Any]) -> dict[
     values, labels = scores.column("score"), scores.labels(scores.classes)
     unseen = ~scores.among(np.array(list(job.verified), np.int64))
     ranked = sorted(scores.classes, key=lambda name: figures[name]["mean_score"])
-    shown = set(ranked[: MOST_PICTURES // len(ROWS)])
-    most = min(MOST_PER_ROW, MOST_PICTURES // (len(ROWS) * len(shown)))
+    shown = set(ranked[: MAX_PICTURES // len(ROWS)])
+    maximum = min(MAX_PER_ROW, MAX_PICTURES // (len(ROWS) * len(shown)))
     fields = [name for name in Picture.__annotations__ if name in scores.table.column_names]
     table, sheets = scores.table.select(fields).combine_chunks(), dict[str, Sheet]()
     by_class = np.split(np.lexsort((-values, labels)), np.cumsum(np.bincount(labels))[:-1])
     for name, rows in zip(scores.classes, by_class, strict=True):
         if name in shown:
-            chosen = zip(ROWS, _choose(rows[unseen[rows]], values, most), strict=True)
+            chosen = zip(ROWS, _choose(rows[unseen[rows]], values, maximum), strict=True)
             pictures = {
                 title: [Picture(**row) for row in table.take(own).to_pylist()]
                 for title, own in chosen
@@ -61,11 +61,11 @@ def class_sheets(scores: Samples, job: Job, figures: Mapping[str, Any]) -> dict[
     return sheets
 
 
-def _choose(rows: np.ndarray, values: np.ndarray, most: int) -> tuple[np.ndarray, ...]:
+def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndarray, ...]:
     """From rows by falling score: the first, those of the rest nearest to 0.5, and the last."""
-    best, worst = (min(most, (len(rows) + spare) // len(ROWS)) for spare in (2, 1))
+    best, worst = (min(maximum, (len(rows) + spare) // len(ROWS)) for spare in (2, 1))
     rest = rows[best : len(rows) - worst]
-    nearest = np.argsort(np.abs(values[rest] - 0.5), kind="stable")[:most]
+    nearest = np.argsort(np.abs(values[rest] - 0.5), kind="stable")[:maximum]
     return rows[:best], rest[np.sort(nearest)], rows[::-1][:worst]
 
 
@@ -74,7 +74,7 @@ def duplicate_sheets(job: Job, copies: Copies) -> list[Group]:
     web = copies.sets["web"]
     own = web.table["duplicate_group"].fill_null(0).to_numpy()
     numbers, firsts, sizes = np.unique(own, return_index=True, return_counts=True)
-    largest = [at for at in np.argsort(-sizes, kind="stable") if numbers[at]][:MOST_GROUPS]
+    largest = [at for at in np.argsort(-sizes, kind="stable") if numbers[at]][:MAX_GROUPS]
     members: dict[int, list[dict[str, Any]]] = {int(numbers[at]): [] for at in largest}
     for row in copies.rows(job.origins, list(members)):
         member = dict(zip(DUPLICATE_COLUMNS, row, strict=True))
@@ -83,7 +83,7 @@ def duplicate_sheets(job: Job, copies: Copies) -> list[Group]:
         Group(
             Picture(int(copies.stand_ins[firsts[at]]), found[0]["source"], found[0]["input"]),
             len(found),
-            found[:MOST_MEMBERS],
+            found[:MAX_MEMBERS],
         )
         for at, found in zip(largest, members.values(), strict=True)
     ]

@@ -13,15 +13,15 @@ from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.threads import available_cores, map_ahead
+from weakshot.data_pipes.threads import available_cores, prefetch_map
 from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.report.sheets import Picture
 
 PREFIX = "data:image/webp;base64,"
 _STEPS = ((160, 70), (128, 60), (96, 50), (72, 40), (48, 40), (32, 30), (16, 20))
 """The long side, and the quality."""
-_LEAST_BYTES_A_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
-_MOST_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
+_MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
+_MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
 def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
@@ -30,20 +30,20 @@ def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
     assert isinstance(web, Manifest)
     ids = sorted({picture.id for picture in pictures})
     each = (room // max(1, len(pictures)) - len(PREFIX) - 4) * 3 // 4
-    most = min(_MOST_BYTES, each // _ROUNDING * _ROUNDING)
+    maximum = min(_MAX_BYTES, each // _ROUNDING * _ROUNDING)
 
     def build(folder: Location, listener: Listener) -> None:
         reader = ShardReader(web, blocks=False)
         rows = web.rows_at(ids)
         batches, made = np.split(rows, range(_BATCH, len(rows), _BATCH)), []
-        shrink, threads = partial(_thumbnails, reader, most), available_cores()
-        for batch in map_ahead(shrink, batches, threads=threads, depth=2 * threads):
+        shrink, threads = partial(_thumbnails, reader, maximum), available_cores()
+        for batch in prefetch_map(shrink, batches, threads=threads, depth=2 * threads):
             made += batch
             listener(Event(len(batch)))
         write_table(folder / "thumbnails.parquet", pa.table({"webp": pa.array(made, pa.binary())}))
 
     stage = job.stage(
-        "draw thumbnails", "thumbnails", 1, (web.fingerprint, ids, most), build, len(ids)
+        "draw thumbnails", "thumbnails", 1, (web.fingerprint, ids, maximum), build, len(ids)
     )
     stored = read_table(stage.path / "thumbnails.parquet")["webp"].to_pylist()
     by_id = dict(zip(ids, stored, strict=True))
@@ -51,16 +51,16 @@ def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
         picture.uri = PREFIX + base64.b64encode(by_id[picture.id]).decode()
 
 
-def _thumbnails(reader: ShardReader, most: int, rows: np.ndarray) -> list[bytes]:
-    return [_thumbnail(data.tobytes(), most) for data in reader.read(rows)]
+def _thumbnails(reader: ShardReader, maximum: int, rows: np.ndarray) -> list[bytes]:
+    return [_thumbnail(data.tobytes(), maximum) for data in reader.read(rows)]
 
 
-def _thumbnail(data: bytes, most: int) -> bytes:
-    steps = [step for step in _STEPS if step[0] ** 2 * _LEAST_BYTES_A_PIXEL <= most]
+def _thumbnail(data: bytes, maximum: int) -> bytes:
+    steps = [step for step in _STEPS if step[0] ** 2 * _MIN_BYTES_PER_PIXEL <= maximum]
     with Image.open(io.BytesIO(data)) as image:
         for side, quality in steps or _STEPS[-1:]:
             image.thumbnail((side, side))
             image.save(buffer := io.BytesIO(), "WEBP", quality=quality, method=2, icc_profile=b"")
-            if buffer.tell() <= most:
+            if buffer.tell() <= maximum:
                 break
     return buffer.getvalue()

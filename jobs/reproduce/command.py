@@ -15,10 +15,10 @@ from weakshot.jobs.output.targets import check_target, exclusively
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.estimate import estimate
 from weakshot.jobs.reproduce.plan import Request, Run, Table, plan_table
-from weakshot.jobs.reproduce.prepare import Ground, Site, ground_key, prepare
+from weakshot.jobs.reproduce.prepare import Prepared, Site, preparation_key, prepare
 from weakshot.jobs.reproduce.recipe import Recipe
 from weakshot.jobs.reproduce.results import Results, figure_name
-from weakshot.jobs.reproduce.trial import Errand, Performer
+from weakshot.jobs.reproduce.trial import RunExecutor, RunTask
 from weakshot.jobs.reproduce.writing import write_plot, write_tables
 from weakshot.jobs.run.host import fit_to_host
 
@@ -52,7 +52,7 @@ def reproduce(
     if dry_run:
         echo(estimate(tables, library, host.workers, address))
         return True
-    grounds: dict[str, Ground] = {}
+    preparations: dict[str, Prepared] = {}
     whole = True
     pool = open_workers(host.workers, address, say=display.say, logs=request.out / LOGS)
     with closing(pool):
@@ -61,9 +61,9 @@ def reproduce(
             with exclusively(folder := request.out / table.name):
                 results = Results(folder)
                 for run in table.runs:
-                    if (key := ground_key(run)) not in grounds:
-                        grounds[key] = prepare(run, roles[key], library[run.dataset], site)
-                _Runner(table, request, library, results, site, grounds).carry_out()
+                    if (key := preparation_key(run)) not in preparations:
+                        preparations[key] = prepare(run, roles[key], library[run.dataset], site)
+                _Runner(table, request, library, results, site, preparations).run_all()
                 write_plot(table, results)
                 echo(write_tables(table, request, library, results))
                 echo(f"Written to {folder}\n")
@@ -74,7 +74,7 @@ def reproduce(
 def _roles(runs: Sequence[Run]) -> dict[str, set[str]]:
     roles: dict[str, set[str]] = {}
     for run in runs:
-        roles.setdefault(ground_key(run), set()).update(run.roles)
+        roles.setdefault(preparation_key(run), set()).update(run.roles)
     return roles
 
 
@@ -88,12 +88,12 @@ class _Runner:
         library: Library,
         results: Results,
         site: Site,
-        grounds: Mapping[str, Ground],
+        preparations: Mapping[str, Prepared],
     ) -> None:
         self._table, self._results, self._site = table, results, site
         self._write = lambda: write_tables(table, request, library, results)
-        used = {key: grounds[key] for key in map(ground_key, table.runs)}
-        self._performer = Performer(used, aloud=site.workers is IN_PROCESS)
+        used = {key: preparations[key] for key in map(preparation_key, table.runs)}
+        self._executor = RunExecutor(used, aloud=site.workers is IN_PROCESS)
         self._titles: dict[str, str] = {}
         self._figures: dict[str, tuple[str, list[str], Location]] = {}
         for (row, column), cell in table.cells.items():
@@ -103,12 +103,12 @@ class _Runner:
                 file = results.folder / figure_name(table, row, column)
                 self._figures.setdefault(cell.runs[0].key, (kind, table.recipe.show, file))
 
-    def carry_out(self) -> None:
+    def run_all(self) -> None:
         self._write()
         runs, tried = self._table.runs, {}
         for search in (run.search for run in runs if run.search):
             for point, run in zip(search.points, search.runs, strict=True):
-                tried[run.key] = Errand(run.key, run)
+                tried[run.key] = RunTask(run.key, run)
                 values = " ".join(f"{name}={value}" for name, value in point.items())
                 self._titles[run.key] = f"validate {values} | {run.data.shots or 'all'} shots"
         self._spread([*tried.values()], {})
@@ -122,13 +122,13 @@ class _Runner:
             else:
                 why = self._results[run.search.runs[0]]["failed"]
                 self._results.add(run.key, {"failed": f"No validation run finished. {why}"})
-        errands = [
-            Errand(run.key, run.at(chosen.get(run.key, {})), self._figures.get(run.key))
+        tasks = [
+            RunTask(run.key, run.at(chosen.get(run.key, {})), self._figures.get(run.key))
             for run in ready
         ]
-        self._spread(errands, chosen)
+        self._spread(tasks, chosen)
 
-    def _spread(self, errands: list[Errand], chosen: Mapping[str, Mapping[str, float]]) -> None:
+    def _spread(self, tasks: list[RunTask], chosen: Mapping[str, Mapping[str, float]]) -> None:
         done = 0
 
         def listen(event: Event) -> None:
@@ -138,7 +138,7 @@ class _Runner:
                 self._results.add(key, result | ({"chosen": chosen[key]} if key in chosen else {}))
                 top1 = result.get("metrics", {}).get("top1")
                 outcome = result.get("failed") or ("done" if top1 is None else f"top-1 {top1:.1f}")
-                self._site.display.say(f"run {done}/{len(errands)}: {self._titles[key]}: {outcome}")
+                self._site.display.say(f"run {done}/{len(tasks)}: {self._titles[key]}: {outcome}")
                 self._write()
 
-        self._site.workers.map(self._performer, errands, listen)
+        self._site.workers.map(self._executor, tasks, listen)

@@ -15,16 +15,16 @@ from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.baselines import BASELINES
-from weakshot.jobs.pipeline.schedules import BATCH_SIZE, FINETUNE_EPOCHS, LEAST_HEAD_STEPS
+from weakshot.jobs.pipeline.schedules import BATCH_SIZE, FINETUNE_EPOCHS, MIN_HEAD_STEPS
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset
 from weakshot.jobs.reproduce.plan import PROBES, Run, Table
-from weakshot.jobs.reproduce.prepare import ground_key, pretraining_of
+from weakshot.jobs.reproduce.prepare import preparation_key, pretraining_of
 from weakshot.jobs.stages.backbone import locate_backbone
 
 GPU_RATE, CORE_RATE = 34e12, 16e9
 """Multiply-adds a second. The first is ResNet-50 training at 2,800 images a second."""
-MOST_IMAGES, PACKED_IMAGES, PACKED_BYTES = 7000, 400, 35_000
+MAX_IMAGES, PACKED_IMAGES, PACKED_BYTES = 7000, 400, 35_000
 STEP_SECONDS, ROW_SECONDS, RUN_SECONDS = 2e-3, 5e-6, 1
 
 
@@ -82,7 +82,7 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
 
 
 def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
-    config, data, ground = run.config, run.data, ground_key(run)
+    config, data, prepared = run.config, run.data, preparation_key(run)
     sizes = {role: dataset.counts(role) for role in dataset.roles & {*run.roles}}
     limits = {"web": data.web_images, "base": data.base_images, "clean": data.shots}
     rows = {
@@ -98,21 +98,21 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     source = {"base": ["base"], "web": ["web"], "both": ["base", "web"]}[data.similarity_from]
     base, trial = (
         sum(rows.get(role, 0) for role in source),
-        (ground, data, config.seed, run.validates),
+        (prepared, data, config.seed, run.validates),
     )
     train = rows["web"] + rows.get("clean", 0) + rows.get("base", 0) * config.generalized
     content = dataset.source("web")[0].content
     net = Network(0, 0, content.width) if isinstance(content, Archive) else _network(config)
 
     def passes(images: float, own: Network = net) -> float:
-        return images * max(own.multiply_adds / rate, bool(own.multiply_adds) / MOST_IMAGES)
+        return images * max(own.multiply_adds / rate, bool(own.multiply_adds) / MAX_IMAGES)
 
     def training(stage: object, count: int, times: float, epochs: int | None) -> Cost:
         size = config.train.batch_size or BATCH_SIZE
         if config.finetune:
             seconds = passes(3 * times * count * (epochs or FINETUNE_EPOCHS) + count)
             return Cost((trial, stage), seconds, 4 * net.weights + 2 * net.width * count)
-        steps = times * (epochs * count / size if epochs else LEAST_HEAD_STEPS)
+        steps = times * (epochs * count / size if epochs else MIN_HEAD_STEPS)
         return Cost(
             (trial, stage),
             steps * (STEP_SECONDS + size * ROW_SECONDS),
@@ -157,7 +157,7 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         )
     elif config.method != "plain":
         pairs = sum(count**2 for count in sizes["web"].values()) / 2
-        yield Cost((ground, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())
+        yield Cost((prepared, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())
         fitting = 2 * 32 * config.relevance.steps * rows["web"] * net.width / rate
         yield Cost((run.key, "scores"), fitting, 30 * rows["web"])
     if run.method not in PROBES:

@@ -120,9 +120,9 @@ def plan_table(name: str, recipe: Recipe, request: Request, library: Library) ->
     rows = recipe.rows | {f"{own}, our defaults": {"method": own, "ours": "true"} for own in ours}
     given = [*recipe.columns.values()]
     cells = {
-        (row, column): planner.cell(own, given[place])
+        (row, column): planner.cell(own, given[position])
         for row, own in rows.items()
-        for column, place in columns.items()
+        for column, position in columns.items()
     }
     return Table(name, recipe, [*rows], columns, cells, _chosen([*rows], request.only))
 
@@ -141,13 +141,13 @@ def _chosen(rows: list[str], only: Sequence[str]) -> list[str]:
 
 def _columns(recipe: Recipe, request: Request) -> dict[str, int]:
     """A task takes the place of the recipe's main data set, and the others' columns go."""
-    places = {name: place for place, name in enumerate(recipe.columns)}
+    positions = {name: position for position, name in enumerate(recipe.columns)}
     if not request.is_task:
-        return places
+        return positions
     sets = {name: own.get("dataset") for name, own in recipe.columns.items()}
     kept = [name for name, own in sets.items() if own in (None, recipe.dataset)]
     lone = len(kept) == 1 and sets[kept[0]]
-    return {(request.data.name if lone else name): places[name] for name in kept}
+    return {(request.data.name if lone else name): positions[name] for name in kept}
 
 
 class _Planner:

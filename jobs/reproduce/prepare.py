@@ -37,7 +37,7 @@ PRETRAINING = {
 
 
 @dataclass(frozen=True)
-class Ground:
+class Prepared:
     config: Config
     """With its automatic sizes, decoder and precision filled in."""
     folds: dict[bool, Fold]
@@ -56,7 +56,7 @@ class Site:
     display: Display
 
 
-def ground_key(run: Run) -> str:
+def preparation_key(run: Run) -> str:
     return fingerprint(run.dataset, shared_settings(run.config))
 
 
@@ -90,7 +90,7 @@ def pretraining_of(run: Run) -> Config | None:
     )
 
 
-def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> Ground:
+def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> Prepared:
     config = shared_settings(run.config)
     if pretraining := pretraining_of(run):
         backbone = _pretrain(pretraining, dataset.source("base"), site)
@@ -112,7 +112,7 @@ def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> G
             folds = {True: _narrowed(job, phases[0]), False: _narrowed(job, phases[1])}
         # A run's lists of duplicates and of skipped files are not written here.
         notes = [re.sub(r"(?<=\.) (See )?\w+\.csv.*", "", note) for note in job.notes]
-        return Ground(job.config, folds, images, dataset.known, notes)
+        return Prepared(job.config, folds, images, dataset.known, notes)
 
 
 def _narrowed(whole: Job, classes: Sequence[str]) -> Fold:

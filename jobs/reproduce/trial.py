@@ -17,17 +17,17 @@ from weakshot.core.progress import Event
 from weakshot.core.rng import generator
 from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.methods.baselines import BASELINES
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.pipeline.schedules import fit_to_data
 from weakshot.jobs.reproduce import figures
 from weakshot.jobs.reproduce.plan import PROBES, Run
-from weakshot.jobs.reproduce.prepare import Ground, ground_key
+from weakshot.jobs.reproduce.prepare import Prepared, preparation_key
 from weakshot.jobs.reproduce.variations import UNKNOWN, draw_shots, true_numbers, vary
 from weakshot.jobs.run import checks
 from weakshot.jobs.stages import evaluate
@@ -39,7 +39,7 @@ Result = dict[str, Any]
 """`metrics`, `notes`, `seconds` and maybe `chosen`; or `failed`, with the reason."""
 
 
-class Errand(NamedTuple):
+class RunTask(NamedTuple):
     key: str
     run: Run
     figure: tuple[str, list[str], Location] | None = None
@@ -47,26 +47,26 @@ class Errand(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Performer:
-    grounds: Mapping[str, Ground]
+class RunExecutor:
+    preparations: Mapping[str, Prepared]
     aloud: bool
 
-    def __call__(self, errand: Errand, place: Place) -> None:
+    def __call__(self, task: RunTask, worker: WorkerContext) -> None:
         """The result travels as an event, so that the table grows while other runs go on."""
         began = time.monotonic()
         try:
-            result = self._perform(errand, Workers(place.peers.device)) | {
+            result = self._execute(task, Workers(worker.world.device)) | {
                 "seconds": time.monotonic() - began
             }
         except UsageError as error:  # Such as a loss that diverged: the other cells still count.
             result = {"failed": str(error)}
         except (torch.OutOfMemoryError, MemoryError):
             result = {"failed": "It ran out of memory. Lower the batch sizes or --image-size."}
-        place.report(Event(note=json.dumps([errand.key, result])))
+        worker.report(Event(note=json.dumps([task.key, result])))
 
-    def _perform(self, errand: Errand, workers: Workers) -> Result:
-        run, ground = errand.run, self.grounds[ground_key(errand.run)]
-        job = _job(run, ground, Display(quiet=not self.aloud), workers)
+    def _execute(self, task: RunTask, workers: Workers) -> Result:
+        run, prepared = task.run, self.preparations[preparation_key(task.run)]
+        job = _job(run, prepared, Display(quiet=not self.aloud), workers)
         if run.method in PROBES:
             metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](job)
         else:
@@ -75,37 +75,37 @@ class Performer:
             metrics = (
                 _baseline(job, run.method)
                 if run.method in BASELINES
-                else _method(job, ground, errand)
+                else _method(job, prepared, task)
             )
-        return {"metrics": metrics, "notes": [*ground.notes, *job.notes]}
+        return {"metrics": metrics, "notes": [*prepared.notes, *job.notes]}
 
 
-def _method(job: Job, ground: Ground, errand: Errand) -> dict[str, Any]:
+def _method(job: Job, prepared: Prepared, task: RunTask) -> dict[str, Any]:
     verdict = judge(job)
     found = evaluate.evaluate_classifier(job, "test", train_classifier(job, verdict.guidance))
     metrics, scores = {k: v for k, v in found.items() if k != "per_class"}, verdict.scores
-    if ground.known.truth is not None:
-        true = true_numbers(job, scores, ground.known)
+    if prepared.known.truth is not None:
+        true = true_numbers(job, scores, prepared.known)
         right = (true == scores.labels(scores.classes))[true != UNKNOWN]
         if 0 < right.sum() < len(right):
             metrics["auroc"] = float(roc_auc_score(right, scores.column("score")[true != UNKNOWN]))
-    if errand.figure:
-        figures.draw(job, scores, ground.images, *errand.figure)
+    if task.figure:
+        figures.draw(job, scores, prepared.images, *task.figure)
     return metrics | verdict.metrics
 
 
-def _job(run: Run, ground: Ground, display: Display, workers: Workers) -> Job:
+def _job(run: Run, prepared: Prepared, display: Display, workers: Workers) -> Job:
     filled = ("backbone", "image_size", "pack", "engine", "store")
-    config = replace(run.config, **{name: getattr(ground.config, name) for name in filled})
-    job = ground.folds[run.validates and True in ground.folds].job(config, display, workers)
+    config = replace(run.config, **{name: getattr(prepared.config, name) for name in filled})
+    job = prepared.folds[run.validates and True in prepared.folds].job(config, display, workers)
     val = job.sets.get("val")
     job.sets = {role: own for role, own in job.sets.items() if role in run.roles}
-    stands_in = run.validates and True not in ground.folds
+    stands_in = run.validates and True not in prepared.folds
     if stands_in and val is not None:
         job.sets["test"] = val
-    vary(job, run.data, ground.known)
+    vary(job, run.data, prepared.known)
     if "clean" in job.sets:
-        draw_shots(job, run.data.shots, ground.known, hold_out=stands_in and val is None)
+        draw_shots(job, run.data.shots, prepared.known, hold_out=stands_in and val is None)
     checks.check_base(config, job.sets.get("base"))
     job.config = fit_to_data(config, job.sets)
     return job
@@ -115,9 +115,9 @@ def _baseline(job: Job, name: str) -> dict[str, float]:
     keep_only(job, "web", ~job.sets["web"].among(job.withheld))
     module, _, function = BASELINES[name].function.rpartition(".")
     logits = getattr(import_module(f"weakshot.jobs.methods.baselines.{module}"), function)(
-        lab := Lab(job)
+        trainer := BaselineTrainer(job)
     )
-    labels = torch.from_numpy(job.sets["test"].labels(lab.train.classes))
+    labels = torch.from_numpy(job.sets["test"].labels(trainer.train.classes))
     # A class whose images were all withheld is never predicted.
     ranks = torch.where(labels < 0, 1 << 30, label_ranks(logits.cpu(), labels.clamp_min(0))).numpy()
     return {"top1": top_k(ranks, 1), "top5": top_k(ranks, 5), "images": len(ranks)}

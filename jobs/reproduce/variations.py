@@ -104,8 +104,8 @@ def true_numbers(job: Job, web: Samples, known: Known) -> np.ndarray:
 def _ranks(job: Job, role: str) -> np.ndarray:
     samples = job.sets[role]
     # By id, so that images and their features, which lie in another order, give the same draw.
-    places = samples.column("id").argsort().argsort()
-    draws = generator(job.config.seed, f"draw {role}").random(len(samples))[places]
+    positions = samples.column("id").argsort().argsort()
+    draws = generator(job.config.seed, f"draw {role}").random(len(samples))[positions]
     return class_ranks(samples.labels(samples.classes), draws)
 
 

@@ -18,7 +18,7 @@ CSV_COLUMNS = (
     "published_metric",
     "backbone_saw_novel_classes",
 )
-_MOST_EXCEPTIONS, _MOST_PADDING = 6, 48
+_MAX_EXCEPTIONS, _MAX_PADDING = 6, 48
 
 
 def write_tables(table: Table, request: Request, library: Library, results: Results) -> str:
@@ -155,8 +155,8 @@ def _claims(table: Table, results: Results) -> str:
                 f"{verdict}, so far",
                 f"{counts}; {len(wanted) - len(found)} {NOT_RUN}",
             )
-        more = ["and more"] * (len(broken) > _MOST_EXCEPTIONS)
-        exceptions = "; ".join([*map(gap, broken[:_MOST_EXCEPTIONS]), *more])
+        more = ["and more"] * (len(broken) > _MAX_EXCEPTIONS)
+        exceptions = "; ".join([*map(gap, broken[:_MAX_EXCEPTIONS]), *more])
         rows.append([claim.says, verdict, counts * bool(found), exceptions])
     legend = "A gap is clear if its own 95% interval, over paired trials, leaves out 0.\n\n"
     header = ["Claim", "Holds", "Comparisons that agree", "Those that do not"]
@@ -206,7 +206,7 @@ def _bullets(lines: Iterable[str]) -> str:
 def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Padded, so that it reads in a terminal too."""
     lines = [[*map(_text, row)] for row in (header, *rows)]
-    widths = [min(_MOST_PADDING, max(3, *map(len, column))) for column in zip(*lines, strict=True)]
+    widths = [min(_MAX_PADDING, max(3, *map(len, column))) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 

@@ -12,7 +12,7 @@ from weakshot.jobs.inputs.class_names import class_named
 from weakshot.jobs.methods import METHODS
 
 EVALUATION_ROLES = ("val", "test")
-_MOST_LONE_SHARE, _LEAST_LONE = 0.9, 100
+_MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
 
 
 def training_roles(config: Config, given: Collection[str]) -> list[str]:
@@ -85,7 +85,7 @@ def check_base(config: Config, base: Samples | None) -> None:
 def check_labels(counts: Mapping[str, int]) -> None:
     """Refuse web labels that nearly all differ, as sentences and file names do."""
     lone = [name for name, count in counts.items() if count == 1]
-    if len(lone) >= max(_LEAST_LONE, _MOST_LONE_SHARE * sum(counts.values())):
+    if len(lone) >= max(_MIN_LONE, _MAX_LONE_SHARE * sum(counts.values())):
         raise UsageError(
             f"Nearly every --web image has a label of its own, such as {some(lone, 2)}. Say which "
             "column or field holds the class, as in SRC#label=NAME."

@@ -27,7 +27,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits
 from weakshot.jobs.stages.subsets import keep_only
 
-MOST_PER_CLASS = 500
+MAX_PER_CLASS = 500
 """The web images that an estimate trains on."""
 FOLDS, LARGE_FOLDS, LARGE = 3, 2, 50_000
 
@@ -125,7 +125,7 @@ def _hits(job: Job, classifier: TrainedClassifier, store: FeatureStore) -> np.nd
 def _sample(web: FeatureStore, job: Job) -> np.ndarray:
     kept, rng = web.among(np.array(list(job.verified), np.int64)), generator(0, "estimate")
     for rows in web.class_rows():
-        kept[rng.permutation(rows)[:MOST_PER_CLASS]] = True
+        kept[rng.permutation(rows)[:MAX_PER_CLASS]] = True
     return kept
 
 

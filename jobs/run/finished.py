@@ -49,7 +49,7 @@ def run_unless_finished(config: Config, display: Display) -> Run:
             if (receipt["read"], receipt["wrote"]) == (_read(sources), _wrote(config, out)):
                 display.say("This run has finished, and nothing has changed since.")
                 return Run.open(out)
-    from weakshot.jobs.run.run import carry_out, plan_run
+    from weakshot.jobs.run.run import execute, plan_run
 
     plan = plan_run(config, display, sources=sources)
 
@@ -61,7 +61,7 @@ def run_unless_finished(config: Config, display: Display) -> Run:
                 plan.out / RECEIPT, RUN_VERSION, digests | {"wrote": _wrote(config, plan.out)}
             )
 
-    return carry_out(plan, display, when_written=sign)
+    return execute(plan, display, when_written=sign)
 
 
 def _receipt(out: Location, asked: str) -> dict[str, Any] | None:
@@ -85,7 +85,9 @@ def _asked(config: Config) -> str:
     named = [locate(name) for name in (config.reviewed, config.backbone) if name]
     # The decoder and the precision follow from the libraries and the hardware.
     host = (library_versions(), platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    return fingerprint(config, [[*_stamps(place, 1)] for place in named], code.hexdigest(), host)
+    return fingerprint(
+        config, [[*_stamps(location, 1)] for location in named], code.hexdigest(), host
+    )
 
 
 def _read(sources: Sequence[Source]) -> str:
@@ -98,9 +100,9 @@ def _wrote(config: Config, out: Location) -> str:
     return fingerprint(stamps, locate(config.store or out / "store").is_dir())
 
 
-def _stamps(place: Location, depth: int) -> Iterator[object]:
-    if place.is_file():
-        yield place.name, stat(place)
-    elif depth and place.is_dir():
-        for name in sorted(children(place)):
-            yield from _stamps(place / name, depth - 1)
+def _stamps(location: Location, depth: int) -> Iterator[object]:
+    if location.is_file():
+        yield location.name, stat(location)
+    elif depth and location.is_dir():
+        for name in sorted(children(location)):
+            yield from _stamps(location / name, depth - 1)

@@ -34,7 +34,7 @@ def write_results(
     write_scores(scores.sort_by(order), folder / "scores.parquet")
     write_csv(folder / "skipped.csv", SkippedFile._fields, job.skipped)
     _write_model(folder / "model", job.config, classifier)
-    is_reviewed = any((place / VERDICTS).is_file() for place in (folder, out))
+    is_reviewed = any((location / VERDICTS).is_file() for location in (folder, out))
     config = replace(job.config, reviewed=str(out / VERDICTS) if is_reviewed else None)
     write_text(folder / "config.yaml", to_yaml(config, library_versions(), out))
     write_json(folder / "metrics.json", RUN_VERSION, metrics)

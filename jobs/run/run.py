@@ -131,7 +131,7 @@ def open_job(plan: Plan, display: Display, workers: Workers | None = None) -> It
         yield job
 
 
-def carry_out(
+def execute(
     plan: Plan,
     display: Display,
     workers: Workers | None = None,

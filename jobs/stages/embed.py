@@ -13,7 +13,7 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import fingerprint, replacing
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_tensors
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.embed import Embedder, ShardToEmbed
 from weakshot.jobs.pipeline.context import Job
 from weakshot.jobs.pipeline.store import Artifact
@@ -58,7 +58,7 @@ def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = 
         job.workers.map(Embedder(backbone.path, job.config.engine), work, listener)
         width = load_spec(backbone.path).width
         write_features(
-            folder, images, map_ahead(_load, paths, threads=4, depth=8), width, folder.name
+            folder, images, prefetch_map(_load, paths, threads=4, depth=8), width, folder.name
         )
 
     stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))

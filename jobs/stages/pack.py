@@ -15,7 +15,13 @@ from weakshot.data_pipes.loader.features import (
     write_features,
 )
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
-from weakshot.data_pipes.packing.pack import Form, pack, pack_identity, readable_again, repack
+from weakshot.data_pipes.packing.pack import (
+    ImageFormat,
+    pack,
+    pack_identity,
+    readable_again,
+    repack,
+)
 from weakshot.data_pipes.packing.shard_index import IN_PLACE_SLACK, Index, is_clumped
 from weakshot.data_pipes.samples import Samples, Skipped, with_distinct_ids
 from weakshot.data_pipes.sources.listing import Listing
@@ -51,7 +57,7 @@ def pack_sources(job: Job, sources: list[Source]) -> None:
 
 def _packed(job: Job, title: str, source: Source) -> Packed:
     assert job.config.pack.short_side is not None
-    form, content = Form(job.config.pack.short_side, job.config.pack.quality), source.content
+    form, content = ImageFormat(job.config.pack.short_side, job.config.pack.quality), source.content
     if isinstance(content, Shards):
         return _index(job, title, source, content, form)
     if isinstance(content, Listing):
@@ -70,7 +76,7 @@ def _stage(
     return job.stage(title, "pack", 1, depends, on_workers, images).path
 
 
-def _pack(job: Job, title: str, listing: Listing, form: Form) -> Location:
+def _pack(job: Job, title: str, listing: Listing, form: ImageFormat) -> Location:
     def build(folder: Location, crew: Crew) -> None:
         pack(listing, folder, form, crew)
 
@@ -82,7 +88,7 @@ def _pack(job: Job, title: str, listing: Listing, form: Form) -> Location:
         depends.append(recovered)
 
 
-def _index(job: Job, title: str, source: Source, shards: Shards, form: Form) -> Packed:
+def _index(job: Job, title: str, source: Source, shards: Shards, form: ImageFormat) -> Packed:
     index = Index(job.store.root / "shard-index", shards.labels, form, IN_PLACE_SLACK)
     keys = [index.key(tar) for tar in shards.tars]
     _stage(job, f"index {title}", keys, lambda _, crew: index.build(shards.tars, crew), shards.size)

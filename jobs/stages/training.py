@@ -53,10 +53,10 @@ def training_stage(
     sizes = [stream.sampler.size for stream in streams.values()]
 
     def run(folder: Location, listener: Listener) -> dict[str, Any]:
-        least = 2 if backbone and config.network.batch_statistics else 1
-        if min(sizes) < least * count:
+        minimum = 2 if backbone and config.network.batch_statistics else 1
+        if min(sizes) < minimum * count:
             raise UsageError(
-                f"A batch of {min(sizes)} cannot give each of {count} workers the {least} "
+                f"A batch of {min(sizes)} cannot give each of {count} workers the {minimum} "
                 "images that it needs. Raise the batch size, or use fewer workers."
             )
         training = Training(

@@ -24,7 +24,7 @@ from weakshot.jobs.output.display import Display, inert
 from weakshot.jobs.output.targets import RESUBMITTED
 from weakshot.jobs.submit.request import INPUTS, OUTPUTS, Request
 from weakshot.jobs.submit.requirements import lacking
-from weakshot.jobs.submit.shipping import Cargo, anchors
+from weakshot.jobs.submit.shipping import InputBundle, anchors
 
 RESUBMISSIONS = 3
 _ON_EVERY_GPU = ("run", "tune", "reproduce")
@@ -57,7 +57,7 @@ def submit(address: str, request: Request, options: Options, display: Display) -
         if missing := lacking([answer["head"], *answer["others"]], options.pip):
             display.say(f"The image lacks {', '.join(missing)}. Ray installs that first.")
             runtime["pip"] = missing
-        request = _with_cargo(request, answer, folder / "inputs.tar", display)
+        request = _with_inputs(request, answer, folder / "inputs.tar", display)
         variables[CHECKED_RESOURCE] = answer["resource"]
         if (
             request.command[0] in _ON_EVERY_GPU
@@ -139,7 +139,7 @@ def _ask(
     return answer
 
 
-def _with_cargo(request: Request, answer: Answer, archive: Path, display: Display) -> Request:
+def _with_inputs(request: Request, answer: Answer, archive: Path, display: Display) -> Request:
     nodes = [answer["head"], *answer["others"]]
     nodes = [node for node in nodes if node["works"]] or nodes[:1]
 
@@ -147,12 +147,12 @@ def _with_cargo(request: Request, answer: Answer, archive: Path, display: Displa
         there = {node["inputs"][str(path)] for node in nodes}
         return None not in there and (not path.exists() or there == {signature(path)})
 
-    cargo, moved = Cargo(), {}
+    bundle, moved = InputBundle(), {}
     for name, spec in request.specs(INPUTS):
         if not all(map(is_seen, anchors(spec))):
-            moved[str(spec)] = cargo.add(name, spec)
+            moved[str(spec)] = bundle.add(name, spec)
             display.say(f"Shipping {spec}")
-    cargo.write(archive)
+    bundle.write(archive)
     return request.changed(INPUTS, lambda value: moved.get(str(parse_spec(value)), value))
 
 

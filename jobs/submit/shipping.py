@@ -12,9 +12,9 @@ from weakshot.data_pipes.sources.shards import is_pattern
 from weakshot.data_pipes.sources.spec import Spec
 from weakshot.data_pipes.storage.files import file_digest, fingerprint, replacing, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
-from weakshot.data_pipes.threads import map_ahead
+from weakshot.data_pipes.threads import prefetch_map
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 MAX_DEPTH = 100
 """Python walks, makes and removes folders by recursion, which fails near 1,000."""
 SHIPPED = "/weakshot-shipped"
@@ -24,14 +24,14 @@ _HEADER_BYTES = 2048
 
 def anchors(spec: Spec) -> list[Path]:
     """The local files and folders that a source consists of."""
-    places = [spec.location, *(locate(spec.options[name]) for name in _path_options(spec))]
-    return [_anchor(place) for place in places if isinstance(place, Path)]
+    locations = [spec.location, *(locate(spec.options[name]) for name in _path_options(spec))]
+    return [_anchor(location) for location in locations if isinstance(location, Path)]
 
 
-class Cargo:
+class InputBundle:
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
-        self._room = MOST_BYTES
+        self._room = MAX_BYTES
 
     def add(self, name: str, spec: Spec) -> str:
         """Take a source along, and return how the job will name it."""
@@ -41,7 +41,7 @@ class Cargo:
             self._room -= file.stat().st_size + _HEADER_BYTES
             if self._room < 0:
                 raise UsageError(
-                    f"The cluster's nodes do not see {spec}, and at most {MOST_BYTES >> 20} MiB of "
+                    f"The cluster's nodes do not see {spec}, and at most {MAX_BYTES >> 20} MiB of "
                     "inputs can go with a job. Put it on storage that they share: for images, "
                     "`weakshot pack SRC --out s3://...`."
                 )
@@ -50,9 +50,13 @@ class Cargo:
         folder = fingerprint([(own, file_digest(file)) for own, file in names.items()])
         self._files |= {f"{folder}/{own}": file for own, file in names.items()}
 
-        def moved(place: Location) -> Location:
-            is_local = isinstance(place, Path)
-            return Path(SHIPPED, folder, os.path.relpath(str(place), root)) if is_local else place
+        def moved(location: Location) -> Location:
+            is_local = isinstance(location, Path)
+            return (
+                Path(SHIPPED, folder, os.path.relpath(str(location), root))
+                if is_local
+                else location
+            )
 
         options = {key: str(moved(locate(spec.options[key]))) for key in _path_options(spec)}
         return str(Spec(moved(spec.location), spec.options | options))
@@ -74,7 +78,7 @@ def unpack(archive: Path, folder: Location) -> None:
 
         for own in Path(scratch).iterdir():
             if not (marker := folder / f"{own.name}.done").exists():
-                list(map_ahead(copy, filter(Path.is_file, own.rglob("*")), threads=8, depth=32))
+                list(prefetch_map(copy, filter(Path.is_file, own.rglob("*")), threads=8, depth=32))
                 write_text(marker, "")
 
 

@@ -11,7 +11,7 @@ from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_target
-from weakshot.jobs.run.run import carry_out, plan_run
+from weakshot.jobs.run.run import execute, plan_run
 from weakshot.jobs.tools import digits
 
 SETTINGS = {
@@ -43,7 +43,7 @@ def run_demo(out: Path, display: Display) -> str:
         for config, shown in zip(configs, (display, Display(quiet=True)), strict=True)
     ]
     with closing(open_workers(plans[0].config.workers or 1, None)) as workers:
-        plain, simtrans = (carry_out(plan, display, workers) for plan in plans)
+        plain, simtrans = (execute(plan, display, workers) for plan in plans)
     scores = pq.read_table(simtrans.out / "scores.parquet").to_pydict()
     auroc = roc_auc_score([source not in wrong for source in scores["source"]], scores["score"])
     return (

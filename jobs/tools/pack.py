@@ -9,7 +9,7 @@ from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, Manifest, is_pack, read_skipped
 from weakshot.data_pipes.packing.pack import (
     PARTS,
-    Form,
+    ImageFormat,
     clear,
     pack,
     pack_identity,
@@ -38,7 +38,7 @@ _INDEX = ".index"
 def pack_source(
     source: list[Spec],
     out: Location,
-    form: Form,
+    form: ImageFormat,
     workers: Workers,
     display: Display,
     *,
@@ -108,7 +108,12 @@ def _check_out(out: Location, identity: str) -> None:
 
 
 def _copy_shards(
-    shards: Shards, out: Location, identity: str, form: Form, workers: Workers, display: Display
+    shards: Shards,
+    out: Location,
+    identity: str,
+    form: ImageFormat,
+    workers: Workers,
+    display: Display,
 ) -> None:
     """A pack stands alone, so it holds even the images that a run would read in place."""
     index = Index(out / _INDEX, shards.labels, form, slack=1)

@@ -12,7 +12,7 @@ from weakshot.core.errors import UsageError, some
 from weakshot.core.rng import generator
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.packing.loading import load_source
-from weakshot.data_pipes.packing.pack import Form
+from weakshot.data_pipes.packing.pack import ImageFormat
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.kinds import Content, class_counts, open_source
 from weakshot.data_pipes.sources.npz import Archive
@@ -26,7 +26,7 @@ from weakshot.jobs.output.new_folder import fresh_path, staged, write_file
 from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.output.targets import check_target
 
-_FULL_SIZE = Form(0, 95)
+_FULL_SIZE = ImageFormat(0, 95)
 
 
 @dataclass(frozen=True)
@@ -135,9 +135,9 @@ def _split_classes(
         raise UsageError(f"The source has {len(groups)} classes, too few for {count} novel ones.")
     order = rng.permutation(len(groups))
     if groups.any():
-        places = rng.permutation(groups.max() + 1)[groups]
-        order = order[np.argsort(places[order], kind="stable")]
-        count = int((places <= places[order[count - 1]]).sum())
+        positions = rng.permutation(groups.max() + 1)[groups]
+        order = order[np.argsort(positions[order], kind="stable")]
+        count = int((positions <= positions[order[count - 1]]).sum())
     return np.sort(order[:count]), rng.permutation(order[count:])
 
 

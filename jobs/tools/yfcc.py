@@ -21,11 +21,11 @@ from weakshot.distributed.tasks.packing import crew_of
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.inputs.sources import show_classes
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.output.replaceable import check_replaceable, replacing_own
+from weakshot.jobs.output.replaceable import check_replaceable, replacing_output
 from weakshot.jobs.output.tables import fill_csv
 from weakshot.jobs.output.targets import check_target
 
-LEAST_NAMED_SHARE = 0.3
+MIN_NAMED_SHARE = 0.3
 
 
 class Request(NamedTuple):
@@ -99,7 +99,7 @@ def _first_line(parts: list[Location], display: Display) -> int:
         f"{shares[0]:.0%} of the listed photos if lines count from 0, and {shares[1]:.0%} from 1"
     )
     # Neighbouring lines are often one user's album, so the wrong count still scores something.
-    if max(shares) < LEAST_NAMED_SHARE or min(shares) > 0.9 * max(shares):
+    if max(shares) < MIN_NAMED_SHARE or min(shares) > 0.9 * max(shares):
         raise UsageError(
             f"The class's name is in the words of {found}. Check that --classes is in the order "
             "of the lists' class ids, and that the metadata is whole and in order."
@@ -126,7 +126,7 @@ def _write(out: Location, tables: Iterator[pa.Table], root: Location | None) -> 
             yield table
 
     schema = _shaped(SCHEMA.empty_table(), 0, root).schema
-    with replacing_own("--out", out) as scratch:
+    with replacing_output("--out", out) as scratch:
         if out.suffix == ".csv":
             rows = (row for t in counted() for row in zip(*t.to_pydict().values(), strict=True))
             fill_csv(scratch, schema.names, rows)

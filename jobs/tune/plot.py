@@ -10,7 +10,7 @@ from weakshot.jobs.output.display import inert
 from weakshot.jobs.tune.space import Range, Space
 
 _COLUMNS, _WIDTH, _HEIGHT, _MARGIN = 3, 330, 240, 45
-_MOST_TICKS = 7
+_MAX_TICKS = 7
 _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#888"
 
 
@@ -46,7 +46,7 @@ def _panel(
     if isinstance(domain, Range):
         ticks = [domain.at(share) for share in (0, 0.5, 1)]
     else:
-        ticks = domain[:: math.ceil(len(domain) / _MOST_TICKS)]
+        ticks = domain[:: math.ceil(len(domain) / _MAX_TICKS)]
     for tick in ticks:
         _text(group, width * _share(domain, tick), height + 15, str(tick)[-20:])
     best = max(scored, key=lambda own: (own.budget, own.score), default=None)

@@ -20,7 +20,7 @@ from weakshot.jobs.run.run import Plan, open_job, plan_run, settle
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
-from weakshot.jobs.tune.space import MOST_TRIALS, Point, Space
+from weakshot.jobs.tune.space import MAX_TRIALS, Point, Space
 from weakshot.jobs.tune.trial import Trial, shapes_the_backbone, shapes_the_data
 
 TRIALS = 20
@@ -89,8 +89,8 @@ def search_settings(
 
 def _points(space: Space, how: Search, seed: int) -> list[Point]:
     """Optuna takes only their number."""
-    if how.trials is not None and not 1 <= how.trials <= MOST_TRIALS:
-        raise UsageError(f"--trials must be from 1 to {MOST_TRIALS:,}, not {how.trials}.")
+    if how.trials is not None and not 1 <= how.trials <= MAX_TRIALS:
+        raise UsageError(f"--trials must be from 1 to {MAX_TRIALS:,}, not {how.trials}.")
     if how.kind != "grid":
         return space.random(how.trials or TRIALS, seed)
     if how.trials is not None:

@@ -23,7 +23,7 @@ from weakshot.jobs.config.loading import (
 )
 from weakshot.jobs.config.schema import Config
 
-MOST_TRIALS = 10_000
+MAX_TRIALS = 10_000
 _FIXED = re.compile(r"val|test|out|store|workers|address|report\..*")
 _RANGE = re.compile(r"([-+.\de]+?)\s*\.\.\s*([-+.\de]+)\s*(log)?", re.IGNORECASE)
 
@@ -70,8 +70,8 @@ class Space:
         for name, domain in self.domains.items():
             if isinstance(domain, Range):
                 raise UsageError(f"A grid needs a list of values for {name}, not a range.")
-        if (count := math.prod(map(len, self.domains.values()))) > MOST_TRIALS:
-            raise UsageError(f"The grid has {count:,} points, and {MOST_TRIALS:,} is the most.")
+        if (count := math.prod(map(len, self.domains.values()))) > MAX_TRIALS:
+            raise UsageError(f"The grid has {count:,} points, and {MAX_TRIALS:,} is the most.")
         return [*map(self._point, itertools.product(*self.domains.values()))]
 
     def random(self, count: int, seed: int) -> list[Point]:

@@ -49,14 +49,14 @@ class Trial:
     def __call__(self, point: Point, budget: int, workers: Workers) -> float:
         """A small budget takes the first folds or, with only one, a share of the epochs."""
         config = with_settings(self.config, point)
-        folds, share = self.folds or self._own_folds(config, workers), budget / BUDGETS[-1]
+        folds, share = self.folds or self._folds_for(config, workers), budget / BUDGETS[-1]
         if len(folds) > 1:
             folds, share = folds[: BUDGETS.index(budget) + 1], 1
         results = [_accuracy(config, fold, share, workers) for fold in folds]
         scores, images = ([own[name] for own in results] for name in (self.metric, "images"))
         return float(np.average(scores, weights=images))
 
-    def _own_folds(self, config: Config, workers: Workers) -> list[Fold]:
+    def _folds_for(self, config: Config, workers: Workers) -> list[Fold]:
         quiet = Display(quiet=True)
         with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
             plan = plan_run(replace(config, out=scratch, workers=1, address=None), quiet)

@@ -33,13 +33,13 @@ def test_an_edit_overlaps_its_original_both_ways_and_no_other_photo(photo, edit)
 
 
 def test_two_drawings_of_one_shape_do_not_overlap():
-    def letter(*points):
+    def message(*points):
         image = Image.new("RGB", (200, 200), "white")
         ImageDraw.Draw(image).line(points, "black", 6, "curve")
         return image
 
-    first = letter((60, 60), (80, 105), (100, 140), (118, 100), (140, 55))
-    assert overlap_of(first, letter((62, 58), (76, 100), (96, 142), (122, 104), (138, 60))) is None
+    first = message((60, 60), (80, 105), (100, 140), (118, 100), (140, 55))
+    assert overlap_of(first, message((62, 58), (76, 100), (96, 142), (122, 104), (138, 60))) is None
     assert overlap_of(first, first.crop((8, 8, 196, 190))) is not None
 
 

@@ -14,7 +14,7 @@ from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.ops import matmul, tiles
 from weakshot.core.ops.matmul import linear
 from weakshot.core.settings import SimNetSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 EXACT = {"rtol": 0, "atol": 1e-11}
 
@@ -85,7 +85,7 @@ def test_both_adversarial_phases_follow_the_appendix(tile_values, monkeypatch):
     same = data["base"].labels[:, None] == data["base"].labels
     l_g = bce(literal.out(base).view(11, 11), same.double()) - 0.3 * l_d
 
-    phases = objective.phases(0, data, Peers())
+    phases = objective.phases(0, data, World())
     first = next(phases)
     first.loss.backward()
     gradients = [p.grad.clone() for p in objective.discriminator.parameters()]
@@ -111,9 +111,9 @@ def test_sampled_pairs_estimate_the_all_pairs_loss():
     ).double()
     whole = copy.deepcopy(sampled)
     whole.settings = SimNetSettings(hidden=19, adversarial_pairs="all")
-    losses = torch.stack([next(sampled.phases(step, data, Peers())).loss for step in range(100)])
+    losses = torch.stack([next(sampled.phases(step, data, World())).loss for step in range(100)])
     assert losses.std() > 0
-    assert abs(losses.mean() - next(whole.phases(0, data, Peers())).loss) < 0.4 * losses.std()
+    assert abs(losses.mean() - next(whole.phases(0, data, World())).loss) < 0.4 * losses.std()
 
 
 class LargestTensor(TorchDispatchMode):
@@ -130,7 +130,7 @@ def test_a_step_makes_no_tensor_with_three_large_sides():
     objective = Similarity(Network(None, make_head(32, 48)), SimNetSettings(hidden=48), 0).double()
     data = batches(150, 32)
     with LargestTensor() as largest:
-        for phase in objective.phases(0, data, Peers()):
+        for phase in objective.phases(0, data, World()):
             phase.loss.backward()
     assert largest.values == 150 * 150
 

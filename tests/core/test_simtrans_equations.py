@@ -12,7 +12,7 @@ from weakshot.core.ops import tiles
 from weakshot.core.scoring import simtrans
 from weakshot.core.scoring.simtrans import mean_similarity, unit_mean, weight_to_score
 from weakshot.core.settings import SimTransSettings, TrainSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 
 @pytest.fixture
@@ -70,7 +70,7 @@ def test_eq_4(head, unit):
         Network(None, head),
         SimTransSettings(alpha=0.7, unit_features=unit),
     )
-    (phase,) = objective.phases(0, {"train": batch}, Peers())
+    (phase,) = objective.phases(0, {"train": batch}, World())
     eq_2 = -(weights * classifier.head(h).log_softmax(1)[range(8), labels]).mean()
     h = (h - h.mean(0)) / (h - h.mean(0)).norm(dim=1, keepdim=True) if unit else h
     eq_3 = (ConcatenatingHead(head)(stored).sigmoid() * (h[:, None] - h).square().sum(2)).mean()

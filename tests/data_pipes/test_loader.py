@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.images.decoder_spec import FILL, DecoderSpec
 from weakshot.data_pipes.images.decoders import best_decoder, build_decoder
 from weakshot.data_pipes.images.render import CpuRenderer, render_with_torch
@@ -69,9 +69,9 @@ def test_an_axis_that_grows_is_bicubic(decoder, shape):
 
 
 def test_a_batch_is_the_same_on_any_ranks_and_after_a_restart(decoder, packed):
-    whole = list(stream(packed).batches(range(12), Peers(device=decoder.device), decoder))
+    whole = list(stream(packed).batches(range(12), World(device=decoder.device), decoder))
     shares = [
-        list(stream(packed).batches(range(8, 12), Peers(rank, 3, decoder.device), decoder))
+        list(stream(packed).batches(range(8, 12), World(rank, 3, decoder.device), decoder))
         for rank in range(3)
     ]
     for batch, *parts in zip(whole[8:], *shares, strict=True):
@@ -105,7 +105,7 @@ def test_reading_runs_ahead_of_the_consumer(packed):
     plain = stream(packed)
     watched = Stream(plain.inputs, plain.labels, plain.sampler, {"witness": Witness()})
     with closing(
-        watched.batches(range(9), Peers(), DecoderSpec("torchvision", 24, CPU, 1))
+        watched.batches(range(9), World(), DecoderSpec("torchvision", 24, CPU, 1))
     ) as batches:
         next(batches)
         assert third_is_ready.wait(60)

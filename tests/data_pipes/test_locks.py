@@ -63,7 +63,7 @@ def test_a_held_lock_names_its_holder_and_a_released_one_is_gone(path):
 
 @pytest.mark.parametrize("after_a_death", [False, True])
 def test_holders_take_turns(path, after_a_death):
-    inside, most = [], []
+    inside, maximum = [], []
     if after_a_death:
         assert holder_of(path, "os.kill(os.getpid(), 9)").wait() == -9
         assert path.exists()
@@ -72,14 +72,14 @@ def test_holders_take_turns(path, after_a_death):
         with locked(path, lambda holder: None):
             inside.append(1)
             threading.Event().wait(0.05)
-            most.append(len(inside))
+            maximum.append(len(inside))
             inside.pop()
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for action in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             action(thread)
-    assert most == [1] * 4
+    assert maximum == [1] * 4
 
 
 def test_a_holder_that_was_suspended_writes_nothing_more(bucket):

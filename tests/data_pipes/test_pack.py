@@ -14,7 +14,7 @@ from weakshot.data_pipes.sources.folders import list_folder
 
 
 def pack_folder(source, out, short_side=256, **options):
-    pack.pack(list_folder(source), out, pack.Form(short_side, 90), Crew(**options))
+    pack.pack(list_folder(source), out, pack.ImageFormat(short_side, 90), Crew(**options))
     return open_pack(out)
 
 

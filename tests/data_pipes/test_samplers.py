@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.loader.samplers import ClassBatches, Epochs, Lanes, block_starts, steps_for
 
 CASES = [
@@ -36,7 +36,7 @@ def test_ranks_share_few_blocks_and_hold_few_open(ranks):
     sampler, starts = Lanes(shards, 128, 0), block_starts(shards)
     epoch = np.stack([sampler.rows(step) for step in range(steps_for(1, sampler))])
     blocks = np.searchsorted(starts, epoch, "right") - 1
-    fetched = sum(len(np.unique(blocks[:, Peers(rank, ranks).share(128)])) for rank in range(ranks))
+    fetched = sum(len(np.unique(blocks[:, World(rank, ranks).share(128)])) for rank in range(ranks))
     assert fetched <= 1.05 * (len(starts) - 1)
     middle = len(blocks) // 2 + 3
     assert len(np.intersect1d(blocks[:middle], blocks[middle:])) <= len(starts) / 10

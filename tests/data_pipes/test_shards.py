@@ -11,12 +11,12 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
-from weakshot.data_pipes.packing.pack import Form, repack
+from weakshot.data_pipes.packing.pack import ImageFormat, repack
 from weakshot.data_pipes.packing.shard_index import Index, is_clumped
 from weakshot.data_pipes.sources.kinds import gather, open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
 
-FORM = Form(256, 90)
+FORM = ImageFormat(256, 90)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ def test_loose_objects_pack_to_a_bucket_as_their_folder_does(s3, task, packed, m
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     listing = open_source([parse_spec(upload(task / "web", s3.bucket / "my web"))])
     left = cut_replies(s3, 3)
-    pack.pack(listing, s3.bucket / "pack", pack.Form(256, 90), Crew())
+    pack.pack(listing, s3.bucket / "pack", pack.ImageFormat(256, 90), Crew())
     there = open_pack(s3.bucket / "pack")
     assert (there.table, there.fingerprint, left) == (packed.table, packed.fingerprint, [])
     assert there.shards[2].path.read_bytes() == packed.shards[2].path.read_bytes()

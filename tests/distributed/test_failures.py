@@ -53,20 +53,20 @@ def test_a_worker_that_cannot_use_its_gpu_says_so_and_does_no_work(with_gpus, tm
     assert not (tmp_path / "worked").exists()
 
 
-def sum_until_halted(folder, place):
+def sum_until_halted(folder, worker):
     """As the training loop does: every rank learns of a halt at the same step."""
     from weakshot.core.progress import Event
     from weakshot.distributed.runtime import signals
 
-    place.report(Event(note=f"on {place.peers.count}"))
-    while place.peers.count == 1:
+    worker.report(Event(note=f"on {worker.world.size}"))
+    while worker.world.size == 1:
         if signals.asked.wait(0.05):
             (folder / "saved").touch()
             signals.stop()
-    return place.peers.sum(torch.ones(1)).item()
+    return worker.world.sum(torch.ones(1)).item()
 
 
-def fill_the_gpu(place):
+def fill_the_gpu(worker):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
@@ -75,7 +75,7 @@ def give_back(with_gpus, monkeypatch):
     """Takes all cores but one, until it is called."""
     import ray
 
-    monkeypatch.setattr("weakshot.distributed.cluster.placement.SETTLE_SECONDS", 1)
+    monkeypatch.setattr("weakshot.distributed.cluster.placement.STABLE_SECONDS", 1)
     taken = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - 1}])
     assert taken.wait(60)
     return partial(ray.util.remove_placement_group, taken)
@@ -119,11 +119,11 @@ def test_a_cluster_without_nodes_is_not_waited_for_without_end(with_gpus, monkey
         RayWorkers(2, None, 10, cluster=too_large).map(print, [0])
 
 
-def hang_on_rank_one(place):
-    if place.peers.rank == 1:
+def hang_on_rank_one(worker):
+    if worker.world.rank == 1:
         os.write(1, b"host:1:1 [0] NCCL WARN NET/IB : Got completion with error 12\n")
         time.sleep(600)
-    place.peers.sum(torch.ones(1))
+    worker.world.sum(torch.ones(1))
 
 
 def test_a_collective_times_out_is_tried_once_more_and_keeps_its_logs(
@@ -169,25 +169,25 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     from weakshot.distributed.workers.ray_workers import RayWorkers
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import carry_out, plan_run
+    from weakshot.jobs.run.run import execute, plan_run
 
     support = str(Path(__file__).parents[1] / "support")
 
-    class SimulatingHand(worker_process.Hand):
+    class SimulatingActor(worker_process.MapActor):
         def start(self):
             sys.path.append(support)
             self.simulation = __import__("simulated_cuda").simulated_cuda()
             self.simulation.__enter__()
             super().start()
 
-    monkeypatch.setattr(worker_process, "Hand", SimulatingHand)
+    monkeypatch.setattr(worker_process, "MapActor", SimulatingActor)
     rng, quiet, labels = np.random.default_rng(0), Display(quiet=True), np.arange(90) % 3
     sets = {role: tmp_path / f"{role}.npz" for role in ("web", "test")}
     for file in sets.values():
         np.savez(file, features=rng.normal(size=(90, 8)) + 9 * np.eye(8)[labels], labels=labels)
     config = load_config(None, sets | {"out": tmp_path / "run", "epochs": 2})
     with closing(RayWorkers(1, None, 0, cluster=with_gpus)) as workers:
-        metrics = carry_out(plan_run(config, quiet), quiet, workers).metrics
+        metrics = execute(plan_run(config, quiet), quiet, workers).metrics
     on_gpu = {name for name, own in metrics["stages"].items() if "peak_gpu_memory_gib" in own}
     assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"train classifier"}, 0)
 

@@ -11,11 +11,11 @@ from weakshot.core.errors import UsageError
 from weakshot.core.models.classifier import ClassifierHead, Network
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.settings import TrainSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.loader.samplers import Epochs
 from weakshot.data_pipes.loader.streams import Stream
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.signals import on_signals
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.training.loop import Training, rate_at, train
@@ -32,7 +32,7 @@ class CountsEpochs(Classification):
         self.register_buffer("total", torch.zeros(()))
 
     @torch.no_grad()
-    def end_epoch(self, epoch, peers):
+    def end_epoch(self, epoch, world):
         self.total += epoch + 1
         self.classifier.head.linear.bias += self.total
 
@@ -46,7 +46,7 @@ def training(folder, settings, features=FEATURES, kind=CountsEpochs):
 def test_it_takes_the_steps_of_a_textbook_loop(tmp_path, device):
     settings = TrainSettings(optimizer="sgd", lr=0.1, weight_decay=0.01)
     work = training(tmp_path, settings)
-    train(work, Place(Peers(device=device)))
+    train(work, WorkerContext(World(device=device)))
     layer = ClassifierHead(6, 3).linear
     optimizer = torch.optim.SGD(layer.parameters(), momentum=0.9, weight_decay=0.01)
     for step in range(10):
@@ -64,17 +64,17 @@ def test_it_takes_the_steps_of_a_textbook_loop(tmp_path, device):
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
 def test_it_resumes_exactly_in_mid_epoch(tmp_path, optimizer, device):
-    settings, peers = TrainSettings(optimizer=optimizer, lr=0.1), Peers(device=device)
-    whole = train(training(tmp_path / "whole", settings), Place(peers))
+    settings, world = TrainSettings(optimizer=optimizer, lr=0.1), World(device=device)
+    whole = train(training(tmp_path / "whole", settings), WorkerContext(world))
 
     def interrupt(event):
         if event.step == 6:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(training(tmp_path / "cut", settings), Place(peers, interrupt))
+        train(training(tmp_path / "cut", settings), WorkerContext(world, interrupt))
     events = []
-    resumed = train(training(tmp_path / "cut", settings), Place(peers, events.append))
+    resumed = train(training(tmp_path / "cut", settings), WorkerContext(world, events.append))
     assert [event.step for event in events if not event.earlier] == [6, 7, 8, 9, 10]
     assert sum(event.images for event in events) == 160
     losses = [[point["loss/classification"] for _, point in r.curves] for r in (whole, resumed)]
@@ -92,13 +92,13 @@ def interrupted(folder, step, how, **engine):
     work = training(folder, TrainSettings(lr=0.1))
     work = replace(work, engine=replace(work.engine, **engine))
     with pytest.raises((SystemExit, KeyboardInterrupt)) as ended, on_signals():
-        train(work, Place(report=listen))
+        train(work, WorkerContext(report=listen))
     return work, ended.value
 
 
 def fresh_steps(work):
     events = []
-    train(work, Place(report=events.append))
+    train(work, WorkerContext(report=events.append))
     steps = [event.step for event in events if event.step and not event.earlier]
     return steps, [event.note for event in events if event.note]
 
@@ -118,7 +118,7 @@ def flip_a_bit(data, at):
     ],
 )
 def test_two_checkpoints_are_kept_and_a_damaged_one_gives_way(tmp_path, damage):
-    train(training(tmp_path / "whole", TrainSettings(lr=0.1)), Place())
+    train(training(tmp_path / "whole", TrainSettings(lr=0.1)), WorkerContext())
     work, _ = interrupted(tmp_path / "cut", 6, sys.exit)
     before, last = sorted(work.folder.iterdir())
     assert before.name == "checkpoint-0000000004.safetensors"
@@ -167,7 +167,7 @@ def test_the_digest_of_the_samples_shows_a_repeated_step(tmp_path):
 
     other = {"train": replace(stream, sampler=Stuttering(50, 16, 0))}
     other = replace(work, streams=other, folder=tmp_path / "other")
-    assert train(work, Place()).seen != train(other, Place()).seen
+    assert train(work, WorkerContext()).seen != train(other, WorkerContext()).seen
 
 
 def test_divergence_names_its_very_step_and_saves_nothing(tmp_path):
@@ -177,7 +177,7 @@ def test_divergence_names_its_very_step_and_saves_nothing(tmp_path):
         training(tmp_path, TrainSettings(), features), steps=5000, engine=EngineSettings()
     )
     with pytest.raises(UsageError, match=r"classification loss was nan at step 3\."):
-        train(work, Place())
+        train(work, WorkerContext())
     assert not list(tmp_path.iterdir())
 
 

@@ -12,10 +12,10 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.settings import SimNetSettings, TrainSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.data_pipes.loader.samplers import Epochs
 from weakshot.data_pipes.loader.streams import Stream
-from weakshot.distributed.runtime.context import Place
+from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.training.loop import Trainer, Training
 from weakshot.distributed.training.meter import Meter
@@ -46,7 +46,7 @@ def step(request, cuda, tmp_path):
         streams = {"train": Stream(pixels, labels, sampler, extras)}
     training = Training(request.param, streams, 3, "", tmp_path, EngineSettings())
     with ExitStack() as stack:
-        trainer = Trainer(training, Place(Peers(device=cuda.device)), stack)
+        trainer = Trainer(training, WorkerContext(World(device=cuda.device)), stack)
         for number in range(2):
             trainer.take_step(number, Meter(0))
         yield lambda: trainer.take_step(2, Meter(0))

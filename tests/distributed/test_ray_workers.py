@@ -104,15 +104,15 @@ def assert_same_change(got, wanted, tolerance):
         assert (got[key] - value).norm() <= tolerance * value.norm() + 1e-6, key
 
 
-def report_process(item, place):
-    place.report(Event(item))
-    return item * item, os.getpid(), place.peers.count
+def report_process(item, worker):
+    worker.report(Event(item))
+    return item * item, os.getpid(), worker.world.size
 
 
-def fail_on_rank_one(place):
-    if place.peers.rank == 1:
+def fail_on_rank_one(worker):
+    if worker.world.rank == 1:
         raise UsageError("rank 1 objects")
-    place.peers.sum(torch.ones(1, device=place.peers.device))
+    worker.world.sum(torch.ones(1, device=worker.world.device))
 
 
 @pytest.mark.parametrize("fails", [False, True])
@@ -128,7 +128,7 @@ def test_a_group_gives_back_its_share_of_a_cluster(workers, fails):
             with pytest.raises(UsageError, match="rank 1 objects"):
                 share.together(fail_on_rank_one)
         else:
-            assert share.together(lambda place: place.peers.count) == 2
+            assert share.together(lambda worker: worker.world.size) == 2
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
@@ -148,14 +148,14 @@ def test_a_map_runs_on_actors_then_on_the_training_group(workers):
         assert sorted(event.images for event in events if not event.peak) == list(range(9))
         assert os.getpid() not in processes
         assert set(counts) == {1}
-        assert workers.together(lambda place: (place.peers.count, place.deepspeed)) == (2, True)
-    assert workers.together(lambda place: os.environ["HOME"]) == os.environ["HOME"]
+        assert workers.together(lambda worker: (worker.world.size, worker.deepspeed)) == (2, True)
+    assert workers.together(lambda worker: os.environ["HOME"]) == os.environ["HOME"]
 
 
 def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import carry_out, plan_run
+    from weakshot.jobs.run.run import execute, plan_run
 
     rng, quiet, tables = np.random.default_rng(0), Display(quiet=True), []
     for role, sizes in (("web", [3000, 1500, 700, 60]), ("clean", [3] * 4)):
@@ -165,7 +165,7 @@ def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
     for on in (IN_PROCESS, workers):
         flags = {role: tmp_path / f"{role}.npz" for role in ("web", "clean")}
         config = load_config(None, flags | {"out": tmp_path / str(on.count), "epochs": 1})
-        run = carry_out(plan_run(config, quiet), quiet, on)
+        run = execute(plan_run(config, quiet), quiet, on)
         tables.append(pq.read_table(run.out / "scores.parquet").sort_by("id"))
     assert tables[1]["score"].to_numpy() == pytest.approx(tables[0]["score"].to_numpy(), abs=1e-3)
 
@@ -204,10 +204,10 @@ def test_zero_follows_one_worker_over_many_steps_where_no_relu_can_flip(workers,
         assert_same_change(moved(workers, zero), wanted, 1e-3)
 
 
-def time_limit_of_gradients(training, place):
+def time_limit_of_gradients(training, worker):
     with ExitStack() as stack:
-        engine = Trainer(training, place, stack).engines["classifier"]._engine
-        return engine.optimizer.dp_process_group._get_backend(place.peers.device).options._timeout
+        engine = Trainer(training, worker, stack).engines["classifier"]._engine
+        return engine.optimizer.dp_process_group._get_backend(worker.world.device).options._timeout
 
 
 def test_deepspeeds_collectives_have_our_time_limit(workers, packed, tmp_path):
@@ -223,13 +223,13 @@ def test_bfloat16_follows_float32(workers, packed, tmp_path):
     assert 1e-4 < (got - wanted).norm() / wanted.norm() < 0.1
 
 
-def values_left_behind(training, place):
+def values_left_behind(training, worker):
     def held():
         found = [own for own in gc.get_objects() if issubclass(type(own), torch.Tensor)]
         return {id(own): own.numel() for own in found}
 
     before = held()
-    train(training, place)
+    train(training, worker)
     return sum(count for key, count in held().items() if key not in before)
 
 
@@ -240,7 +240,7 @@ def test_a_finished_training_holds_no_tensor(workers, packed, tmp_path, zero):
     assert on.together(partial(values_left_behind, training)) < 1000
 
 
-def train_compiled(training, place):
+def train_compiled(training, worker):
     """Traces the backbones as torch.compile does, but spares the minutes of generating code."""
     from torch._dynamo.backends.debugging import aot_eager
 
@@ -251,7 +251,7 @@ def train_compiled(training, place):
         return aot_eager(graph, inputs)
 
     with torch.compiler.set_stance(force_backend=backend):
-        train(training, place)
+        train(training, worker)
     return len(graphs)
 
 
@@ -263,23 +263,23 @@ def test_compiled_backbones_give_the_same_gradients(workers, packed, tmp_path):
     torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-4)
 
 
-def stop_after_three_steps(training, place):
+def stop_after_three_steps(training, worker):
     """Leaves the checkpoint of step 3 behind, on every rank alike."""
 
     def build():
         objective = training.build()
         phases = objective.phases
 
-        def until_three(step, batches, peers):
+        def until_three(step, batches, world):
             if step == 3:
                 raise InterruptedError
-            return phases(step, batches, peers)
+            return phases(step, batches, world)
 
         objective.phases = until_three
         return objective
 
     with pytest.raises(InterruptedError):
-        train(replace(training, build=build), place)
+        train(replace(training, build=build), worker)
 
 
 @pytest.mark.parametrize(
@@ -312,7 +312,7 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
 ):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import carry_out, plan_run
+    from weakshot.jobs.run.run import execute, plan_run
 
     flags = {role: task / role for role in ("web", "base", "test")}
     settings = {
@@ -325,7 +325,7 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
     quiet, runs = Display(quiet=True), []
     for on in (IN_PROCESS, workers):
         config = load_config(None, flags | {"out": tmp_path / str(on.count)}, settings)
-        runs.append(carry_out(plan_run(config, quiet), quiet, on))
+        runs.append(execute(plan_run(config, quiet), quiet, on))
     one, two = (pq.read_table(run.out / "scores.parquet").sort_by("id") for run in runs)
     assert two["score"].to_numpy() == pytest.approx(one["score"].to_numpy(), abs=5e-3)
     assert [run.metrics["images"] for run in runs] == [20, 20]  # One shard, for two workers.
@@ -335,9 +335,9 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
 def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import carry_out, plan_run
+    from weakshot.jobs.run.run import execute, plan_run
 
-    monkeypatch.setattr("weakshot.distributed.tasks.auto.LEAST_TASK_ROWS", 100)
+    monkeypatch.setattr("weakshot.distributed.tasks.auto.MIN_TASK_ROWS", 100)
     rng, sets = np.random.default_rng(0), {}
     centres = rng.normal(size=(9, 16))
     for role, count, wrong in (("web", 500, 0.3), ("clean", 15, 0)):
@@ -347,32 +347,32 @@ def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
     quiet, scores = Display(quiet=True), []
     for on in (IN_PROCESS, workers):
         settings = {"out": tmp_path / str(on.count), "epochs": 1, "report.estimate": False}
-        run = carry_out(plan_run(load_config(None, sets, settings), quiet), quiet, on)
+        run = execute(plan_run(load_config(None, sets, settings), quiet), quiet, on)
         scores.append(pq.read_table(run.out / "scores.parquet").sort_by("id")["score"].to_numpy())
     assert scores[1] == pytest.approx(scores[0], abs=0.01)
 
 
-def square_or_die_once(marker, item, place):
+def square_or_die_once(marker, item, worker):
     if item == 3 and not marker.exists():
         marker.touch()
         os.kill(os.getpid(), signal.SIGKILL)
     return item * item
 
 
-def train_or_die_once(training, place):
+def train_or_die_once(training, worker):
     def build():
         objective, marker = training.build(), training.folder / "died"
         phases = objective.phases
 
-        def fatal(step, batches, peers):
-            if peers.rank == 1:
-                square_or_die_once(marker, step, place)
-            return phases(step, batches, peers)
+        def fatal(step, batches, world):
+            if world.rank == 1:
+                square_or_die_once(marker, step, worker)
+            return phases(step, batches, world)
 
         objective.phases = fatal
         return objective
 
-    return train(replace(training, build=build), place)
+    return train(replace(training, build=build), worker)
 
 
 def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
@@ -388,10 +388,10 @@ def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
     torch.testing.assert_close(got, wanted)
 
 
-def write_on_rank_one(folder, place):
-    if place.peers.rank == 1:
+def write_on_rank_one(folder, worker):
+    if worker.world.rank == 1:
         (folder / "result").write_bytes(b"")
-    place.peers.sum(torch.ones(1, device=place.peers.device))
+    worker.world.sum(torch.ones(1, device=worker.world.device))
 
 
 def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):

@@ -19,7 +19,7 @@ SMALL = {
 def _short_schedules():
     """These floors suit real data, and would be half of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("weakshot.jobs.pipeline.schedules.LEAST_HEAD_STEPS", 250)
+        patch.setattr("weakshot.jobs.pipeline.schedules.MIN_HEAD_STEPS", 250)
         patch.setattr("weakshot.jobs.stages.evaluate.PAIR_BATCHES", 20)
         yield
 

@@ -50,8 +50,8 @@ def test_packing_resumes_after_a_kill(task, packed, command, tmp_path):
 
 
 def test_packing_says_when_the_disk_is_full_and_then_resumes(task, packed, command, tmp_path):
-    most = max(shard.path.stat().st_size for shard in packed.shards) - 1
-    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({most}, {most}))"
+    maximum = max(shard.path.stat().st_size for shard in packed.shards) - 1
+    limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({maximum}, {maximum}))"
     with start(f"{SMALL_SHARDS}\n{limit}", task / "web", "--out", tmp_path) as process:
         message = process.communicate()[1]
     assert (process.returncode, "Traceback" in message) == (1, False)

@@ -153,9 +153,9 @@ def test_a_class_is_found_whatever_its_accents_and_spacing_and_after_a_typo(page
 
 def test_pictures_shrink_to_fit_the_size_limit(run, run_task, settings, tmp_path, monkeypatch):
     size = (run.out / "report.html").stat().st_size
-    monkeypatch.setattr(report_page, "MOST_BYTES", size - 10_000)
+    monkeypatch.setattr(report_page, "MAX_BYTES", size - 10_000)
     assert (run_task(tmp_path, **settings).out / "report.html").stat().st_size <= size - 10_000
-    monkeypatch.setattr(sheets, "MOST_PICTURES", 9)
+    monkeypatch.setattr(sheets, "MAX_PICTURES", 9)
     (tmp_path / "report.html").unlink()
     text = (run_task(tmp_path, **settings).out / "report.html").read_text()
     assert (text.count("<figure"), "Only the 3 lowest scored classes" in text) == (9, True)

@@ -164,14 +164,14 @@ def test_only_what_an_image_lacks_is_installed():
 def test_a_table_is_shipped_with_the_images_that_it_lists(task, tmp_path):
     from weakshot.data_pipes.sources.spec import parse_spec
     from weakshot.data_pipes.sources.tables import list_table
-    from weakshot.jobs.submit.shipping import SHIPPED, Cargo, unpack
+    from weakshot.jobs.submit.shipping import SHIPPED, InputBundle, unpack
 
     shutil.copytree(task / "test", tmp_path / "photos")
     (tmp_path / "lists").mkdir()
     (tmp_path / "lists" / "a.csv").write_text("path,kind\n../photos/kind0/right1.jpg,cat\n")
-    cargo = Cargo()
-    there = cargo.add("clean", parse_spec(f"{tmp_path}/lists/a.csv#label=kind"))
-    cargo.write(tmp_path / "inputs.tar")
+    bundle = InputBundle()
+    there = bundle.add("clean", parse_spec(f"{tmp_path}/lists/a.csv#label=kind"))
+    bundle.write(tmp_path / "inputs.tar")
     unpack(tmp_path / "inputs.tar", tmp_path / "inputs")
     listing = list_table(parse_spec(there.replace(SHIPPED, str(tmp_path / "inputs"))))
     assert (listing.counts, len([*tmp_path.glob("inputs/**/*.jpg")])) == ({"cat": 1}, 1)

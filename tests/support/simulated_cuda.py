@@ -63,7 +63,7 @@ class Simulation(TorchDispatchMode):
         given = [*map(_storage, inputs)]
         for tensor in _tensors(result if isinstance(result, tuple | list) else [result]):
             if not any(_storage(tensor) is own for own in given) or _tag(tensor) is UNDECIDED:
-                self.place(tensor, device)
+                self.position(tensor, device)
         return result
 
     def _check(self, operator, args, inputs):
@@ -92,7 +92,7 @@ class Simulation(TorchDispatchMode):
             self.wait(operator)
         return GPU
 
-    def place(self, tensor, device):
+    def position(self, tensor, device):
         storage = _storage(tensor)
         if device == GPU and _tag(tensor) != GPU:
             self._count(storage.nbytes())
@@ -183,7 +183,7 @@ def _patch_tensors(patch, simulation):
             ctx.origin = tensor.device
             simulation.transfer(tensor, non_blocking)
             with simulation.suspended():
-                return simulation.place(tensor.clone(), device)
+                return simulation.position(tensor.clone(), device)
 
         @staticmethod
         def backward(ctx, grad):
@@ -220,7 +220,7 @@ def _patch_tensors(patch, simulation):
     def deep_copy(tensor, memo, real=torch.Tensor.__deepcopy__):
         with simulation.suspended():
             copied = real(tensor, memo)
-        return simulation.place(copied, _tag(tensor))
+        return simulation.position(copied, _tag(tensor))
 
     methods = {own.__name__: own for own in (to, numpy, tolist, pin_memory, new_tensor)}
     methods |= {
@@ -237,7 +237,7 @@ def _patch_tensors(patch, simulation):
     def factory(real):
         def make(*args, device=None, **kwargs):
             made = real(*args, device=HOST if _is_cuda(device) else device, **kwargs)
-            return simulation.place(made, GPU if _is_cuda(device) else HOST)
+            return simulation.position(made, GPU if _is_cuda(device) else HOST)
 
         return make
 

@@ -75,7 +75,7 @@ def patch_decoders(patch, simulation):
         if device is None:
             return decode_jpeg(encoded, mode)
         assert not any(own.is_cuda for own in encoded)
-        return [simulation.place(own, gpu) for own in decode_jpeg(encoded, mode)]
+        return [simulation.position(own, gpu) for own in decode_jpeg(encoded, mode)]
 
     patch.setattr(decode_torchvision, "decode_jpeg", with_nvjpeg)
     if not installed("nvidia.dali"):
@@ -89,7 +89,7 @@ def patch_decoders(patch, simulation):
         return define(replace(spec, device=torch.device("cpu")), *args, **kwargs)
 
     def decode_to_device(decoder, images, views):
-        return simulation.place(decode(decoder, images, views), decoder._spec.device)
+        return simulation.position(decode(decoder, images, views), decoder._spec.device)
 
     patch.setattr(decode_dali, "define", on_the_cpu)
     patch.setattr(decode_dali.DaliDecoder, "__call__", decode_to_device)

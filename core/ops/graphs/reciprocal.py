@@ -57,9 +57,9 @@ def reciprocal_graph(found: Neighbours) -> Graph:
         index, similarity = found.rows(rows)
         # A list holds all that beat its last entry, so only a near tie has to be looked up in it.
         lead = similarity - floors.index_select(0, index.clamp_min(0).flatten()).view_as(index)
-        row, place = (lead.abs() <= _NEAR_TIE).nonzero().T
+        row, worker = (lead.abs() <= _NEAR_TIE).nonzero().T
         mutual = lead > 0
-        mutual[row, place] = (found.index[index[row, place]] == rows.start + row[:, None]).any(1)
+        mutual[row, worker] = (found.index[index[row, worker]] == rows.start + row[:, None]).any(1)
         kept = mutual & (similarity > 0)
         counts.append(kept.sum(1))
         columns.append(index[kept])

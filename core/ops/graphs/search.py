@@ -59,8 +59,8 @@ def search_between(x: Tensor, y: Tensor, k: int) -> tuple[Neighbours, Neighbours
 
 def merge(candidates: Sequence[Neighbours], k: int) -> Neighbours:
     """The best k of several lists for the same rows, which have no neighbour in common."""
-    similarity, places = torch.cat([part.similarity for part in candidates], dim=1).topk(k)
-    index = torch.cat([part.index for part in candidates], dim=1).gather(1, places)
+    similarity, positions = torch.cat([part.similarity for part in candidates], dim=1).topk(k)
+    index = torch.cat([part.index for part in candidates], dim=1).gather(1, positions)
     return Neighbours(index.masked_fill_(similarity == -torch.inf, -1), similarity)
 
 

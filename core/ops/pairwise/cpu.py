@@ -22,7 +22,7 @@ COLUMNS = LANES * (4 if LANES == 16 else 2)
 STRIP = LANES * (2 if LANES == 16 else 1)
 DEPTH, TASK_COLUMNS = 128, 64  # A panel of b this size stays in cache while rows stream past it.
 BLOCK = 128  # So do BLOCK × STRIP strips of b and Q.
-MOST_TASK_ROWS = 512
+MAX_TASK_ROWS = 512
 
 
 def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
@@ -30,7 +30,7 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
     out = a.new_empty(len(a), len(b))
     threads = match_threads()
     # Each task packs its own panels, so take the most rows that still give every thread work.
-    blocks = max(-(-len(a) // MOST_TASK_ROWS), threads * TASK_COLUMNS // len(b))
+    blocks = max(-(-len(a) // MAX_TASK_ROWS), threads * TASK_COLUMNS // len(b))
     _max_sums(_array(a), _array(b), _array(w), out.numpy(), -(-len(a) // blocks))
     return out
 
@@ -82,8 +82,8 @@ def _max_tile(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray) -> N
         bounds = (0, len(part) - len(negative), len(part))
         for j in range(len(b)):
             values = b[j, first : first + DEPTH]
-            for place, h in enumerate(units):
-                panel[place, j] = -scale[h] * values[h]
+            for position, h in enumerate(units):
+                panel[position, j] = -scale[h] * values[h]
         for i in range(0, len(a), 4):
             # Rows past the end keep old values, and land in the spare rows of `sums`.
             for row in range(min(4, len(a) - i)):
@@ -93,9 +93,9 @@ def _max_tile(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray) -> N
             for column in range(0, len(b), COLUMNS):
                 for side in range(2):
                     s0 = s1 = s2 = s3 = zero
-                    for place in range(bounds[side], bounds[side + 1]):
-                        h = units[np.uint64(place)]
-                        minus_b = load(panel, place * TASK_COLUMNS + column, COLUMNS)
+                    for position in range(bounds[side], bounds[side + 1]):
+                        h = units[np.uint64(position)]
+                        minus_b = load(panel, position * TASK_COLUMNS + column, COLUMNS)
                         s0 = add_max(s0, rows[0, h], minus_b)
                         s1 = add_max(s1, rows[1, h], minus_b)
                         s2 = add_max(s2, rows[2, h], minus_b)

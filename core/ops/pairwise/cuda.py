@@ -14,7 +14,7 @@ TILINGS = ((64, 64, 4), (32, 128, 4), (32, 64, 2), (64, 128, 8))
 """A tile's rows and columns, and the warps that share it. Larger patches a thread spill."""
 PADDING = 128
 _PROGRAMS = 512  # In squares of the padding: enough to give each of an H100's 132 SMs several.
-_LEAST_DEPTH = 64
+_MIN_DEPTH = 64
 
 _autotuned = triton.autotune(
     [triton.Config({"DOWN": down, "ACROSS": across}, warps) for down, across, warps in TILINGS],
@@ -133,7 +133,7 @@ def _launch(
     depth: int,
 ) -> Tensor:
     tiles = (rows // PADDING) * (columns // PADDING)
-    span = max(_LEAST_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
+    span = max(_MIN_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
     parts = triton.cdiv(depth, span)
     out = inputs[0].new_zeros(parts * rows, columns)
     scale = (tiles * depth).bit_length() // 2  # Classes come in all sizes, and tuning takes time.

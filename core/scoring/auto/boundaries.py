@@ -12,7 +12,7 @@ from weakshot.core.scoring.auto.noise import minimise
 VARIANCE = 6.0
 """Of the Gaussian prior on each weight of the probe."""
 STEPS = 8
-LEAST_ROWS_A_CLASS = 20
+MIN_ROWS_PER_CLASS = 20
 """With fewer, the prior would leave the means as they are."""
 
 
@@ -25,7 +25,7 @@ def sharpened(
     shares: Shares,
 ) -> Components:
     """Move each class, with its other meaning, by a probe of these rows in the other folds."""
-    if len(features) < LEAST_ROWS_A_CLASS * classes:
+    if len(features) < MIN_ROWS_PER_CLASS * classes:
         return components
     columns = shares.components.clamp_max(classes).long()
     targets = features.new_zeros(len(features), classes + 1)

@@ -7,7 +7,7 @@ from torch.nn.functional import embedding_bag, normalize
 from weakshot.core.ops.graphs.search import Neighbours, search_between
 
 NEIGHBOURS, HOPS, SPREAD = 10, 2, 0.6
-_ROWS_A_NEIGHBOUR = 8  # In a small pool, ten neighbours would blur its clusters.
+_ROWS_PER_NEIGHBOUR = 8  # In a small pool, ten neighbours would blur its clusters.
 
 
 def closeness(web: Tensor, found: Neighbours, clean: Tensor, verified: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def closeness(web: Tensor, found: Neighbours, clean: Tensor, verified: Tensor) -
     a shot's value is what a right web image would get. That of a lone shot is NaN.
     """
     count = len(web)
-    k = max(1, min(NEIGHBOURS, count // _ROWS_A_NEIGHBOUR, found.index.shape[1]))
+    k = max(1, min(NEIGHBOURS, count // _ROWS_PER_NEIGHBOUR, found.index.shape[1]))
     lists = [found, search_between(clean, web, k)[0]]
     index = torch.cat([own.index[:, :k] for own in lists]).clamp_min(0)
     weights = normalize(torch.cat([own.similarity[:, :k] for own in lists]).clamp_min(0), 1, 1)

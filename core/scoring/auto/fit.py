@@ -26,12 +26,12 @@ from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling, 
 ROUNDS = 4
 """More would shrink each class onto its most typical images."""
 PASSES = 3 + 2 * ROUNDS
-ROWS_A_CLUSTER, LEAST_CLUSTERS, MOST_CLUSTERS = 40, 4, 512
-SAMPLE_VALUES, MOST_SAMPLE_ROWS, MOST_FITTED_ROWS = 1 << 26, 20_000, 200_000
+ROWS_PER_CLUSTER, MIN_CLUSTERS, MAX_CLUSTERS = 40, 4, 512
+SAMPLE_VALUES, MAX_SAMPLE_ROWS, MAX_FITTED_ROWS = 1 << 26, 20_000, 200_000
 BASE_WEIGHT = 0.5
 _FIRST_SHARPNESS, _FIRST_DOUBT = 15.0, 0.1
 _CLUSTER_SHARPNESS = 3  # Softly assigned clusters would merge.
-_LEAST_BACKGROUND, _LEAST_OWN = 0.03, 0.02  # So that no component is ever left without rows.
+_MIN_BACKGROUND, _MIN_OWN = 0.03, 0.02  # So that no component is ever left without rows.
 
 
 def judge(
@@ -43,7 +43,7 @@ def judge(
     order = torch.from_numpy(rng.permutation(len(folds)))
     order = order[~data.silent[order]]
     sampled = torch.zeros_like(data.silent)
-    sampled[order[: min(MOST_SAMPLE_ROWS, SAMPLE_VALUES // width)]] = True
+    sampled[order[: min(MAX_SAMPLE_ROWS, SAMPLE_VALUES // width)]] = True
     (sample,) = rows.gather(_chosen, sampled)
     axes, shares, count = _start(rows, data, sample, seed)
     (scatter,) = rows.total(partial(scatter_by_fold, axes), folds, (~data.silent).float())
@@ -64,7 +64,7 @@ def judge(
         evidence = Evidence(*rows.gather(weigh, folds, data.labels))
         means = whole[: data.classes, :-1].float()
         noise = noise or NoiseModel(data, means, evidence, len(priors.clusters))
-        noise.fit(data, evidence, priors, order[data.noisy[order]][:MOST_FITTED_ROWS])
+        noise.fit(data, evidence, priors, order[data.noisy[order]][:MAX_FITTED_ROWS])
         found = noise.posterior(evidence, priors)
         found = hidden.without_other_meanings(found, data, evidence, closeness, first=not turn)
         found = hidden.without_look_alikes(
@@ -78,7 +78,7 @@ def judge(
 def _start(rows: Rows, data: Labelling, sample: Tensor, seed: int) -> tuple[Tensor, Shares, int]:
     """The axes, shares that mostly trust the labels, and the components that they run over."""
     axes = principal_axes(sample)
-    wanted = min(MOST_CLUSTERS, max(LEAST_CLUSTERS, data.web // ROWS_A_CLUSTER))
+    wanted = min(MAX_CLUSTERS, max(MIN_CLUSTERS, data.web // ROWS_PER_CLUSTER))
     centres = normalize(kmeans(linear(sample, axes), wanted, seed)[1], dim=1) @ axes
     (clusters,) = rows.gather(partial(_nearest, centres), data.labels)
     doubt = torch.where(data.is_other, 1, _FIRST_DOUBT)
@@ -113,9 +113,9 @@ def _shares(
 ) -> Shares:
     logits = _CLUSTER_SHARPNESS * sharpness * evidence.cluster_cosines
     clusters = (logits + priors.clusters[evidence.clusters]).softmax(1)
-    clusters *= found.background[:, None] + _LEAST_BACKGROUND
+    clusters *= found.background[:, None] + _MIN_BACKGROUND
     weights = torch.cat([found.meant, found.unmeant, clusters], 1)
-    weights[:, 0] += _LEAST_OWN * ~data.is_other
+    weights[:, 0] += _MIN_OWN * ~data.is_other
     classes, count = evidence.classes, data.classes
     components = torch.cat([classes, classes + count, evidence.clusters + 2 * count], 1)
     return _as_known(Shares(components, weights), data, 2 * classes.shape[1])

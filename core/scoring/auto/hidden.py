@@ -22,7 +22,7 @@ _OFFSETS = torch.tensor([-1.0, 0.0, 1.0])
 _TRUST = 0.6  # Shots are compared with one another, so they are not independent witnesses.
 _FROM_MEANS = 0.7
 _DOUBT = 0.05  # A pool may be so misleading that its right rows seem the wrong ones.
-_LEAST_KEPT = 0.1
+_MIN_KEPT = 0.1
 _TINY = 1e-3
 
 
@@ -48,7 +48,7 @@ def without_look_alikes(
 
     typical = standard(standard(evidence.cosines) + standard(margins))
     own = standard(typical[:, :1] + standard(closeness.nan_to_num()[:, None]) / 2)
-    gates = _LEAST_KEPT + (1 - _LEAST_KEPT) * (_SLOPE * (own + _SHIFTS)).sigmoid()
+    gates = _MIN_KEPT + (1 - _MIN_KEPT) * (_SLOPE * (own + _SHIFTS)).sigmoid()
     hidden = 1 - _mean(gates, weights)
     prior = (torch.gradient(hidden)[0] + 1e-9).log() - hidden / _expected(LOOK_ALIKES, right, data)
     kept = gates @ (prior + _log_likelihood(gates, right, data).sum(0)).softmax(0)

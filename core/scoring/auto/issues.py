@@ -11,10 +11,10 @@ from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 
 ISSUES = ("ok", "mislabeled", "outlier", "ambiguous")
 OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
-LEAST_KEPT = 5
+MIN_KEPT = 5
 """The images, with its clean ones, that a class keeps whatever the evidence."""
-MOST_FLAGGED_SCORE = 2 / 3
-_SETTLED = 0.9
+MAX_FLAGGED_SCORE = 2 / 3
+_CONVERGED = 0.9
 
 
 class Decisions(NamedTuple):
@@ -55,7 +55,7 @@ def _threshold(scores: Tensor) -> float:
     """The score below which flags have the best expected F1, were the scores calibrated."""
     wrong = (1 - scores.double()).sort(descending=True).values
     f1 = 2 * wrong.cumsum(0) / (torch.arange(1, len(wrong) + 1) + wrong.sum())
-    return min(MOST_FLAGGED_SCORE, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
+    return min(MAX_FLAGGED_SCORE, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
 
 
 def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]
     several, total = over_group(torch.ones_like(odds)) > 1.5, over_group(odds)
     shared = (odds / (1 + total)).float()
     best = torch.zeros_like(shared).scatter_reduce_(0, groups, shared, "amax")[groups]
-    return torch.where(several, shared, score), several & (best < _SETTLED) & (total > 1)
+    return torch.where(several, shared, score), several & (best < _CONVERGED) & (total > 1)
 
 
 def _hold(decisions: Decisions, data: Labelling, rows: Tensor, weights: Tensor) -> None:
@@ -92,7 +92,7 @@ def _take_known(decisions: Decisions, data: Labelling) -> None:
 def _last_of_their_class(decisions: Decisions, data: Labelling) -> Tensor:
     """The best of the rejected rows, in classes with too few others to judge them by."""
     kept = (decisions.suggested == data.labels) & ~data.silent
-    lacking = LEAST_KEPT - data.by_class(kept.long())
+    lacking = MIN_KEPT - data.by_class(kept.long())
     rejected = ~kept & data.noisy & (data.known == UNKNOWN)
     rows = (rejected & (lacking[data.labels] > 0)).nonzero()[:, 0]
     rows = rows[np.lexsort((-decisions.score[rows], data.labels[rows]))]

@@ -17,10 +17,10 @@ from weakshot.core.scoring.auto.rows import Labelling
 
 DESTINATIONS = 24
 """The labels that a class flips to at rates of their own. It flips to others by their size."""
-MOST_FLIPPED = 0.6
+MAX_FLIPPED = 0.6
 OUTLIER_COST = 0.1
 """In nats, for two classes: among few labels, outliers would also explain an honest overlap."""
-GUESSES, MOST_GUESSED = 4.0, 0.25
+GUESSES, MAX_GUESSED = 4.0, 0.25
 """The share of labels that were guessed from the picture, as a multiple of the mutual flips.
 
 Such labels are distributed as right ones are, so no fit can find their share.
@@ -95,12 +95,12 @@ class NoiseModel:
     def fit(self, data: Labelling, evidence: Evidence, priors: Priors, rows: Tensor) -> None:
         """On these web rows and on the shots, going on from the last fit."""
         usual, web, shots = _usual(evidence), evidence.rows(rows), evidence.rows(data.shots)
-        places, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
+        positions, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
 
         costs = OUTLIER_COST / (data.classes - 1) ** 2 * (data.other is None)
 
         def loss() -> Tensor:
-            joint = torch.mul(*self._factors(web, places, priors, usual))
+            joint = torch.mul(*self._factors(web, positions, priors, usual))
             chances = joint.sum(1) + 1e-12
             total = (costs * joint[:, -1] / chances - chances.log()).sum()
             # Shots were drawn by class, so the web's shares do not apply to them.
@@ -115,7 +115,7 @@ class NoiseModel:
     def posterior(self, evidence: Evidence, priors: Priors) -> Posterior:
         """With nothing under `unmeant`, since labels cannot tell the meanings apart."""
         usual, parts = _usual(evidence), []
-        guessed = min(MOST_GUESSED, GUESSES * self._mutual_flips())
+        guessed = min(MAX_GUESSED, GUESSES * self._mutual_flips())
         for rows in row_tiles(len(evidence.rest), 64):
             own = evidence.rows(rows)
             truth, given = self._factors(own, self._to_labels(own), priors, usual)
@@ -139,7 +139,7 @@ class NoiseModel:
     def _flips(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each class's rate [C], its destinations' pulls [C, K], and what scales those [C]."""
         v, near = self._values, self._sizes[self._near]
-        rates = MOST_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
+        rates = MAX_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
         pulls = (v["pair"] + v["look_alike"] * self._likeness).exp()
         unlisted = (1 - self._sizes - near.sum(1)).clamp_min(0)
         return rates, pulls, rates / ((near * pulls).sum(1) + unlisted)
@@ -149,11 +149,11 @@ class NoiseModel:
         rates, pulls, scales = self._flips()
         excess = (pulls * scales[:, None] - (rates / (1 - self._sizes))[:, None]).relu()
         flows = excess * self._sizes[:, None] * self._sizes[self._near]
-        back = self._places(self._near, torch.arange(len(flows))[:, None])
+        back = self._positions(self._near, torch.arange(len(flows))[:, None])
         return float((flows * _at(pad(flows, (0, 1)).flatten(), back)).sqrt().sum())
 
     def _factors(
-        self, evidence: Evidence, places: Tensor, priors: Priors, usual: float
+        self, evidence: Evidence, positions: Tensor, priors: Priors, usual: float
     ) -> tuple[Tensor, Tensor]:
         """P(z | x) and P(label | z), for z among [candidates; other classes; background]."""
         v, labels = self._values, evidence.classes[:, :1]
@@ -166,13 +166,13 @@ class NoiseModel:
 
         rates, pulls, scales = self._flips()
         flips = pad(pulls, (0, 1), value=1) * scales[:, None]
-        flips = _at(flips.flatten(), places)
+        flips = _at(flips.flatten(), positions)
         strays = self._from_the_rest(evidence.classes, flips, pulls, scales)
         outliers = self._sizes.log() + v["outlier_label"] + v["catch_all"] * self._other
         given = [
             1 - _at(rates, labels),
             flips * self._sizes[labels],
-            (strays * self._sizes[labels]).clamp(0, MOST_FLIPPED),
+            (strays * self._sizes[labels]).clamp(0, MAX_FLIPPED),
             _at(outliers.softmax(0), labels),
         ]
         return truth.softmax(1), torch.cat(given, 1)
@@ -192,9 +192,9 @@ class NoiseModel:
 
     def _to_labels(self, evidence: Evidence) -> Tensor:
         """[n, T - 1]: the place of each candidate's flip to the label."""
-        return self._places(evidence.classes[:, 1:].long(), evidence.classes[:, :1])
+        return self._positions(evidence.classes[:, 1:].long(), evidence.classes[:, :1])
 
-    def _places(self, sources: Tensor, labels: Tensor) -> Tensor:
+    def _positions(self, sources: Tensor, labels: Tensor) -> Tensor:
         """Where these flips lie in [C, destinations + 1]."""
         count, width = self._near.shape
         keys = (torch.arange(count)[:, None] * count + self._near).flatten()

@@ -18,8 +18,8 @@ Work = Callable[..., Sequence[Tensor]]
 
 def deal(groups: np.ndarray, count: int) -> np.ndarray:
     """A fold for each row in turn, so that classes spread evenly. Copies go with the first."""
-    _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
-    return (firsts.argsort().argsort() % count)[places]
+    _, firsts, positions = np.unique(groups, return_index=True, return_inverse=True)
+    return (firsts.argsort().argsort() % count)[positions]
 
 
 class Rows(Protocol):

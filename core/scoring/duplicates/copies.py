@@ -97,10 +97,10 @@ def series_grain(pictures: Sequence[Picture]) -> Grain | None:
         by_encoding[picture.encoding].append(picture)
     series = max(by_encoding.values(), key=len)
     pairs = [*pairwise(series[:: -(-len(series) // _GRAIN_PAIRS)])]
-    for files, quantile, least in SERIES:
+    for files, quantile, minimum in SERIES:
         if len(series) >= max(files, _SERIES_SHARE * len(pictures)):
             levels = float(np.median([_gap(a, b, quantile) for a, b in pairs]))
-            if levels >= least:
+            if levels >= minimum:
                 return Grain(quantile, levels)
     return None
 

@@ -16,7 +16,7 @@ from weakshot.core.scoring.duplicates.placement import Placement, orient
 LEVELS = ((24, 0.6), (48, 0.6), (96, 0.0))
 """The sides at which the images are aligned, each with the correlation needed to go on."""
 _STEPS = 8
-_SETTLED = 0.05  # Of a pixel.
+_CONVERGED = 0.05  # Of a pixel.
 _FLAT = 1.5
 """In levels. Detail below this is compression's, and says nothing about the picture."""
 MIN_OVERLAP = 0.6
@@ -110,7 +110,7 @@ def _align(
         # Cauchy's weights keep a watermark or a frame from pulling at the warp.
         weighted = jacobian * (inside.ravel() / (1 + 4 * error**2))
         step = np.linalg.solve(weighted @ jacobian.T + np.eye(6), weighted @ error).reshape(2, 3)
-        if np.abs(step).sum(1).max() * max(height, width) / 2 < _SETTLED:
+        if np.abs(step).sum(1).max() * max(height, width) / 2 < _CONVERGED:
             break
         warp = warp @ np.linalg.pinv(np.eye(3) + np.vstack([step, np.zeros(3)]))
     a, b = wanted[inside], found[inside]

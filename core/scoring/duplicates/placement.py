@@ -43,8 +43,8 @@ def best_placements(first: np.ndarray, second: np.ndarray) -> list[Placement]:
         turned = np.take_along_axis(turned, turns[:, :, None, None], 1)
         a, b = torch.from_numpy(turned).float(), torch.tensor(second[rows, None]).float()
         scores = torch.stack([_correlations(a, b), _correlations(b, a)], 1)
-        best, places = scores.flatten(1).max(1)
-        indexes = np.unravel_index(places.numpy(), scores.shape[1:])
+        best, positions = scores.flatten(1).max(1)
+        indexes = np.unravel_index(positions.numpy(), scores.shape[1:])
         for score, own, is_outer, at, y, x in zip(best.tolist(), turns, *indexes, strict=True):
             placements.append(Placement(score, bool(is_outer), int(own[at]), windows[[y, x]]))
     return placements
@@ -94,7 +94,7 @@ def _samplers() -> tuple[Tensor, Tensor]:
     """Matrices [K, inner pixels, S] that interpolate each window, and their differences."""
     pixels = np.arange(SKETCH_SIDE)
     scale, centre = _windows().T[:, :, None]
-    places = scale * ((2 * pixels[_INNER] + 1) / SKETCH_SIDE - 1) + centre
-    distances = ((places + 1) * SKETCH_SIDE / 2 - 0.5)[:, :, None] - pixels
+    positions = scale * ((2 * pixels[_INNER] + 1) / SKETCH_SIDE - 1) + centre
+    distances = ((positions + 1) * SKETCH_SIDE / 2 - 0.5)[:, :, None] - pixels
     values = torch.from_numpy(np.maximum(0, 1 - np.abs(distances))).float()
     return values, values.diff(dim=1)

@@ -66,6 +66,6 @@ def _least_of_others(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     keys, ranked = np.append(keys[order], -1), np.append(values[order], np.inf)
     firsts = np.searchsorted(keys[:-1], keys[:-1])
     others = firsts + (firsts == np.arange(len(order)))
-    least = np.empty(len(order))
-    least[order] = np.where(keys[others] == keys[:-1], ranked[others], np.inf)
-    return least
+    minimum = np.empty(len(order))
+    minimum[order] = np.where(keys[others] == keys[:-1], ranked[others], np.inf)
+    return minimum

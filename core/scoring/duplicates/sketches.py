@@ -18,15 +18,15 @@ _GREY = SKETCH_SIDE**2
 _CODE_BITS = 256
 PASSES = 24
 _WINDOW = 4
-_MOST_CODE_BITS = 64
+_MAX_CODE_BITS = 64
 """Codes that differ in more bits are not compared further."""
 _CHUNK_ROWS = 16_384
 
 # Two sketches look alike within all of these, in levels out of 255.
-_MOST_PIXEL = 20
-_MOST_RMS = 5.0
-_MOST_COLOUR = 4
-_MOST_DETAIL = 0.2
+_MAX_PIXEL = 20
+_MAX_RMS = 5.0
+_MAX_COLOUR = 4
+_MAX_DETAIL = 0.2
 """The gradients' difference as a share of the gradients, so plain images must agree closely."""
 _ROUNDING = 0.5
 _ENOUGH_GRADIENTS = 48
@@ -87,14 +87,14 @@ def _codes(sketches: np.ndarray) -> np.ndarray:
 def _join_neighbours(
     order: np.ndarray, codes: np.ndarray, sketches: np.ndarray, groups: np.ndarray
 ) -> None:
-    for place in range(len(order)):
-        for other in range(place + 1, min(place + 1 + _WINDOW, len(order))):
+    for position in range(len(order)):
+        for other in range(position + 1, min(position + 1 + _WINDOW, len(order))):
             bits = 0
             for word in range(codes.shape[1]):
-                bits += _count_bits(codes[place, word] ^ codes[other, word])
-            if bits <= _MOST_CODE_BITS:
-                a, b = _root(groups, order[place]), _root(groups, order[other])
-                if a != b and look_alike(sketches[order[place]], sketches[order[other]]):
+                bits += _count_bits(codes[position, word] ^ codes[other, word])
+            if bits <= _MAX_CODE_BITS:
+                a, b = _root(groups, order[position]), _root(groups, order[other])
+                if a != b and look_alike(sketches[order[position]], sketches[order[other]]):
                     groups[max(a, b)] = min(a, b)
 
 
@@ -110,7 +110,7 @@ def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
     squares = detail = fourths = error = np.int64(0)
     for at in range(SKETCH_BYTES):
         gap = np.int64(a[at]) - np.int64(b[at])
-        if abs(gap) > (_MOST_PIXEL if at < _GREY else _MOST_COLOUR):
+        if abs(gap) > (_MAX_PIXEL if at < _GREY else _MAX_COLOUR):
             return False
         squares += gap * gap
     for at in range(_GREY):
@@ -123,8 +123,8 @@ def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
                 error += (of_a - of_b) ** 2
     # A small subject on a plain ground has few gradients, which strangers match by chance.
     spread = min(1.0, (float(detail) ** 2 + 1) / (fourths + 1) / _ENOUGH_GRADIENTS)
-    allowed = (_MOST_DETAIL * spread**2) ** 2 * detail + _ROUNDING * _GREY * spread**2
-    return bool(squares <= _MOST_RMS**2 * _GREY and error <= allowed)
+    allowed = (_MAX_DETAIL * spread**2) ** 2 * detail + _ROUNDING * _GREY * spread**2
+    return bool(squares <= _MAX_RMS**2 * _GREY and error <= allowed)
 
 
 @njit(cache=True)

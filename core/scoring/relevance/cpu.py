@@ -18,7 +18,7 @@ from weakshot.core.scoring.relevance.gcn import KEPT, Draws, learning_rate
 from weakshot.core.scoring.relevance.losses import loss_weights, ranked_clusters
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
-_CHUNK_ROWS, _MOST_CHUNKS = 512, 64
+_CHUNK_ROWS, _MAX_CHUNKS = 512, 64
 _BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 _TINY = 1e-30
 
@@ -118,5 +118,5 @@ class _Adam:
 
 def _cuts(rows: int, step: int = 1) -> np.ndarray:
     """A power of two of chunks, so that the usual thread counts share them evenly."""
-    chunks = min(_MOST_CHUNKS, 2 << (rows // (4 * _CHUNK_ROWS)).bit_length())
+    chunks = min(_MAX_CHUNKS, 2 << (rows // (4 * _CHUNK_ROWS)).bit_length())
     return np.arange(chunks + 1) * rows // (chunks * step) * step

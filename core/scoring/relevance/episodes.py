@@ -87,8 +87,8 @@ class Episodes:
         tops = values.new_full((len(self), 2), -torch.inf).scatter_reduce_(
             0, owners, both.amax(2), "amax"
         )
-        least, greatest = self.spread(tops).unbind(2)
-        return -least, greatest
+        minimum, greatest = self.spread(tops).unbind(2)
+        return -minimum, greatest
 
     def neighbour_sums(self, values: Tensor) -> Tensor:
         """A @ values, for [tiles, TILE]. Differentiable."""

@@ -63,8 +63,8 @@ def similarity_loss(batch: Episodes, settings: SimNoiProSettings, seed: int) -> 
 
 def _windows(batch: Episodes, relevance: Tensor, count: int) -> Tensor:
     """Eq. 10: which of `count` equal windows between r_min and r_max each row lies in."""
-    least, greatest = batch.web_range(relevance)
-    share = (relevance - least) / (greatest - least).clamp_min(1e-30)
+    minimum, greatest = batch.web_range(relevance)
+    share = (relevance - minimum) / (greatest - minimum).clamp_min(1e-30)
     return (share * count).clamp_(0, count - 1).long()
 
 

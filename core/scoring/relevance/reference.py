@@ -22,9 +22,9 @@ def normalised_affinity(index: Tensor, similarity: Tensor) -> Tensor:
     sources = torch.cat([rows[:, None].expand_as(index)[kept], rows])
     weights = torch.cat([similarity[kept], similarity.new_ones(count)])
     weights /= weights.new_zeros(count).index_add(0, sources, weights)[sources]
-    places = torch.stack([sources, torch.cat([index[kept], rows])])
+    positions = torch.stack([sources, torch.cat([index[kept], rows])])
     # CSR trains about a third faster than COO does.
-    matrix = torch.sparse_coo_tensor(places, weights, (count, count), check_invariants=False)
+    matrix = torch.sparse_coo_tensor(positions, weights, (count, count), check_invariants=False)
     with warnings.catch_warnings(action="ignore"):  # Torch calls the layout beta.
         return matrix.to_sparse_csr()
 
@@ -74,9 +74,9 @@ def _similarity_loss(
 ) -> Tensor:
     settings = options.simnoipro
     if groups is None:
-        (least, greatest), count = r.detach().aminmax(), settings.groups
+        (minimum, greatest), count = r.detach().aminmax(), settings.groups
         inner = torch.arange(1, count, dtype=r.dtype, device=r.device) / count
-        groups = torch.bucketize(r.detach(), least + inner * (greatest - least), right=True)
+        groups = torch.bucketize(r.detach(), minimum + inner * (greatest - minimum), right=True)
     shares = torch.stack([r * (groups == t) for t in range(settings.groups)] + [r])
     totals = shares.sum(1, keepdim=True)
     # An empty group's prototype is zero, and so is its cosine.

@@ -97,8 +97,8 @@ def relevance_of(name: str, episodes: Sequence[Episode], options: Options) -> li
     scorer, batch = SCORERS[name], Episodes(episodes)
     relevance, rescale = scorer.relevance(batch, options), options.relevance.rescale
     if scorer.rescaled if rescale is None else rescale:
-        least, greatest = batch.web_range(relevance)
+        minimum, greatest = batch.web_range(relevance)
         relevance = torch.where(
-            greatest > least, (relevance - least) / (greatest - least), relevance
+            greatest > minimum, (relevance - minimum) / (greatest - minimum), relevance
         )
     return batch.web_values(relevance.clamp(0, 1))

@@ -16,19 +16,19 @@ from weakshot.data_pipes.images.errors import BadImage
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.packing.loading import load_source
-from weakshot.data_pipes.packing.pack import Form, Loaded
+from weakshot.data_pipes.packing.pack import ImageFormat, Loaded
 from weakshot.data_pipes.packing.shard_index import IN_PLACE_SLACK
 from weakshot.data_pipes.samples import repeated_id, sample_id
 from weakshot.data_pipes.sources.listing import Listing, printable
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.storage.remote import Remote
-from weakshot.data_pipes.threads import available_cores, map_ahead
+from weakshot.data_pipes.threads import available_cores, prefetch_map
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inference.export.cleaned import Cleaned
 from weakshot.jobs.inputs.sources import Source, find_sources
 
-_FULL_SIZE = Form(0, 95)
+_FULL_SIZE = ImageFormat(0, 95)
 _MOVED = "If the images have moved, give their new place as --web."
 
 
@@ -43,7 +43,7 @@ class FoundImage(NamedTuple):
     """Where it lies, if it is a file of its own."""
 
 
-class _Undecoded(Form):
+class _Undecoded(ImageFormat):
     def of(self, data: bytes, slack: int = 1) -> Jpeg:
         return Jpeg(data, 0, 0)
 
@@ -56,12 +56,12 @@ def find_images(cleaned: Cleaned, *, originals: bool) -> Iterator[FoundImage]:
         raise UsageError(f"{error} {_MOVED}") from None
     left = {key: number for number, key in enumerate(cleaned.ids.to_pylist())}
     names, seen = set(cleaned.table["source"].to_pylist()), set()
-    form = Form(cleaned.config.pack.short_side or 0, cleaned.config.pack.quality)
+    form = ImageFormat(cleaned.config.pack.short_side or 0, cleaned.config.pack.quality)
     for source in sources:
         loaded, paths = _read(source, names)
         identify = partial(_identify, source, form, originals)
         is_file, cores = isinstance(source.content, Listing), available_cores()
-        for name, ids, data in map_ahead(identify, loaded, threads=cores, depth=2 * cores):
+        for name, ids, data in prefetch_map(identify, loaded, threads=cores, depth=2 * cores):
             seen.add(name)
             for _ in sources:  # A sample that recurs has another id each time.
                 ids += [repeated_id(key) for key in ids[-2:]]
@@ -99,7 +99,7 @@ def _read(source: Source, names: set[str]) -> tuple[Iterator[Loaded], dict[str, 
 
 
 def _identify(
-    source: Source, form: Form, originals: bool, item: Loaded
+    source: Source, form: ImageFormat, originals: bool, item: Loaded
 ) -> tuple[str, list[int], bytes]:
     """The image's name, the ids that a run may have given it, and the bytes to export."""
     name, label, image = item

@@ -1,6 +1,6 @@
 """The papers' baselines. Only `weakshot reproduce` runs them, and docs/baselines.md describes each.
 
-A baseline is a function from a `Lab` to the test set's logits.
+A baseline is a function from a `BaselineTrainer` to the test set's logits.
 """
 
 from typing import NamedTuple

@@ -15,7 +15,7 @@ from weakshot.core.objectives.losses import weighted_cross_entropy
 from weakshot.core.ops.transfer import to_device
 from weakshot.core.rng import generator
 from weakshot.core.settings import OptimizerSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 
 FEATURE_DROPOUT = 0.1
 
@@ -84,7 +84,7 @@ class Baseline(Objective):
     def optimizers(self) -> dict[str, OptimizerSettings]:
         return dict.fromkeys(self.NETWORKS, self.setup.settings)
 
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         loss = self.loss(step, *batches.values())
         yield Phase("classifier", loss, {"baseline": loss})
 

@@ -20,7 +20,7 @@ from weakshot.data_pipes.storage.weights import load_head, load_spec
 from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
 from weakshot.jobs.methods.baselines.objective import Baseline, Head, Setup, Shape
 from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.pipeline.schedules import LEAST_HEAD_STEPS
+from weakshot.jobs.pipeline.schedules import MIN_HEAD_STEPS
 from weakshot.jobs.pipeline.store import Artifact
 from weakshot.jobs.run.checks import training_roles
 from weakshot.jobs.stages.embed import embed
@@ -54,7 +54,7 @@ class Model(NamedTuple):
     fingerprint: str
 
 
-class Lab:
+class BaselineTrainer:
     def __init__(self, job: Job) -> None:
         """The job withholds no web image, and its test set has only classes that it trains."""
         self.job, self.test = job, Data(job, "test")
@@ -175,8 +175,8 @@ class Lab:
         config = self.job.config
         assert config.epochs is not None
         usual = config.epochs * len(self.train) // (config.train.batch_size or 1)
-        least = 0 if config.finetune else min(usual, LEAST_HEAD_STEPS)
-        return max(least, steps_for(config.epochs, sampler))
+        minimum = 0 if config.finetune else min(usual, MIN_HEAD_STEPS)
+        return max(minimum, steps_for(config.epochs, sampler))
 
     def _weights(self, data: Data) -> np.ndarray:
         """Classes are balanced wherever the main methods balance them."""

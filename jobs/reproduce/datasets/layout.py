@@ -24,7 +24,7 @@ from weakshot.jobs.inputs.sources import Source
 BASE_ONLY = "base:"
 """Before a backbone's name: it is trained from scratch on the base classes."""
 SOURCE_ENDINGS = ("", ".npz", ".parquet", ".csv", ".zip")
-_MOST_SUBFOLDERS = 24
+_MAX_SUBFOLDERS = 24
 Readers = dict[str, Callable[[], Sequence[Content]]]
 
 
@@ -120,7 +120,7 @@ class Layout:
                 [
                     f / n
                     for f, names in pairs
-                    if f == self.root or len(names) <= _MOST_SUBFOLDERS
+                    if f == self.root or len(names) <= _MAX_SUBFOLDERS
                     for n in names
                 ]
             )

@@ -32,7 +32,7 @@ from weakshot.jobs.reproduce.datasets.layout import (
 ISCEN = "the links at https://github.com/google-research/noisy-fewshot-learning"
 NETWORKS = {f"{BASE_ONLY}resnet10": "resnet10", f"{BASE_ONLY}resnet50": "resnet50pca"}
 IMAGENET_SPLITS = "imagenet_lowshot_category_splits.json"
-TRIALS, MOST_SHOTS = 5, 20
+TRIALS, MAX_SHOTS = 5, 20
 EXPECTED = {
     "imagenet": {"web": (611, 3_744_994), "test": (611, 611 * 50), "base": (389, 389 * 1281)},
     "places365": {"web": (365, 9_720_957), "test": (365, 365 * 100), "base": (389, 389 * 1281)},
@@ -215,7 +215,9 @@ def _mapped_shots(file: Location, train: Archive, classes: list[int]) -> dict[st
     fits = max(classes) < len(table) and table.max() < len(train)
     if not fits or (labels[table[classes]] != np.arange(len(classes))[:, None]).any():
         raise UsageError(f"The rows in {file} are not those of {train.path}. Download both again.")
-    return {str(row): place for rows in table[classes].tolist() for place, row in enumerate(rows)}
+    return {
+        str(row): position for rows in table[classes].tolist() for position, row in enumerate(rows)
+    }
 
 
 def _drawn_shots(train: Archive, phases: Phases, seed: int) -> dict[str, int]:
@@ -224,8 +226,8 @@ def _drawn_shots(train: Archive, phases: Phases, seed: int) -> dict[str, int]:
     for classes in phases:
         rng, labels = np.random.RandomState(seed), train.labels([*map(str, classes)])
         for number in range(len(classes)):
-            rows = rng.permutation(np.flatnonzero(labels == number))[:MOST_SHOTS]
-            shots |= {str(row): place for place, row in enumerate(rows.tolist())}
+            rows = rng.permutation(np.flatnonzero(labels == number))[:MAX_SHOTS]
+            shots |= {str(row): position for position, row in enumerate(rows.tolist())}
     return shots
 
 
@@ -233,7 +235,7 @@ def _sampled(rows: Sequence[Row]) -> list[Row]:
     """Enough of each class for the trials to draw their shots from, so that no more are packed."""
     labels = np.unique([row[1] for row in rows], return_inverse=True)[1]
     ranks = class_ranks(labels, generator(0, "shot pool").random(len(rows)))
-    return [rows[at] for at in np.flatnonzero(ranks < TRIALS * MOST_SHOTS).tolist()]
+    return [rows[at] for at in np.flatnonzero(ranks < TRIALS * MAX_SHOTS).tolist()]
 
 
 def _shot_pool(listing: Listing) -> Listing:

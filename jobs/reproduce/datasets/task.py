@@ -26,8 +26,8 @@ def read_task(layout: Layout) -> Dataset:
     root = layout.root
     found = [match for name in children(root) if (match := _NAME.fullmatch(name))]
     found.sort(key=lambda own: (int(own[2] or 0), -SOURCE_ENDINGS.index(own[3].lower())))
-    places = {match[1].lower(): root / match[0] for match in found}
-    if missing := [role for role in ("web", "test") if role not in places]:
+    locations = {match[1].lower(): root / match[0] for match in found}
+    if missing := [role for role in ("web", "test") if role not in locations]:
         raise UsageError(
             f"--task {root} has no {' or '.join(missing)}. A task holds web and test, and base or "
             "clean, each a folder per class, a zip, a table or an .npz."
@@ -36,9 +36,9 @@ def read_task(layout: Layout) -> Dataset:
         true_labels(root) if (root / "truth.csv").is_file() else None,
         read_groups(root / "groups.csv") if (root / "groups.csv").is_file() else None,
     )
-    readers = {role: partial(any_source, place) for role, place in places.items()}
-    dataset = Dataset(root.name, readers, known=known, folders=[*places.values()])
-    contents = [dataset.source(role)[0].content for role in places]
+    readers = {role: partial(any_source, position) for role, position in locations.items()}
+    dataset = Dataset(root.name, readers, known=known, folders=[*locations.values()])
+    contents = [dataset.source(role)[0].content for role in locations]
     if len({own.width if isinstance(own, Archive) else None for own in contents}) > 1:
         raise UsageError(f"The sets in {root} must all be images, or all features of one width.")
     return dataset

@@ -10,11 +10,11 @@ from torch.nn.functional import cross_entropy, normalize
 
 from weakshot.core.objectives.base import Batch
 from weakshot.core.settings import OptimizerSettings
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
 from weakshot.jobs.methods.baselines.objective import Adapting, Baseline, Setup, Shape, Transferring
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 from weakshot.jobs.methods.baselines.transfer import (
     distillation,
     finetune,
@@ -75,7 +75,7 @@ def pulls(objective, step, batch):
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
+def trainer(tmp_path_factory):
     """A third of the web labels are wrong. Half of the axes hold strong noise in every set."""
     folder, rng = tmp_path_factory.mktemp("lab"), np.random.default_rng(0)
     centres = np.pad(rng.normal(size=(24, 8)), ((0, 0), (0, 8)))
@@ -91,11 +91,11 @@ def lab(tmp_path_factory):
     display = Display(quiet=True)
     with open_job(plan_run(load_config(None, None, settings), display), display) as job:
         settle(job, Marks([], []))
-        yield Lab(job)
+        yield BaselineTrainer(job)
 
 
-def accuracy(lab, logits):
-    return (logits.argmax(1).cpu().numpy() == lab.test.labels).mean()
+def accuracy(trainer, logits):
+    return (logits.argmax(1).cpu().numpy() == trainer.test.labels).mean()
 
 
 def test_episodes_hold_distinct_classes_and_depend_on_the_step_alone():
@@ -176,10 +176,10 @@ def test_dividemix_divides_by_the_other_networks_losses_and_guesses_the_rest(mon
     batch = batch_of(
         cloud(true), torch.where(torch.arange(40) < 30, true, (true + 1) % 4), trusted=trusted
     )
-    phases = objective.phases(0, {"view 0": batch, "view 1": batch}, Peers())
+    phases = objective.phases(0, {"view 0": batch, "view 1": batch}, World())
     assert [phase.module for phase in phases] == ["classifier", "other"]
     objective.losses[0] = objective.losses[0].flip(0)
-    objective.end_epoch(0, Peers())
+    objective.end_epoch(0, World())
     assert (objective.clean[1, :10] < 0.5).all()
     guesses = objective.logits(batch.inputs).softmax(1).expand(2, -1, -1)
     labelled, targets = objective.targets(0, batch, guesses)
@@ -226,12 +226,12 @@ def test_jocor_drops_the_largest_joint_losses_and_penalises_disagreement():
 
 
 @pytest.mark.parametrize("module", [meta_baseline, protonets, snail])
-def test_episodes_on_base_classes_beat_the_class_means_of_raw_features(lab, module):
-    (raw,) = lab.fit(Baseline, share=0)
-    x = lab.represent(raw, lab.train)
-    means = torch.stack([x[rows].mean(0) for rows in lab.train.class_rows()])
-    before = accuracy(lab, protonets.nearness(lab.represent(raw, lab.test), means))
-    assert accuracy(lab, module.run(lab)) > max(0.9, before)
+def test_episodes_on_base_classes_beat_the_class_means_of_raw_features(trainer, module):
+    (raw,) = trainer.fit(Baseline, share=0)
+    x = trainer.represent(raw, trainer.train)
+    means = torch.stack([x[rows].mean(0) for rows in trainer.train.class_rows()])
+    before = accuracy(trainer, protonets.nearness(trainer.represent(raw, trainer.test), means))
+    assert accuracy(trainer, module.run(trainer)) > max(0.9, before)
 
 
 def test_metabaseline_compares_by_a_scaled_cosine():
@@ -272,28 +272,28 @@ def test_web_labels_do_not_train_a_transferred_map():
     assert moved == [False, True]
 
 
-def test_distillation_learns_the_base_classifiers_answers_too(lab):
-    teacher = lab.logits(lab.fit(Adapting, lab.base)[0], lab.train)
-    extras = {"teacher": teacher.half().cpu().numpy(), "trusted": lab.train.trusted}
-    (model,) = lab.fit(distillation.Distillation, extras=extras)
-    answers = model.head.base(lab.represent(model, lab.train)).argmax(1)
+def test_distillation_learns_the_base_classifiers_answers_too(trainer):
+    teacher = trainer.logits(trainer.fit(Adapting, trainer.base)[0], trainer.train)
+    extras = {"teacher": teacher.half().cpu().numpy(), "trusted": trainer.train.trusted}
+    (model,) = trainer.fit(distillation.Distillation, extras=extras)
+    answers = model.head.base(trainer.represent(model, trainer.train)).argmax(1)
     assert (answers == teacher.argmax(1)).float().mean() > 0.8
-    assert accuracy(lab, distillation.run(lab)) > 0.8
+    assert accuracy(trainer, distillation.run(trainer)) > 0.8
 
 
-def test_finetune_goes_on_from_a_classifier_of_both_sets(lab):
-    (both,) = lab.fit(Adapting, finetune.Data(lab.job, "web", "base"))
-    (started,) = lab.fit(Adapting, start=both, share=0)
+def test_finetune_goes_on_from_a_classifier_of_both_sets(trainer):
+    (both,) = trainer.fit(Adapting, finetune.Data(trainer.job, "web", "base"))
+    (started,) = trainer.fit(Adapting, start=both, share=0)
     assert len(both.classes) == 24
-    kept = [both.classes.index(name) for name in lab.train.classes]
-    torch.testing.assert_close(lab.logits(started), lab.logits(both)[:, kept])
-    assert accuracy(lab, finetune.run(lab)) > 0.8
+    kept = [both.classes.index(name) for name in trainer.train.classes]
+    torch.testing.assert_close(trainer.logits(started), trainer.logits(both)[:, kept])
+    assert accuracy(trainer, finetune.run(trainer)) > 0.8
 
 
 @pytest.mark.parametrize(("fused", "part"), [(fusion.first, somnet), (fusion.second, divide_mix)])
-def test_fusion_is_the_mean_of_its_parts_probabilities(lab, fused, part):
-    wanted = (part.run(lab).softmax(1) + meta_baseline.run(lab).softmax(1)) / 2
-    torch.testing.assert_close(fused(lab).softmax(1), wanted)
+def test_fusion_is_the_mean_of_its_parts_probabilities(trainer, fused, part):
+    wanted = (part.run(trainer).softmax(1) + meta_baseline.run(trainer).softmax(1)) / 2
+    torch.testing.assert_close(fused(trainer).softmax(1), wanted)
 
 
 def test_gjs_is_bounded_for_a_wrong_label_and_penalises_views_that_differ():

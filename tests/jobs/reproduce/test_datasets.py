@@ -64,7 +64,7 @@ def test_imagenets_shots_are_the_first_columns_of_the_mapped_splits(miniatures):
     dataset, table = opened(root, "lowshot-imagenet"), np.load(root / "mapped_splits_2.npy")
     splits = json.loads((root / "imagenet_lowshot_category_splits.json").read_text())
     novel = splits["novel_classes_1"] + splits["novel_classes_2"]
-    first = {int(row) for row, place in dataset.known.shots[1].items() if place < 2}
+    first = {int(row) for row, position in dataset.known.shots[1].items() if position < 2}
     assert first == {*table[novel, :2].ravel().tolist()}
     (clean,) = (source.content for source in dataset.source("clean"))
     whole = np.load(root / "imagenet_train_resnet10.npz")["features_all"]
@@ -81,7 +81,9 @@ def test_places_shots_are_those_of_legacy_numpy(miniatures, shots):
         for number in np.load(root / f"places365_novel_classes_{phase}_phase.npy"):
             wanted |= {*rng.choice(np.flatnonzero(stored == number), shots, False).tolist()}
     dataset = opened(root, "places365")
-    assert {int(row) for row, place in dataset.known.shots[2].items() if place < shots} == wanted
+    assert {
+        int(row) for row, position in dataset.known.shots[2].items() if position < shots
+    } == wanted
     assert dataset.counts("base").keys().isdisjoint(dataset.counts("web"))
 
 

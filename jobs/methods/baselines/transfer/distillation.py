@@ -10,7 +10,7 @@ from weakshot.jobs.methods.baselines.objective import (
     Transferring,
     divergence,
 )
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 TEMPERATURE = 2
 
@@ -31,7 +31,9 @@ class Distillation(Transferring):
         return self.fit(x, batch) + TEMPERATURE**2 * gap
 
 
-def run(lab: Lab) -> Tensor:
-    teacher = lab.logits(lab.fit(Adapting, lab.base)[0], lab.train).half().cpu().numpy()
-    extras = {"teacher": teacher, "trusted": lab.train.trusted}
-    return lab.logits(lab.fit(Distillation, extras=extras)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    teacher = (
+        trainer.logits(trainer.fit(Adapting, trainer.base)[0], trainer.train).half().cpu().numpy()
+    )
+    extras = {"teacher": teacher, "trusted": trainer.train.trusted}
+    return trainer.logits(trainer.fit(Distillation, extras=extras)[0])

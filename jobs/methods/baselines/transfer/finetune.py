@@ -3,15 +3,17 @@
 from torch import Tensor
 
 from weakshot.jobs.methods.baselines.objective import Transferring
-from weakshot.jobs.methods.baselines.trainer import Data, Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer, Data
 
 SHARE = 0.5
 """Of the epochs, for each stage, so that web labels are seen as often as in plain training."""
 
 
-def run(lab: Lab) -> Tensor:
-    both = Data(lab.job, *dict.fromkeys([*lab.train.sets, "base"]))
-    (start,) = lab.fit(Transferring, both, share=SHARE, extras={"trusted": both.trusted})
-    return lab.logits(
-        lab.fit(Transferring, start=start, share=SHARE, extras={"trusted": lab.train.trusted})[0]
+def run(trainer: BaselineTrainer) -> Tensor:
+    both = Data(trainer.job, *dict.fromkeys([*trainer.train.sets, "base"]))
+    (start,) = trainer.fit(Transferring, both, share=SHARE, extras={"trusted": both.trusted})
+    return trainer.logits(
+        trainer.fit(
+            Transferring, start=start, share=SHARE, extras={"trusted": trainer.train.trusted}
+        )[0]
     )

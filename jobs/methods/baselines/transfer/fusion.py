@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 from weakshot.jobs.methods.baselines.transfer import meta_baseline
 from weakshot.jobs.methods.baselines.web import divide_mix, somnet
 
@@ -11,9 +11,9 @@ def fused(first: Tensor, second: Tensor) -> Tensor:
     return first.log_softmax(1).logaddexp(second.log_softmax(1))
 
 
-def first(lab: Lab) -> Tensor:
-    return fused(somnet.run(lab), meta_baseline.run(lab))
+def first(trainer: BaselineTrainer) -> Tensor:
+    return fused(somnet.run(trainer), meta_baseline.run(trainer))
 
 
-def second(lab: Lab) -> Tensor:
-    return fused(divide_mix.run(lab), meta_baseline.run(lab))
+def second(trainer: BaselineTrainer) -> Tensor:
+    return fused(divide_mix.run(trainer), meta_baseline.run(trainer))

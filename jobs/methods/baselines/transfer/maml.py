@@ -9,7 +9,7 @@ from torch import Tensor
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.episodes import few_shot_layout, query_loss, split
 from weakshot.jobs.methods.baselines.objective import Adapting, Transferring
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 INNER_STEPS, INNER_RATE = 5, 0.01
 LAYOUT = few_shot_layout(queries=2, tasks=4)
@@ -31,6 +31,8 @@ class MAML(Adapting):
         return query_loss(queries @ adapted(support))
 
 
-def run(lab: Lab) -> Tensor:
-    (start,) = lab.fit(MAML, lab.base, layout=LAYOUT)
-    return lab.logits(lab.fit(Transferring, start=start, extras={"trusted": lab.train.trusted})[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    (start,) = trainer.fit(MAML, trainer.base, layout=LAYOUT)
+    return trainer.logits(
+        trainer.fit(Transferring, start=start, extras={"trusted": trainer.train.trusted})[0]
+    )

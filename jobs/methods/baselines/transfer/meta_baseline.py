@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.episodes import class_means, few_shot_layout, query_loss, split
 from weakshot.jobs.methods.baselines.objective import Adapting, Head, Shape
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 LAYOUT, EPISODE_SHARE = few_shot_layout(), 0.5
 
@@ -29,9 +29,11 @@ class MetaBaseline(Adapting):
         return query_loss(self.head.compare(queries, support.mean(2)))
 
 
-def run(lab: Lab) -> Tensor:
-    (start,) = lab.fit(Adapting, lab.base)
-    (model,) = lab.fit(MetaBaseline, lab.base, start=start, share=EPISODE_SHARE, layout=LAYOUT)
+def run(trainer: BaselineTrainer) -> Tensor:
+    (start,) = trainer.fit(Adapting, trainer.base)
+    (model,) = trainer.fit(
+        MetaBaseline, trainer.base, start=start, share=EPISODE_SHARE, layout=LAYOUT
+    )
     assert isinstance(model.head, CosineHead)
-    means = class_means(lab.represent(model, lab.train), lab.train.class_rows())
-    return model.head.compare(lab.represent(model, lab.test), means)
+    means = class_means(trainer.represent(model, trainer.train), trainer.train.class_rows())
+    return model.head.compare(trainer.represent(model, trainer.test), means)

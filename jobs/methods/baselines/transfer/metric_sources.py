@@ -12,9 +12,9 @@ from weakshot.core.objectives.losses import graph_regulariser
 from weakshot.core.ops.tiles import row_tiles
 from weakshot.core.scoring.simtrans import unit_mean
 from weakshot.jobs.methods.baselines.objective import Adapting, Baseline, mean_cross_entropy
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
-LEAST_DISTANCE = 0.1
+MIN_DISTANCE = 0.1
 Metric = Callable[[Tensor, Tensor], Tensor]
 """Unit rows [m, D] and [M, D] -> [m, M]."""
 
@@ -26,7 +26,7 @@ def by_cosine(rows: Tensor, columns: Tensor) -> Tensor:
 def by_distance(rows: Tensor, columns: Tensor) -> Tensor:
     """The reciprocal of the distance, and 0 between an image and itself or its copies."""
     distance = (2 - 2 * rows @ columns.T).clamp_min(0).sqrt()
-    return torch.where(distance < LEAST_DISTANCE, 0, 1 / distance)
+    return torch.where(distance < MIN_DISTANCE, 0, 1 / distance)
 
 
 def class_weights(metric: Metric, x: Tensor) -> Tensor:
@@ -55,20 +55,20 @@ class EuclideanSource(CosineSource):
     metric = staticmethod(by_distance)
 
 
-def cosine(lab: Lab) -> Tensor:
-    return _run(lab, CosineSource)
+def cosine(trainer: BaselineTrainer) -> Tensor:
+    return _run(trainer, CosineSource)
 
 
-def euclidean(lab: Lab) -> Tensor:
-    return _run(lab, EuclideanSource)
+def euclidean(trainer: BaselineTrainer) -> Tensor:
+    return _run(trainer, EuclideanSource)
 
 
-def _run(lab: Lab, objective: type[CosineSource]) -> Tensor:
-    (source,), settings = lab.fit(Adapting, lab.base), lab.job.config.simtrans
-    x, trust = lab.represent(source, lab.train), np.ones(len(lab.train), np.float32)
+def _run(trainer: BaselineTrainer, objective: type[CosineSource]) -> Tensor:
+    (source,), settings = trainer.fit(Adapting, trainer.base), trainer.job.config.simtrans
+    x, trust = trainer.represent(source, trainer.train), np.ones(len(trainer.train), np.float32)
     x = normalize(x - x.mean(0))
-    for rows in lab.train.class_rows():
+    for rows in trainer.train.class_rows():
         trust[rows] = class_weights(objective.metric, x[rows]).cpu().numpy()
     graph = np.tile(np.array([settings.alpha, settings.unit_features], np.float32), (len(x), 1))
     extras = {"trust": trust, "source": x.cpu().numpy(), "graph": graph}
-    return lab.logits(lab.fit(objective, extras=extras)[0])
+    return trainer.logits(trainer.fit(objective, extras=extras)[0])

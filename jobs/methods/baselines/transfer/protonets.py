@@ -5,7 +5,7 @@ from torch import Tensor
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.episodes import class_means, few_shot_layout, query_loss, split
 from weakshot.jobs.methods.baselines.objective import Adapting
-from weakshot.jobs.methods.baselines.trainer import Data, Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer, Data
 
 LAYOUT = few_shot_layout()
 
@@ -21,10 +21,10 @@ class ProtoNets(Adapting):
         return query_loss(nearness(queries, support.mean(2)))
 
 
-def run(lab: Lab) -> Tensor:
+def run(trainer: BaselineTrainer) -> Tensor:
     """The web images are ignored, unless some class has no clean one."""
-    (model,), shots = lab.fit(ProtoNets, lab.base, layout=LAYOUT), lab.train
-    if "clean" in lab.job.sets and lab.job.sets["clean"].classes == shots.classes:
-        shots = Data(lab.job, "clean")
-    means = class_means(lab.represent(model, shots), shots.class_rows())
-    return nearness(lab.represent(model, lab.test), means)
+    (model,), shots = trainer.fit(ProtoNets, trainer.base, layout=LAYOUT), trainer.train
+    if "clean" in trainer.job.sets and trainer.job.sets["clean"].classes == shots.classes:
+        shots = Data(trainer.job, "clean")
+    means = class_means(trainer.represent(model, shots), shots.class_rows())
+    return nearness(trainer.represent(model, trainer.test), means)

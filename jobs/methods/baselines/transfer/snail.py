@@ -11,7 +11,7 @@ from weakshot.core.objectives.base import Batch
 from weakshot.core.ops.kmeans import kmeans
 from weakshot.jobs.methods.baselines.episodes import few_shot_layout, query_loss, split
 from weakshot.jobs.methods.baselines.objective import Adapting, Head, Shape
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 SHOTS, FILTERS, DILATIONS = 16, 32, (1, 2, 4, 8)
 LAYOUT = few_shot_layout(SHOTS, queries=4, tasks=1)
@@ -49,13 +49,13 @@ class SNAIL(Adapting):
         return query_loss(self.head.attend(queries, self.head.keys(support))[None])
 
 
-def run(lab: Lab) -> Tensor:
+def run(trainer: BaselineTrainer) -> Tensor:
     """A class's shots are the 16 centres of k-means."""
-    (start,) = lab.fit(Adapting, lab.base)
-    (model,) = lab.fit(SNAIL, lab.base, start=start, layout=LAYOUT)
+    (start,) = trainer.fit(Adapting, trainer.base)
+    (model,) = trainer.fit(SNAIL, trainer.base, start=start, layout=LAYOUT)
     assert isinstance(model.head, AttendingHead)
-    x, seed = lab.represent(model, lab.train), lab.job.config.seed
-    centres = (kmeans(x[rows], SHOTS, seed)[1] for rows in lab.train.class_rows())
+    x, seed = trainer.represent(model, trainer.train), trainer.job.config.seed
+    centres = (kmeans(x[rows], SHOTS, seed)[1] for rows in trainer.train.class_rows())
     keys = model.head.keys(torch.stack([own.repeat(SHOTS, 1)[:SHOTS] for own in centres]))
-    parts = lab.represent(model, lab.test).split(1024)
+    parts = trainer.represent(model, trainer.test).split(1024)
     return torch.cat([model.head.attend(queries, keys) for queries in parts])

@@ -9,7 +9,7 @@ from weakshot.core.objectives.base import Batch
 from weakshot.core.ops.kmeans import kmeans
 from weakshot.core.rng import generator
 from weakshot.jobs.methods.baselines.objective import Baseline, mean_cross_entropy
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 TIERS, NEAR_QUANTILE, SAMPLE = 3, 0.6, 2048
 LATER_WEIGHT = 0.5
@@ -35,9 +35,9 @@ class CurriculumNet(Baseline):
         )
 
 
-def run(lab: Lab) -> Tensor:
-    x = normalize(lab.represent(lab.fit(Baseline)[0], lab.train))
+def run(trainer: BaselineTrainer) -> Tensor:
+    x = normalize(trainer.represent(trainer.fit(Baseline)[0], trainer.train))
     tier = np.zeros(len(x), np.int64)
-    for rows in lab.train.class_rows():
-        tier[rows] = tiers_of(x[rows], lab.job.config.seed).cpu().numpy()
-    return lab.logits(lab.fit(CurriculumNet, extras={"tier": tier})[0])
+    for rows in trainer.train.class_rows():
+        tier[rows] = tiers_of(x[rows], trainer.job.config.seed).cpu().numpy()
+    return trainer.logits(trainer.fit(CurriculumNet, extras={"tier": tier})[0])

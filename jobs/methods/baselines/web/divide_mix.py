@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from weakshot.core.objectives.base import Batch, Phase
 from weakshot.core.ops.transfer import to_device
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.jobs.methods.baselines.objective import Setup, TwoNetworks, logits_of
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 WARMUP_SHARE, TEMPERATURE, MIXUP, UNLABELLED_WEIGHT = 0.2, 0.5, 0.5, 25
 
@@ -38,10 +38,10 @@ class DivideMix(TwoNetworks):
         self.register_buffer("losses", torch.zeros(2, setup.rows))
         self.register_buffer("clean", torch.ones(2, setup.rows))
 
-    def end_epoch(self, epoch: int, peers: Peers) -> None:
+    def end_epoch(self, epoch: int, world: World) -> None:
         self.clean.copy_(torch.stack([*map(clean_probability, self.losses.flip(0))]))
 
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         batch, views = batches["view 0"], torch.cat(self.views(step, *batches.values()))
         size, progress = len(batch.labels), step / self.setup.steps
         with torch.no_grad():
@@ -86,6 +86,8 @@ class DivideMix(TwoNetworks):
         return fit + ramp * UNLABELLED_WEIGHT * agree + prior
 
 
-def run(lab: Lab) -> Tensor:
-    first, second = lab.fit(DivideMix, extras={"trusted": lab.train.trusted.astype("float32")})
-    return (lab.logits(first) + lab.logits(second)) / 2
+def run(trainer: BaselineTrainer) -> Tensor:
+    first, second = trainer.fit(
+        DivideMix, extras={"trusted": trainer.train.trusted.astype("float32")}
+    )
+    return (trainer.logits(first) + trainer.logits(second)) / 2

@@ -8,7 +8,7 @@ from torch.nn.functional import one_hot
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.objective import Baseline
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 PI = 0.1
 
@@ -32,5 +32,5 @@ class GJS(Baseline):
         return (batch.extras["weights"] * generalised_js(first, second, batch.labels)).mean()
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(GJS)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(GJS)[0])

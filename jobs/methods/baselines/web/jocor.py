@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import nll_loss
 
 from weakshot.core.objectives.base import Batch, Phase
-from weakshot.core.world import Peers
+from weakshot.core.world import World
 from weakshot.jobs.methods.baselines.objective import TwoNetworks, divergence, logits_of
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 AGREEMENT, NOISE, RAMP_SHARE = 0.85, 0.3, 0.1
 
@@ -25,7 +25,7 @@ def joint_loss(first: Tensor, second: Tensor, batch: Batch, dropped: float) -> T
 
 
 class JoCoR(TwoNetworks):
-    def phases(self, step: int, batches: Mapping[str, Batch], peers: Peers) -> Iterator[Phase]:
+    def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         (batch,) = batches.values()
         dropped = NOISE * min(1, step / (RAMP_SHARE * self.setup.steps))
         both = [logits_of(own, batch.inputs).log_softmax(1) for own in self.networks]
@@ -34,5 +34,5 @@ class JoCoR(TwoNetworks):
             yield Phase(name, loss, {name: loss})
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(JoCoR)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(JoCoR)[0])

@@ -17,7 +17,7 @@ from weakshot.jobs.methods.baselines.objective import (
     divergence,
     mean_cross_entropy,
 )
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 LABEL_SETS, NEIGHBOURS, SWAPPED_SHARE = 10, 10, 0.5
 INNER_RATE, TEACHER_DECAY = 0.2, 0.99
@@ -57,5 +57,5 @@ class LearnToLearn(Baseline):
         return mean_cross_entropy(logits, batch.labels, batch.extras["weights"]) + drift
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(LearnToLearn)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(LearnToLearn)[0])

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.episodes import Layout
 from weakshot.jobs.methods.baselines.objective import Baseline, Head, Shape
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 BAG, HIDDEN = 4, 128
 
@@ -34,9 +34,9 @@ class MetaCleaner(Baseline):
         return cross_entropy(self.head.linear(cleaned), batch.labels[::BAG])
 
 
-def bag_layout(lab: Lab) -> Layout:
-    return Layout(max(1, (lab.job.config.train.batch_size or 0) // BAG), 1, BAG)
+def bag_layout(trainer: BaselineTrainer) -> Layout:
+    return Layout(max(1, (trainer.job.config.train.batch_size or 0) // BAG), 1, BAG)
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(MetaCleaner, layout=bag_layout(lab))[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(MetaCleaner, layout=bag_layout(trainer))[0])

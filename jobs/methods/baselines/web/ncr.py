@@ -5,7 +5,7 @@ from torch.nn.functional import normalize
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.objective import Baseline, divergence, mean_cross_entropy
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 NEIGHBOURS, TEMPERATURE, SHARE = 10, 2, 0.3
 
@@ -27,5 +27,5 @@ class NCR(Baseline):
         return (1 - SHARE) * fit + SHARE * inconsistency(x, logits).mean()
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(NCR)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(NCR)[0])

@@ -5,7 +5,7 @@ from torch.nn.functional import one_hot
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.objective import Baseline, mean_cross_entropy
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 CONFIDENT = 0.5
 
@@ -23,5 +23,5 @@ class NLNL(Baseline):
         return (weights * denials.sum(1)).mean()
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(NLNL)[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(NLNL)[0])

@@ -8,10 +8,10 @@ from torch.nn.functional import normalize
 from weakshot.core.objectives.base import Batch
 from weakshot.core.rng import generator
 from weakshot.jobs.methods.baselines.objective import Adapting, mean_cross_entropy
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 
 PROTOTYPES, SAMPLE, ROUNDS = 8, 1280, 3
-DENSE_QUANTILE, MOST_LIKENESS = 0.6, 0.95
+DENSE_QUANTILE, MAX_LIKENESS = 0.6, 0.95
 
 
 def prototypes_of(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def prototypes_of(x: Tensor) -> Tensor:
         .argsort(descending=True, stable=True)
     )
     likeness = similarity[order][:, order].tril(-1).amax(1)
-    return x[order[likeness < MOST_LIKENESS][:PROTOTYPES]]
+    return x[order[likeness < MAX_LIKENESS][:PROTOTYPES]]
 
 
 def pseudo_labels(x: Tensor, class_rows: list[np.ndarray], seed: int) -> Tensor:
@@ -40,10 +40,12 @@ class SelfLearning(Adapting):
         return (given + mean_cross_entropy(logits, batch.extras["pseudo"], weights)) / 2
 
 
-def run(lab: Lab) -> Tensor:
-    (model,) = lab.fit(Adapting, share=1 / ROUNDS)
+def run(trainer: BaselineTrainer) -> Tensor:
+    (model,) = trainer.fit(Adapting, share=1 / ROUNDS)
     for _ in range(ROUNDS - 1):
-        x = lab.represent(model, lab.train)
-        pseudo = pseudo_labels(x, lab.train.class_rows(), lab.job.config.seed).cpu().numpy()
-        (model,) = lab.fit(SelfLearning, start=model, share=1 / ROUNDS, extras={"pseudo": pseudo})
-    return lab.logits(model)
+        x = trainer.represent(model, trainer.train)
+        pseudo = pseudo_labels(x, trainer.train.class_rows(), trainer.job.config.seed).cpu().numpy()
+        (model,) = trainer.fit(
+            SelfLearning, start=model, share=1 / ROUNDS, extras={"pseudo": pseudo}
+        )
+    return trainer.logits(model)

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from weakshot.core.objectives.base import Batch
 from weakshot.jobs.methods.baselines.objective import Baseline, Setup
-from weakshot.jobs.methods.baselines.trainer import Lab
+from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 from weakshot.jobs.methods.baselines.web.meta_cleaner import BAG, bag_layout
 
 SLOTS_PER_CLASS, KEY_RATE, DECAY = 4, 0.2, 0.995
@@ -48,5 +48,5 @@ class SOMNet(Baseline):
         return cross_entropy(self.head.linear((shares * x.unflatten(0, (-1, BAG))).sum(1)), labels)
 
 
-def run(lab: Lab) -> Tensor:
-    return lab.logits(lab.fit(SOMNet, layout=bag_layout(lab))[0])
+def run(trainer: BaselineTrainer) -> Tensor:
+    return trainer.logits(trainer.fit(SOMNet, layout=bag_layout(trainer))[0])
