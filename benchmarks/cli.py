@@ -1,29 +1,75 @@
-"""The bench commands. Each imports what it needs when it runs, so that help is quick."""
+"""`weakshot bench`: the table of all benchmarks. Each is imported only when it is chosen."""
 
-from pathlib import Path
-from typing import Annotated
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from weakshot.benchmarks.speed import GROUPS
-from weakshot.jobs.cli.run import option, path_of
+from weakshot.benchmarks.harness import GROUPS
+from weakshot.jobs.cli.options import VerboseOption, option, path_of
+from weakshot.jobs.inputs.path_use import OUTPUT
 
-app = typer.Typer(help="Measure weakshot beside its peers.", no_args_is_help=True)
-
-_SPEED = {
-    "pairs": "SimNet's head, its fused kernel and its adversarial step.",
-    "graph": "kNN graphs, and the GCN over many classes.",
-    "loader": "Decoding and augmenting, of typical photos and of a raw scrape.",
-    "train": "SimTrans's classifier step on ResNet-50.",
-    "scaling": "That step on several workers against one.",
-    "startup": "Printing the help, and repeating a finished run.",
-    "all": "Every group above.",
+BENCHMARKS = {
+    "pairs": ("cli:speed", "SimNet's head, its fused kernel and its adversarial step."),
+    "graph": ("cli:speed", "kNN graphs, and the GCN over many classes."),
+    "loader": ("cli:speed", "Decoding and augmenting, of typical photos and of a raw scrape."),
+    "train": ("cli:speed", "SimTrans's classifier step on ResNet-50."),
+    "scaling": ("cli:speed", "That step on several workers against one."),
+    "startup": ("cli:speed", "Printing the help, and repeating a finished run."),
+    "all": ("cli:speed", "Every group above."),
+    "quality": ("quality.tasks:measure", "auto beside cleanlab and an oracle, on a known task."),
+    "planted": ("quality.planted:main", "auto on noise that is planted in clean features."),
+    "features": ("quality.features:main", "Write a source's features, for planted and scale."),
+    "duplicates": ("quality.duplicates:main", "How many resized copies are found, and how fast."),
+    "edits": ("quality.edits:main", "How many edited copies of test images stay out of training."),
+    "pair-f1": ("quality.simtrans:pair_f1", "What sampling the discriminator's pairs costs."),
+    "stored-features": ("quality.simtrans:stored", "What storing SimNet's features costs."),
+    "pair-memory": ("system.pair_memory:memory", "The memory of a large step of SimNet's head."),
+    "scale": ("system.scale:scale", "A whole run on millions of made-up features."),
+    "pack-speed": ("system.ingest:speed", "Packing beside Pillow with webdataset."),
+    "pack-scale": ("system.ingest:scale", "The time and memory of packing a million images."),
+    "bucket": ("system.ingest:bucket", "The requests and bytes of an epoch that is read from S3."),
+    "formats": ("system.formats:main", "Whether odd image files come out as viewers show them."),
+    "report-size": ("system.report_size:main", "The size of the report of many classes."),
+    "tuning": ("system.tuning:main", "The cost of a search beside that of one run."),
+    "faults": ("system.faults:main", "Lost nodes and links, on separate hosts."),
+    "agreement": ("system.agreement:main", "The main jobs in one process and on separate hosts."),
+    "recipes": ("fixtures.miniatures:main", "Every recipe, on miniatures of the papers' data."),
 }
+"""From each name to its function, as `module:function` in this package, and its summary."""
 
 
-def _speed(
+class _Benchmarks(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*BENCHMARKS]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in BENCHMARKS:
+            return None
+        function, summary = BENCHMARKS[cmd_name]
+        single = typer.Typer(add_completion=False, rich_markup_mode=None)
+        single.command(cmd_name, help=summary)(resolve_name(f"{__package__}.{function}"))
+        return typer.main.get_command(single)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in BENCHMARKS.items()])
+
+
+app = typer.Typer(cls=_Benchmarks, no_args_is_help=True)
+
+
+@app.callback()
+def _bench(verbose: VerboseOption = False) -> None:
+    """Measure weakshot's speed, quality and robustness."""
+
+
+def speed(
     context: typer.Context,
-    json: Annotated[str | None, option("FILE", "Gets every figure; local or a URL.")] = None,
+    json: Annotated[
+        str | None, option("FILE", "Gets every figure; local or a URL."), OUTPUT
+    ] = None,
     rounds: Annotated[int, typer.Option(metavar="N", min=1, help="Turns for each side.")] = 5,
     quick: Annotated[bool, typer.Option("--quick", help="Toy sizes, to see that it runs.")] = False,
     workers: Annotated[
@@ -39,23 +85,3 @@ def _speed(
     run_groups(
         groups, file, typer.echo, rounds=rounds, quick=quick, workers=workers, address=address
     )
-
-
-for _name, _text in _SPEED.items():
-    app.command(_name, help=_text)(_speed)
-
-
-@app.command()
-def quality(
-    task: Annotated[Path, typer.Argument(help="Holds web/, test/, truth.csv, and maybe more.")],
-    backbone: Annotated[str, typer.Option(metavar="NAME_OR_PATH")] = "resnet18.a1_in1k",
-    image_size: Annotated[int, typer.Option(metavar="PX")] = 128,
-    seeds: Annotated[int, typer.Option(metavar="N", min=1)] = 3,
-    peers: Annotated[bool, typer.Option(help="Run cleanlab, the oracle and the probes.")] = True,
-    store: Annotated[Path | None, typer.Option(metavar="DIR", help="Keeps the features.")] = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Gets every figure.")] = None,
-) -> None:
-    """Compare auto with cleanlab and an oracle, on a task whose wrong labels are known."""
-    from weakshot.benchmarks.quality.tasks import measure
-
-    measure(task, {"backbone": backbone, "image_size": image_size}, seeds, peers, store, json)

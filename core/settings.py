@@ -6,6 +6,8 @@ from typing import Literal
 
 from weakshot.core.errors import UsageError, check_range
 
+HeadKind = Literal["linear", "cosine", "prototype"]
+
 
 @dataclass(frozen=True)
 class NetworkSettings:
@@ -27,7 +29,7 @@ class OptimizerSettings:
 @dataclass(frozen=True)
 class TrainSettings(OptimizerSettings):
     batch_size: int | None = None
-    classifier: Literal["linear", "cosine", "prototype"] | None = None
+    classifier: HeadKind | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,6 +6,7 @@ threads then use up each period's allowance early, and the kernel stalls them al
 
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,3 +69,18 @@ def prefetch_map(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class DecodeThreads:
+    """The threads that decode the images of one shard after another."""
+
+    def __init__(self, count: int | None = None) -> None:
+        self._count, self._in_use = count or available_cores(), threading.Lock()
+
+    def map(
+        self, function: Callable[[In], Out], items: Iterable[In], *, at_least: int = 1
+    ) -> Generator[Out, None, None]:
+        """An ordered map, to be closed. Work that waits for a network needs more threads."""
+        threads = max(self._count, at_least)
+        with self._in_use:  # A second shard starts decoding when the first is only being saved.
+            yield from prefetch_map(function, items, threads=threads, depth=4 * threads)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from weakshot.jobs.inference.feature_model import FeatureClassifier
     from weakshot.jobs.inference.image_model import Classifier
-    from weakshot.jobs.run.finished import Run
+    from weakshot.jobs.output.run_files import Run
 
 StrPath = str | PathLike[str]
 
@@ -38,6 +38,7 @@ def run(
     profile: bool | None = None,
     config: StrPath | None = None,
     settings: Mapping[str, Any] | None = None,
+    verbose: bool = False,
     quiet: bool = False,
 ) -> "Run":
     """Do what `weakshot run` does, and return the run's directory and metrics.
@@ -45,13 +46,17 @@ def run(
     `settings` stands for `--set`, with dotted or nested names. `web` and `out` are required,
     here or in the `config` file. A mistake raises `weakshot.UsageError`.
     """
-    flags = {k: v for k, v in locals().items() if k not in ("config", "settings", "quiet")}
+    flags = {
+        k: v for k, v in locals().items() if k not in ("config", "settings", "verbose", "quiet")
+    }
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
+    from weakshot.jobs.output.logs import logging_to_console
     from weakshot.jobs.run.finished import run_unless_finished
 
     resolved = load_config(None if config is None else str(config), flags, settings)
-    return run_unless_finished(resolved, Display(quiet=quiet))
+    with logging_to_console(verbose=verbose, quiet=quiet):
+        return run_unless_finished(resolved, Display(quiet=quiet))
 
 
 def score(

@@ -14,6 +14,9 @@ import pytest
 import torch
 from PIL import Image
 
+from weakshot.data_pipes.packing.pack import plan_pack
+from weakshot.distributed.tasks.packing import write_pack
+
 CUDA = "cuda" if torch.cuda.is_available() else "simulated-cuda"
 
 
@@ -105,7 +108,6 @@ def task(tmp_path_factory, write_classes):
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory, task):
     """The task's web images in five shards."""
-    from weakshot.data_pipes.crew import Crew
     from weakshot.data_pipes.manifest import open_pack
     from weakshot.data_pipes.packing import pack
     from weakshot.data_pipes.sources.folders import list_folder
@@ -113,7 +115,7 @@ def packed(tmp_path_factory, task):
     folder = tmp_path_factory.mktemp("packed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pack, "SHARD_IMAGES", 20)
-        pack.pack(list_folder(task / "web"), folder, pack.ImageFormat(256, 90), Crew())
+        write_pack(plan_pack(list_folder(task / "web"), folder, pack.ImageFormat(256, 90)))
     return open_pack(folder)
 
 

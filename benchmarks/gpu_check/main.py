@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from weakshot.benchmarks.gpu_check import recorded_tests, whole_jobs
-from weakshot.benchmarks.speed.suite import RESULTS_VERSION, machine, new_record, run_groups
+from weakshot.benchmarks.harness.measure import RESULTS_VERSION, machine, new_record
+from weakshot.benchmarks.speed.suite import run_groups
 from weakshot.data_pipes.storage.files import read_json, write_json
 from weakshot.distributed.runtime.devices import local_gpus
 
@@ -90,7 +91,7 @@ def _run_part(
     part: str, given: argparse.Namespace, scratch: Path, environment: dict[str, str], ends: float
 ) -> dict[str, Any]:
     file = scratch / f"{part}.json"
-    command = [f"{__package__}.gpu_check", str(given.tests.resolve()), str(file), f"--part={part}"]
+    command = [f"{__package__}.main", str(given.tests.resolve()), str(file), f"--part={part}"]
     command += ["--rehearse"] * given.rehearse
     command += [f"--task={given.task.resolve()}"] if given.task else []
     status = _run(command, scratch, environment, ends)

@@ -1,32 +1,48 @@
-"""Timing, and printing results as Markdown with the machine that they came from."""
+"""Describing the machine that a result came from, and measuring a whole command."""
 
 import platform
-import statistics
+import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from weakshot.data_pipes.threads import available_cores
+from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.jobs.output.versions import library_versions
 
-_MIN_SECONDS = 0.5
+RESULTS_VERSION = 1
+_PEERS = ("faiss-cpu", "webdataset", "pykeops")
+Record = dict[str, Any]
+"""`date`, `quick`, `machine`, `cases` and `skipped`."""
 
 
-def alternate(cases: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Median seconds a call. Cases take turns, so a busy moment slows all of them alike."""
-    seconds: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(rounds):
-        for name, case in cases.items():
-            began = time.perf_counter()
-            while (start := time.perf_counter()) - began < _MIN_SECONDS:
-                case()
-                seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values) for name, values in seconds.items()}
+def new_record(*, quick: bool) -> Record:
+    today = datetime.now(UTC).date().isoformat()
+    return {"date": today, "quick": quick, "machine": {}, "cases": [], "skipped": []}
+
+
+def machine() -> dict[str, Any]:
+    model = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        about = Path("/proc/cpuinfo").read_text()
+        name, family, number = (
+            re.findall(rf"{key}\s*: (.*)", about)[0]
+            for key in ("model name", "cpu family", "model")
+        )
+        model = f"{name} (family {family}, model {number})"
+    return {
+        "cpu": model,
+        "vectors": torch.backends.cpu.get_cpu_capability(),
+        "cores": min(available_cores(), torch.get_num_threads()),
+        "gpu": torch.cuda.get_device_name() if local_gpus() else None,
+        "versions": {"python": platform.python_version()} | library_versions(*_PEERS),
+    }
 
 
 def watch(arguments: list[str], folder: Path) -> tuple[float, int]:
@@ -47,14 +63,6 @@ def watch(arguments: list[str], folder: Path) -> tuple[float, int]:
 
 
 def print_machine() -> None:
-    cpu = torch.backends.cpu.get_cpu_capability()
-    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    versions = ", ".join(f"{name} {version}" for name, version in library_versions().items())
-    print(f"{available_cores()} {platform.machine()} cores ({cpu}), {gpu}; {versions}\n")
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
-    for row in rows:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
-    print()
+    about = machine()
+    versions = ", ".join(" ".join(pair) for pair in about["versions"].items())
+    print(f"{about['cores']} cores of {about['cpu']}, {about['gpu'] or 'no GPU'}; {versions}\n")

@@ -3,14 +3,14 @@
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from html import escape
 from pathlib import Path
 
-from weakshot.benchmarks.harness.tables import memory_of, ratio_of, share_of, speed_of
+from weakshot.benchmarks.harness import GROUPS
+from weakshot.benchmarks.harness.measure import RESULTS_VERSION, Record
+from weakshot.benchmarks.harness.tables import memory_of, ratio_of, share_of, speed_of, table_lines
 from weakshot.benchmarks.harness.timing import Result
-from weakshot.benchmarks.speed import GROUPS
-from weakshot.benchmarks.speed.suite import RESULTS_VERSION, Record
 from weakshot.data_pipes.storage.files import read_json
 
 MISSING = "not measured"
@@ -60,7 +60,7 @@ def _overview(cases: Cases) -> str:
         for case in (own.get(name) for own in cases.values()):
             rows[-1] += [ratio_of(case), share_of(case)] if case else [MISSING, ""]
     header = [title for device in cases for title in (f"{device}: ratio", "Of the ceiling")]
-    return _table(["Case", *header], rows)
+    return "\n".join(table_lines(["Case", *header], rows))
 
 
 def _details(cases: Iterable[Result]) -> str:
@@ -71,12 +71,7 @@ def _details(cases: Iterable[Result]) -> str:
             marked = name + " (the peer)" * (name == case["peer"])
             rows.append([title, marked, speed_of(case, name), memory_of(side)])
             title = ""
-    return _table(["Case", "Side", "Median", "Memory"], rows)
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+    return "\n".join(table_lines(["Case", "Side", "Median", "Memory"], rows))
 
 
 def _plot(cases: Cases) -> str:

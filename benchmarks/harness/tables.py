@@ -1,6 +1,7 @@
 """Results in words and in Markdown."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from weakshot.benchmarks.harness.timing import OURS, Result
@@ -56,3 +57,14 @@ def lines_of(case: Result) -> str:
 def _figure(value: float) -> str:
     """Three digits, with no exponent."""
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    yield from ("| " + " | ".join(header) + " |", "|---" * len(header) + "|")
+    yield from ("| " + " | ".join(map(str, row)) + " |" for row in rows)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Each row as soon as it is ready, since one may take minutes."""
+    for line in chain(table_lines(header, rows), [""]):
+        print(line, flush=True)

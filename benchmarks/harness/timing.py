@@ -96,9 +96,8 @@ class Bench:
                 return spent / calls
             more = math.ceil((self.turn_seconds - spent) * calls / spent)
 
-    def time(self, case: Case) -> Result:
-        case.check.require()
-        calls = {**case.sides, **case.others}
+    def take_turns(self, calls: Mapping[str, Callable[[], object]]) -> dict[str, dict[str, Any]]:
+        """Each call's median `seconds`, their `spread`, its `turns` and its `peak_bytes`."""
         turns: dict[str, list[float]] = {name: [] for name in calls}
         memory = {}
         for name, call in calls.items():  # Watching costs the first turn a little.
@@ -107,12 +106,17 @@ class Bench:
             before = in_use()
             with watch_memory() as peak:
                 turns[name].append(self.seconds(call))
-            rise = peak.gpu - before.gpu if self.on_gpu else peak.host - before.host
-            memory[name] = rise + case.elsewhere.get(name, int)()
+            memory[name] = peak.gpu - before.gpu if self.on_gpu else peak.host - before.host
         for _ in range(self.rounds - 1):
             for name, call in calls.items():
                 turns[name].append(self.seconds(call))
-        sides = {name: _summary(turns[name], memory[name]) for name in calls}
+        return {name: _summary(turns[name], memory[name]) for name in calls}
+
+    def time(self, case: Case) -> Result:
+        case.check.require()
+        sides = self.take_turns({**case.sides, **case.others})
+        for name, held in case.elsewhere.items():
+            sides[name]["peak_bytes"] += held()
         ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
         peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)
         minimum = case.min_seconds() if case.min_seconds else sides[case.ceiling]["seconds"]

@@ -1,7 +1,4 @@
-"""How many planted copies are found, how many strangers are joined, and how the time grows.
-
-python -m weakshot.benchmarks.quality.duplicates FOLDER
-"""
+"""How many planted copies are found, how many strangers are joined, and how the time grows."""
 
 import io
 import time
@@ -9,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import typer
 from PIL import Image
 
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.core.scoring.duplicates import SKETCH_BYTES, SKETCH_SIDE
 from weakshot.core.scoring.duplicates.copies import group_copies
 from weakshot.core.scoring.duplicates.sketches import look_alikes
@@ -90,7 +87,3 @@ def _strangers(real: np.ndarray, count: int, rng: np.random.Generator) -> np.nda
     for band in np.split(np.arange(SKETCH_SIDE**2), 4)[1:]:
         rows[:, band[0] : band[-1] + 1] = real[:, band][rng.integers(len(real), size=count)]
     return rows
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,7 +1,4 @@
-"""How many edited copies of test images a default run keeps out of training, and at what cost.
-
-python -m weakshot.benchmarks.quality.edits TASK --out DIR
-"""
+"""How many edited copies of test images a default run keeps out of training, and at what cost."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +11,8 @@ import typer
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 import weakshot
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.storage.files import read_table
 
 
@@ -81,7 +79,3 @@ def main(
     others = run.metrics["duplicates"]["test_copies"] - sum(found[kind] for kind in planted)
     print(f"The search took {search:.0f} s of {sum(seconds.values()):.0f} s.")
     print(f"It also kept out {others} of the task's own web images. See duplicates.csv.")
-
-
-if __name__ == "__main__":
-    typer.run(main)

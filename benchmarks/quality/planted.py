@@ -1,22 +1,25 @@
 """`auto` on noise of many kinds and amounts, planted in any clean set of features.
 
-python -m weakshot.benchmarks.quality.planted CLEAN.npz
-
 The defaults of `auto` are chosen on this. A third of the set's classes are the web's, and the
 rest are where outliers come from.
 """
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
-import typer
 from sklearn.preprocessing import normalize
 
-import weakshot
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.benchmarks.quality import detection
 from weakshot.core.rng import generator
+from weakshot.jobs.cli.options import Many, option
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.auto import AUTO, score
+from weakshot.jobs.run.arrays import score_arrays
 
 SHOTS, LOOK_ALIKES = 5, 3
 
@@ -83,15 +86,24 @@ def plant(features: np.ndarray, true: np.ndarray, noise: Noise, seed: int) -> Pl
     return Planted(np.concatenate(web), np.concatenate(given).astype(int), np.concatenate(shots))
 
 
-def main(clean: Path, seeds: int = 3, shots: bool = True) -> None:
+def main(
+    clean: Path,
+    seeds: int = 3,
+    shots: bool = True,
+    without: Annotated[
+        Many, option("EVIDENCE", "base, probe, other-meanings or look-alikes.")
+    ] = None,
+) -> None:
+    method = replace(AUTO, score=partial(score, without=without or ()))
     with np.load(clean) as archive:
         features = archive["features"].astype(np.float32)
         true = np.unique(archive["labels"], return_inverse=True)[1]
 
     def trial(noise: Noise, seed: int) -> dict[str, float]:
         web, given, rows = plant(features, true, noise, seed)
-        more = {"clean_features": features[rows], "clean_labels": true[rows]} if shots else {}
-        return detection.of_scores(weakshot.score(features[web], given, **more), given != true[web])
+        arrays = {"web": (features[web], given)}
+        arrays |= {"clean": (features[rows], true[rows])} if shots else {}
+        return detection.of_scores(score_arrays(Config(), arrays, method), given != true[web])
 
     print_machine()
     rows = (
@@ -99,7 +111,3 @@ def main(clean: Path, seeds: int = 3, shots: bool = True) -> None:
         for name, noise in KINDS.items()
     )
     print_table(["Noise", *detection.header()[1:]], rows)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,7 +1,5 @@
 """What SimTrans's two shortcuts cost in accuracy, on a task whose wrong labels are known.
 
-python -m weakshot.benchmarks.quality.simtrans stored|pair-f1 TASK --out DIR
-
 TASK holds web/, base/, clean/, test/ and truth.csv. No run trains on clean/, which validates.
 """
 
@@ -13,20 +11,20 @@ from typing import Annotated, Any
 import typer
 from sklearn.metrics import roc_auc_score
 
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.core.settings import SimNetSettings
 from weakshot.data_pipes.storage.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.run.finished import Run
-from weakshot.jobs.run.run import execute, plan_run
+from weakshot.jobs.output.run_files import Run
+from weakshot.jobs.run.plan import plan_run
+from weakshot.jobs.run.run import execute
 
 BACKBONE, IMAGE_SIZE = "resnet18.a1_in1k", 128
 Out = Annotated[Path, typer.Option(help="Runs and their shared store. Reuse it to resume.")]
-
-app = typer.Typer(add_completion=False)
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,6 @@ def auroc(task: Path, run: Location) -> float:
     return roc_auc_score(truth, -scores["score"].to_numpy())
 
 
-@app.command()
 def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: int = 1) -> None:
     """Fine-tune with Eq. 3's similarities from stored features, and from the augmented views."""
     bench, rows = Bench(task, out), []
@@ -78,7 +75,6 @@ def stored(task: Path, out: Out, epochs: int = 3, image_size: int = 64, seeds: i
     print_table(["SimNet's features", "Seed", "Validation top-1", "Test top-1", "Images/s"], rows)
 
 
-@app.command()
 def pair_f1(task: Path, out: Out, size: Annotated[list[int] | None, typer.Option()] = None) -> None:
     """Train the head with each M on frozen features, and test it on the novel classes' pairs.
 
@@ -94,7 +90,3 @@ def pair_f1(task: Path, out: Out, size: Annotated[list[int] | None, typer.Option
     print_machine()
     header = ["M", "Discriminator's pairs", "Precision", "Recall", "Pair F1", "Test top-1", "AUROC"]
     print_table([*header, "Fitting"], rows)
-
-
-if __name__ == "__main__":
-    app()

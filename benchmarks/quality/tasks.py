@@ -10,34 +10,48 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+import typer
 
 import weakshot
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.benchmarks.quality import detection
 from weakshot.benchmarks.quality.peers import Labelled, run_peers
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.files import read_table, write_json
 from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, OUTPUT
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.run.run import open_job, plan_run
+from weakshot.jobs.run.plan import plan_run
+from weakshot.jobs.run.prepare import open_run
 from weakshot.jobs.stages.embed import embed
 
 Figures = dict[str, float]
 
 
 def measure(
-    task: Path,
-    settings: dict[str, Any],
-    seeds: int,
-    peers: bool,
-    store: Path | None,
-    json: Path | None,
+    task: Annotated[
+        Path, typer.Argument(help="Holds web/, test/, truth.csv, and maybe more."), INPUT
+    ],
+    backbone: Annotated[
+        str, typer.Option(metavar="NAME_OR_PATH"), NAME_OR_INPUT
+    ] = "resnet18.a1_in1k",
+    image_size: Annotated[int, typer.Option(metavar="PX")] = 128,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1)] = 3,
+    peers: Annotated[bool, typer.Option(help="Run cleanlab, the oracle and the probes.")] = True,
+    store: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keeps the features."), OUTPUT
+    ] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Gets every figure."), OUTPUT
+    ] = None,
 ) -> None:
+    settings = {"backbone": backbone, "image_size": image_size}
     if peers and not find_spec("cleanlab"):
         raise UsageError("The peers need `pip install 'cleanlab[datalab]'`. Or add --no-peers.")
     truth, trials = wrong_labels(task), defaultdict(list)
@@ -63,8 +77,12 @@ def measure(
 def _features(settings: dict[str, Any]) -> tuple[dict[str, Labelled], list[str]]:
     """By role, and the web images' sources."""
     display = Display()
-    with open_job(plan_run(load_config(None, None, settings), display), display) as job:
-        stores = {role: embed(job, role, job.backbone) for role in job.sets}
+    with open_run(plan_run(load_config(None, None, settings), display), display) as (
+        context,
+        splits,
+        config,
+    ):
+        stores = {role: embed(context, splits, config, role) for role in splits}
     sets = {
         role: Labelled(own.file.read(range(len(own))), own.column("label").astype(str))
         for role, own in stores.items()

@@ -2,5 +2,3 @@
 
 It runs on a minimal GPU host, so anything that such a host lacks is imported where it is used.
 """
-
-GROUPS = ("pairs", "graph", "loader", "train", "scaling", "startup")

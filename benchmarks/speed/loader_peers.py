@@ -54,11 +54,11 @@ class _Augment:
             transforms.RandomHorizontalFlip(),
             transforms.PILToTensor(),
         ]
-        self._transform, self._min_seconds = transforms.Compose(steps), round(side * 2**0.5)
+        self._transform, self._min_side = transforms.Compose(steps), round(side * 2**0.5)
 
     def __call__(self, data: bytes) -> Tensor:
         image = Image.open(io.BytesIO(data))
-        image.draft("RGB", (self._min_seconds, self._min_seconds))
+        image.draft("RGB", (self._min_side, self._min_side))
         return self._transform(image if image.mode == "RGB" else image.convert("RGB"))
 
 

@@ -2,20 +2,17 @@
 
 import json
 import operator
-import platform
-import re
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from weakshot.benchmarks.harness.measure import RESULTS_VERSION, Record, machine, new_record
 from weakshot.benchmarks.harness.tables import lines_of
 from weakshot.benchmarks.harness.timing import Bench, Result
 from weakshot.core.errors import UsageError
@@ -26,12 +23,6 @@ from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.workers.launch import default_workers, open_workers
-from weakshot.jobs.output.versions import library_versions
-
-RESULTS_VERSION = 1
-_PEERS = ("faiss-cpu", "webdataset", "pykeops")
-Record = dict[str, Any]
-"""`date`, `quick`, `machine`, `cases` and `skipped`."""
 
 
 def run_groups(
@@ -64,30 +55,7 @@ def run_groups(
 
     add(new_record(quick=quick))  # A file that cannot be written is refused at once.
     for group in groups:
-        _run(group, replace(bench, skipped=[]), workers, address, add, say)
-
-
-def new_record(*, quick: bool) -> Record:
-    today = datetime.now(UTC).date().isoformat()
-    return {"date": today, "quick": quick, "machine": {}, "cases": [], "skipped": []}
-
-
-def machine() -> dict[str, Any]:
-    model = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        about = Path("/proc/cpuinfo").read_text()
-        name, family, number = (
-            re.findall(rf"{key}\s*: (.*)", about)[0]
-            for key in ("model name", "cpu family", "model")
-        )
-        model = f"{name} (family {family}, model {number})"
-    return {
-        "cpu": model,
-        "vectors": torch.backends.cpu.get_cpu_capability(),
-        "cores": min(available_cores(), torch.get_num_threads()),
-        "gpu": torch.cuda.get_device_name() if local_gpus() else None,
-        "versions": {"python": platform.python_version()} | library_versions(*_PEERS),
-    }
+        _run(group, replace(bench, skipped=[]), workers, address, add)
 
 
 def _run(
@@ -96,7 +64,6 @@ def _run(
     workers: int | None,
     address: str | None,
     add: Callable[[Record], None],
-    say: Callable[[str], object],
 ) -> None:
     count = 1
     if group == "scaling" and bench.has("ray", group) and bench.has("deepspeed", group):
@@ -112,7 +79,7 @@ def _run(
             add(json.loads(event.note))
 
     work = partial(_measure, group, bench)
-    with closing(open_workers(count, address, 0, say)) as pool:
+    with closing(open_workers(count, address, 0)) as pool:
         if count > 1:
             pool.together(work, listen)
         else:

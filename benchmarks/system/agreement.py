@@ -1,7 +1,5 @@
 """The two main jobs through `submit` on separate hosts, each losing a node, against one process.
 
-python -m weakshot.benchmarks.system.agreement TASK --out DIR
-
 With `--simulator`, each also runs on simulated CUDA tensors. Runs that DIR already holds are kept.
 """
 
@@ -20,7 +18,8 @@ import typer
 
 from weakshot.benchmarks.fixtures.hosts.cloud import BUCKET, Cloud, cloud, upload, wait_until
 from weakshot.benchmarks.fixtures.hosts.network import isolate
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.storage.files import read_table
 from weakshot.data_pipes.storage.locations import Location
 
@@ -99,7 +98,3 @@ def main(
     shown, judged = tee(_rows(task.resolve(), out.resolve(), simulator))
     print_table(["Job", "Where", "Top-1", "Mean gap in scores", ""], shown)
     raise typer.Exit(any(row[-1] != "pass" for row in judged))
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,7 +1,5 @@
 """Faults on separate hosts, at random moments: each run must end as the undisturbed one did.
 
-python -m weakshot.benchmarks.system.faults TASK --out DIR
-
 A run is submitted to a head and two autoscaled nodes of one core each, which share only MinIO. It
 fine-tunes resnet18 after `gcn`. See `benchmarks/hosts` for what the machine needs.
 """
@@ -24,7 +22,8 @@ import typer
 
 from weakshot.benchmarks.fixtures.hosts.cloud import BUCKET, Cloud, cloud, upload
 from weakshot.benchmarks.fixtures.hosts.network import LAPTOP, Host, isolate
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.files import read_table
 from weakshot.data_pipes.storage.locations import Location
@@ -290,7 +289,3 @@ def main(
         shown, judged = tee(found)
         print_table(header, shown)
     raise typer.Exit(any(row[-1] != "pass" for row in judged))
-
-
-if __name__ == "__main__":
-    typer.run(main)

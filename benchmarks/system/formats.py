@@ -1,7 +1,5 @@
 """Whether odd image files pack, and come out as their references show them.
 
-python -m weakshot.benchmarks.system.formats FOLDER
-
 FOLDER holds exif/ (one photo in nine orientations), go-stdlib/ (Go's test images, where X.png is
 the reference of X.jpeg), pngsuite/ and shards/.
 """
@@ -11,10 +9,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import typer
 from PIL import Image
 
-from weakshot.benchmarks.harness.measure import print_table
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack, read_skipped
 from weakshot.data_pipes.packing.pack import ImageFormat
@@ -74,7 +71,3 @@ def _reference(path: Path) -> np.ndarray | None:
     if path.suffix != ".jpeg" or not reference.exists():
         return None
     return np.asarray(Image.open(reference).convert("RGB"), float)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,7 +1,5 @@
 """Packing beside Pillow with ShardWriter, packing at scale, and an epoch read from S3.
 
-python -m weakshot.benchmarks.system.ingest speed|scale|bucket PHOTOS
-
 PHOTOS is a folder of large JPEG photos, from which every image here is cropped.
 """
 
@@ -21,27 +19,26 @@ import typer
 from PIL import Image
 
 from weakshot.benchmarks.fixtures.s3_server import local_s3
-from weakshot.benchmarks.harness.measure import alternate, print_machine, print_table, watch
+from weakshot.benchmarks.harness.measure import print_machine, watch
+from weakshot.benchmarks.harness.tables import print_table
+from weakshot.benchmarks.harness.timing import Bench
 from weakshot.benchmarks.system import pillow_peer
 from weakshot.core.world import World
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.loader.samplers import steps_for
 from weakshot.data_pipes.loader.streams import Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import open_pack
-from weakshot.data_pipes.packing.pack import ImageFormat, pack
+from weakshot.data_pipes.packing.pack import ImageFormat, plan_pack
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.sources.folders import list_folder
 from weakshot.data_pipes.storage.locations import stat
 from weakshot.data_pipes.threads import available_cores
+from weakshot.distributed.tasks.packing import write_pack
 
 CLASSES, DISTINCT = 100, 2000
 FORM = ImageFormat(256, 90)
 
-app = typer.Typer(add_completion=False)
 
-
-@app.command()
 def speed(photos: Path, count: int = 8192, rounds: int = 3) -> None:
     """From a folder of 500 × 375 JPEGs to shards at a short side of 256, on all cores."""
     cores = available_cores()
@@ -50,7 +47,7 @@ def speed(photos: Path, count: int = 8192, rounds: int = 3) -> None:
 
         def ours() -> None:
             with tempfile.TemporaryDirectory(dir=scratch) as out:
-                pack(list_folder(source), Path(out), FORM, Crew())
+                write_pack(plan_pack(list_folder(source), Path(out), FORM))
                 assert len(open_pack(Path(out))) == count
 
         def peer() -> None:
@@ -59,7 +56,10 @@ def speed(photos: Path, count: int = 8192, rounds: int = 3) -> None:
                 shares = [(files[n::cores], f"{out}/{n}-%06d.tar") for n in range(cores)]
                 assert sum(pool.starmap(pillow_peer.write_shards, shares)) == count
 
-        seconds = alternate({"ours": ours, "peer": peer}, rounds)
+        sides = Bench(torch.device("cpu"), Path(scratch), rounds).take_turns(
+            {"ours": ours, "peer": peer}
+        )
+    seconds = {name: side["seconds"] for name, side in sides.items()}
     rates = [f"{count / value:,.0f} images/s" for value in seconds.values()]
     print_machine()
     print_table(
@@ -68,7 +68,6 @@ def speed(photos: Path, count: int = 8192, rounds: int = 3) -> None:
     )
 
 
-@app.command()
 def scale(photos: Path, count: Annotated[list[int] | None, typer.Option()] = None) -> None:
     """The whole `weakshot pack` command on 48 × 36 JPEGs."""
     rows = []
@@ -82,12 +81,11 @@ def scale(photos: Path, count: Annotated[list[int] | None, typer.Option()] = Non
     print_table(["Images", "Time", "Peak memory"], rows)
 
 
-@app.command()
 def bucket(photos: Path, count: int = 50_000, batch_size: int = 256) -> None:
     """What the server sees of a training epoch, with every cache at a tenth of the data."""
     with tempfile.TemporaryDirectory() as scratch, local_s3() as server:
         source = _write_folder(photos, Path(scratch, "in"), count, (96, 72))
-        pack(list_folder(source), server.bucket, FORM, Crew())
+        write_pack(plan_pack(list_folder(source), server.bucket, FORM))
         images = open_pack(server.bucket)
         size, rows = sum(stat(shard.path).size for shard in images.shards), []
         sampler = epochs_over(images, batch_size, seed=0)
@@ -129,7 +127,3 @@ def _write_folder(photos: Path, folder: Path, count: int, size: tuple[int, int])
     for number in range(DISTINCT, count):
         os.link(path(number % CLASSES, number % DISTINCT), path(number % CLASSES, number))
     return folder
-
-
-if __name__ == "__main__":
-    app()

@@ -1,14 +1,11 @@
-"""The memory of a large step of SimNet's head, on a CPU.
-
-python -m weakshot.benchmarks.system.pair_memory
-"""
+"""The memory of a large step of SimNet's head, on a CPU."""
 
 import time
 
 import torch
-import typer
 
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.core.models.classifier import Network
 from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.base import Batch
@@ -18,10 +15,7 @@ from weakshot.core.world import World
 from weakshot.distributed.runtime.memory import in_use, watch_memory
 from weakshot.distributed.training.engine import Engine
 
-app = typer.Typer(add_completion=False)
 
-
-@app.command()
 def memory(size: int = 8192, width: int = 512, hidden: int = 2048) -> None:
     """Take one adversarial step, with both optimisers, and give the whole process's peak."""
     settings = SimNetSettings(hidden=hidden, batch_size=size)
@@ -42,7 +36,3 @@ def memory(size: int = 8192, width: int = 512, hidden: int = 2048) -> None:
     ]
     print_machine()
     print_table(["M, D, H", "Before the step", "Peak", "Time"], [[(size, width, hidden), *figures]])
-
-
-if __name__ == "__main__":
-    app()

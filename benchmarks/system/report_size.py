@@ -1,17 +1,14 @@
-"""The size of report.html for many classes, and the time that its pictures take.
-
-python -m weakshot.benchmarks.system.report_size PHOTOS
-"""
+"""The size of report.html for many classes, and the time that its pictures take."""
 
 import tempfile
 from pathlib import Path
 
 import numpy as np
-import typer
 from PIL import Image
 
 import weakshot
-from weakshot.benchmarks.harness.measure import print_machine, print_table
+from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.sources.folders import list_folder
 
 
@@ -38,7 +35,3 @@ def main(photos: Path, classes: int = 1000, images: int = 12) -> None:
         f"{seconds:.0f} s",
     ]
     print_table(["Classes", "Pictures", "Size", "Drawing"], [row])
-
-
-if __name__ == "__main__":
-    typer.run(main)

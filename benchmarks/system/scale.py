@@ -1,26 +1,20 @@
-"""A whole run on made-up features, at ImageNet's scale.
-
-python -m weakshot.benchmarks.system.scale FEATURES.npz
-"""
+"""A whole run on made-up features, at ImageNet's scale."""
 
 import tempfile
 from pathlib import Path
 
 import torch
-import typer
 
 from weakshot.benchmarks.fixtures.mixtures import RELEVANT, Mixer, skewed_sizes
-from weakshot.benchmarks.harness.measure import print_machine, print_table, watch
+from weakshot.benchmarks.harness.measure import print_machine, watch
+from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.loader.features import UnitRows, open_features
 from weakshot.data_pipes.storage.files import read_json
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 
 K = 50
 
-app = typer.Typer(add_completion=False)
 
-
-@app.command()
 def scale(
     features: Path,
     total: int = 3_740_000,
@@ -62,7 +56,3 @@ def _recall(store: Path, total: int) -> float:
     exact = (v[chosen] @ v.T).scatter_(1, chosen[:, None], -torch.inf).topk(K).indices
     stored = NeighbourFiles(next((store / "neighbours").iterdir())).read(rows, cpu).index[chosen]
     return (exact[:, :, None] == stored[:, None]).any(2).float().mean().item()
-
-
-if __name__ == "__main__":
-    app()

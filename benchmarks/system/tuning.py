@@ -1,14 +1,12 @@
-"""A search of SimNoiPro's α and β beside one run, both from an empty store.
-
-python -m weakshot.benchmarks.system.tuning TASK --out DIR
-"""
+"""A search of SimNoiPro's α and β beside one run, both from an empty store."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from weakshot.benchmarks.harness.measure import print_machine, print_table, watch
+from weakshot.benchmarks.harness.measure import print_machine, watch
+from weakshot.benchmarks.harness.tables import print_table
 
 
 def main(
@@ -34,7 +32,3 @@ def main(
         made = [len([*store.glob(f"{kind}/*")]) for kind in ("features", "neighbours", "scores")]
         rows.append([name, f"{seconds:.0f} s", *made])
     print_table(["Command", "Time", "Sets embedded", "Graphs", "Scorings"], rows)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest, read_skipped
@@ -13,6 +12,7 @@ from weakshot.data_pipes.packing.shard_index import load_tar
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.listing import Listing
 from weakshot.data_pipes.sources.shards import Shards, failed_downloads
+from weakshot.data_pipes.threads import DecodeThreads
 
 
 def load_source(
@@ -20,11 +20,11 @@ def load_source(
 ) -> tuple[int, list[Skipped], Iterator[Loaded]]:
     """About how many images there are, those known to be skipped, and the rest."""
     if isinstance(content, Listing):
-        loaded = load_listing(content.root, form, content.entries, Crew())
+        loaded = load_listing(content.root, form, content.entries, DecodeThreads())
         return len(content.entries), list(content.skipped), loaded
     if isinstance(content, Shards):
         skipped = [*content.missing, *(row for t in content.tars for row in failed_downloads(t))]
-        tars = (load_tar(tar, content.labels, form, Crew()) for tar in content.tars)
+        tars = (load_tar(tar, content.labels, form, DecodeThreads()) for tar in content.tars)
         return content.size, skipped, (item for tar in tars for item, _ in tar)
     return len(content), read_skipped(content.files[0].parent), _packed(content)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from weakshot.data_pipes.crew import Crew, Item
+from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.images.errors import UNREADABLE, BadImage
 from weakshot.data_pipes.images.normalise import Jpeg, normalise
 from weakshot.data_pipes.manifest import (
@@ -34,12 +34,13 @@ from weakshot.data_pipes.storage.files import (
     write_table,
 )
 from weakshot.data_pipes.storage.locations import Location, read_range
-from weakshot.data_pipes.storage.remote import Remote
-from weakshot.data_pipes.threads import prefetch_map
+from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
+from weakshot.data_pipes.threads import DecodeThreads, prefetch_map
 
 SHARD_IMAGES = 1024
 PARTS = ".parts"
 _RUN_IMAGES = 8
+Item = TypeVar("Item")
 
 Loaded = tuple[str, str, Jpeg | str]
 """A source, a label, and the image or the reason why there is none."""
@@ -61,36 +62,37 @@ def pack_identity(source: str, form: ImageFormat) -> str:
     return fingerprint(PACK_VERSION, source, form)
 
 
-def pack(listing: Listing, folder: Location, form: ImageFormat, crew: Crew) -> None:
-    """Write the pack, keeping any shard that an interrupted call with the same input finished."""
+def plan_pack(listing: Listing, folder: Location, form: ImageFormat) -> "PackPlan":
+    """For a pack of a listing's files."""
     # Sorting by a hash shuffles the classes across shards, the same way every time.
     keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
     entries = [listing.entries[row] for row in np.argsort(keys, kind="stable")]
     load = partial(load_listing, listing.root, form)
-    job = _Packing(folder, pack_identity(listing.fingerprint, form), form, listing.classes, load)
-    job.run([entries[start:stop] for start, stop in _cuts(len(entries))], listing.skipped, crew)
+    writer = PackWriter(
+        folder, pack_identity(listing.fingerprint, form), form, listing.classes, load
+    )
+    return PackPlan(writer, [entries[a:b] for a, b in _cuts(len(entries))], listing.skipped)
 
 
-def repack(
+def plan_repack(
     images: Manifest,
     skipped: Sequence[Skipped],
     folder: Location,
     identity: str,
     form: ImageFormat,
-    crew: Crew,
-) -> None:
-    """Copy images that are already checked into shuffled shards, with no decoding."""
+) -> "PackPlan":
+    """For a shuffled copy of images that are already checked, with no decoding."""
     sketches = pa.py_buffer(images.sketches())
     column = pa.Array.from_buffers(STORED_SCHEMA.types[-1], len(images), [None, sketches])
     table = images.table.combine_chunks().append_column("sketch", column)
     order = np.argsort(images.column("id"), kind="stable")
     load = partial(_copies, [shard.path for shard in images.shards])
-    job = _Packing(folder, identity, form, images.classes, load)
-    job.run([table.take(order[start:stop]) for start, stop in _cuts(len(images))], skipped, crew)
+    writer = PackWriter(folder, identity, form, images.classes, load)
+    return PackPlan(writer, [table.take(order[a:b]) for a, b in _cuts(len(images))], skipped)
 
 
 def load_listing(
-    root: Location, form: ImageFormat, entries: Sequence[Entry], crew: Crew
+    root: Location, form: ImageFormat, entries: Sequence[Entry], threads: DecodeThreads
 ) -> Loading:
     def load(entry: Entry) -> Loaded:
         try:
@@ -102,7 +104,9 @@ def load_listing(
     waits = any(isinstance(entry.file or root, Remote) for entry in entries)
     size = 1 if waits else _RUN_IMAGES
     runs = (entries[start : start + size] for start in range(0, len(entries), size))
-    with closing(crew.ahead(lambda run: [*map(load, run)], runs, waits=waits)) as loaded:
+    with closing(
+        threads.map(lambda run: [*map(load, run)], runs, at_least=CONNECTIONS * waits)
+    ) as loaded:
         for run in loaded:
             yield from run
 
@@ -111,7 +115,7 @@ def readable_again(listing: Listing, folder: Location) -> list[str]:
     """The files that a finished pack skipped for a fault of the storage which has since passed."""
     failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
     entries = [e for e in listing.entries if printable(e.source) in failed] if failed else []
-    loaded = load_listing(listing.root, ImageFormat(1, 1), entries, Crew())
+    loaded = load_listing(listing.root, ImageFormat(1, 1), entries, DecodeThreads())
     return [source for source, _, image in loaded if isinstance(image, Jpeg)]
 
 
@@ -130,23 +134,25 @@ def _cuts(count: int) -> Iterator[tuple[int, int]]:
     return pairwise(count * number // max(1, shards) for number in range(shards + 1))
 
 
-def _copies(paths: list[Location], rows: pa.Table, crew: Crew) -> Loading:
+def _copies(paths: list[Location], rows: pa.Table, threads: DecodeThreads) -> Loading:
     def copy(row: dict[str, Any]) -> Loaded:
         data = read_range(paths[row["shard"]], row["offset"], row["length"])
         return row["source"], row["label"], Jpeg(data, row["width"], row["height"], row["sketch"])
 
-    return crew.ahead(copy, rows.to_pylist(), waits=any(isinstance(p, Remote) for p in paths))
+    waits = any(isinstance(path, Remote) for path in paths)
+    return threads.map(copy, rows.to_pylist(), at_least=CONNECTIONS * waits)
 
 
 @dataclass(frozen=True)
-class _Packing(Generic[Item]):
+class PackWriter(Generic[Item]):
     folder: Location
     identity: str
     form: ImageFormat
     classes: list[str]
-    load: Callable[[Item, Crew], Loading]
+    load: Callable[[Item, DecodeThreads], Loading]
 
-    def run(self, shards: Sequence[Any], skipped: Sequence[Skipped], crew: Crew) -> None:
+    def start(self, shards: Sequence[Item]) -> list[tuple[int, Item]]:
+        """The shards to write, by number. Those that an attempt on the same input finished stay."""
         parts = self.folder / PARTS
         finished = {part.name for part in parts.glob(f"{self.identity}-*")}
         stale = [*self.folder.glob(SCRATCH), *parts.glob(SCRATCH)]
@@ -159,35 +165,31 @@ class _Packing(Generic[Item]):
         for file in stale:
             file.unlink(missing_ok=True)
         write_json(parts / "started.json", PACK_VERSION, {})
-        left = [item for item in enumerate(shards) if self._part(item[0]).name not in finished]
-        crew.advance(sum(map(len, shards)) - sum(len(items) for _, items in left), True)
-        crew.spread(self._write_shard, left)
-        self._publish(len(shards), list(skipped))
-        clear(parts)
+        return [item for item in enumerate(shards) if self._part(item[0]).name not in finished]
 
     def _part(self, number: int) -> Location:
         return self.folder / PARTS / f"{self.identity}-{number}.parquet"
 
-    def _write_shard(self, item: tuple[int, Item], crew: Crew) -> None:
+    def write_shard(self, item: tuple[int, Item], threads: DecodeThreads, report: Listener) -> None:
         number, rows, skipped = item[0], Rows(), []
         indexes = {name: index for index, name in enumerate(self.classes)}
         name = f"shard-{number:06d}.tar"
         with (
             replacing(self.folder / name) as scratch,
             scratch.open("wb", 1 << 20) as tar,
-            closing(self.load(item[1], crew)) as loaded,
+            closing(self.load(item[1], threads)) as loaded,
         ):
             for source, label, image in loaded:
                 if isinstance(image, str):
                     skipped.append(Skipped(source, image))
                 else:
                     rows.write(tar, source, label, image, indexes[label])
-                crew.advance(1, False)
+                report(Event(1))
             tar.write(TAR_END)
             facts = {"name": name, "bytes": tar.tell()}
         write_part(self._part(number), [rows], skipped, facts)
 
-    def _publish(self, count: int, skipped: list[Skipped]) -> None:
+    def publish(self, count: int, skipped: list[Skipped]) -> None:
         shards: list[dict[str, Any]] = []
         with (
             replacing(self.folder / "manifest.parquet") as scratch,
@@ -204,3 +206,13 @@ class _Packing(Generic[Item]):
         write_table(self.folder / "skipped.parquet", reasons)
         about = {"identity": self.identity, **self.form._asdict(), "classes": self.classes}
         write_json(self.folder / PACK_MARKER, PACK_VERSION, about | {"shards": shards})
+        clear(self.folder / PARTS)
+
+
+class PackPlan(NamedTuple):
+    """`distributed.tasks.packing.write_pack` carries it out."""
+
+    writer: PackWriter[Any]
+    shards: Sequence[Any]
+    """What goes into each."""
+    skipped: Sequence[Skipped]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from weakshot.data_pipes.crew import Crew
+from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.images.errors import BadImage, check_size
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.loader.samplers import block_starts
@@ -26,7 +26,7 @@ from weakshot.data_pipes.sources.shards import Labels, Shards, Tar, failed_downl
 from weakshot.data_pipes.sources.tars import DamagedTar, Sample, read_samples
 from weakshot.data_pipes.storage.files import fingerprint, replacing
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.threads import prefetch_map
+from weakshot.data_pipes.threads import DecodeThreads, prefetch_map
 
 IN_PLACE_SLACK = 2
 """A JPEG of up to this many times the capped side costs less to decode than to store twice."""
@@ -54,9 +54,9 @@ class Index:
             PACK_VERSION, str(tar.file), tar.stat, self.labels, self.form, self.slack
         )
 
-    def build(self, tars: list[Tar], crew: Crew) -> None:
+    def missing(self, tars: list[Tar]) -> list[Tar]:
         finished = {part.name for part in self.folder.glob("*.parquet")}
-        crew.spread(self._index, [tar for tar in tars if self._part(tar).name not in finished])
+        return [tar for tar in tars if self._part(tar).name not in finished]
 
     def read(self, source: Shards) -> Indexed:
         tables, shards, skipped, damaged = [SCHEMA.empty_table()], [], list(source.missing), []
@@ -78,12 +78,12 @@ class Index:
     def _extra_tar(self, tar: Tar) -> Location:
         return self.folder / f"{self.key(tar)}.tar"
 
-    def _index(self, tar: Tar, crew: Crew) -> None:
+    def add(self, tar: Tar, threads: DecodeThreads, report: Listener) -> None:
         in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
         with (
             replacing(self._extra_tar(tar)) as scratch,
             scratch.open("wb") as own,
-            closing(load_tar(tar, self.labels, self.form, crew, self.slack)) as loaded,
+            closing(load_tar(tar, self.labels, self.form, threads, self.slack)) as loaded,
         ):
             for (source, label, image), offset in loaded:
                 if isinstance(image, str):
@@ -93,7 +93,7 @@ class Index:
                     stored.write(own, source, label, image, None)
                 else:
                     in_place.record(source, label, image, offset)
-                crew.advance(1, False)
+                report(Event(1))
             own.write(TAR_END)
         layout = fingerprint([row[4] for row in in_place.values])
         write_part(
@@ -102,7 +102,7 @@ class Index:
 
 
 def load_tar(
-    tar: Tar, labels: Labels, form: ImageFormat, crew: Crew, slack: int = 1
+    tar: Tar, labels: Labels, form: ImageFormat, threads: DecodeThreads, slack: int = 1
 ) -> Generator[tuple[Loaded, int | None], None, None]:
     """Each sample, with its offset if its bytes are good where they lie. Damage comes last."""
     damage: list[str] = []
@@ -125,7 +125,7 @@ def load_tar(
             return (source, label, str(error)), None
         return (source, label, image), offset if image.data is data else None
 
-    with closing(crew.ahead(load, samples())) as loaded:
+    with closing(threads.map(load, samples())) as loaded:
         yield from loaded
     for reason in damage:
         yield (tar.name, "", reason), None

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.crew import Crew
+from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.files import fingerprint, read_json, write_json, write_table
 from weakshot.data_pipes.storage.locations import Location, stat
+from weakshot.data_pipes.threads import DecodeThreads
 from weakshot.data_pipes.yfcc.photos import Classes, Photo, parse_photo
 from weakshot.data_pipes.yfcc.pieces import Piece, read_lines
 
@@ -80,7 +81,7 @@ class Selection:
         key = fingerprint(self._identity, str(piece.file), stat(piece.file), piece[1:])
         return self.folder / f"{key}{suffix}"
 
-    def count(self, piece: Piece, crew: Crew) -> None:
+    def count(self, piece: Piece, *_: object) -> None:
         """Without line numbers in the metadata, lists need to know where each piece starts."""
         if not (path := self.part(piece, ".count.json")).exists():
             write_json(path, VERSION, {"lines": sum(1 for _ in read_lines(piece))})
@@ -88,7 +89,7 @@ class Selection:
     def lines(self, piece: Piece) -> int:
         return read_json(self.part(piece, ".count.json"), VERSION)["lines"]
 
-    def select(self, item: tuple[Piece, int], crew: Crew) -> None:
+    def select(self, item: tuple[Piece, int], _: DecodeThreads, report: Listener) -> None:
         """Takes a piece, and the number of its first line."""
         piece, first = item
         if self.part(piece, ".json").exists():
@@ -108,7 +109,7 @@ class Selection:
                         (photo.url, self.classes.labels[label], photo.id, photo.path(), *how)
                     )
             if not counts["lines"] % _REPORTED_AT_ONCE:
-                crew.advance(_REPORTED_AT_ONCE, False)
+                report(Event(_REPORTED_AT_ONCE))
         columns = [[row[at] for row in rows] for at in range(len(SCHEMA))]
         write_table(self.part(piece, ".parquet"), pa.table(columns, SCHEMA))
         write_json(self.part(piece, ".json"), VERSION, counts)

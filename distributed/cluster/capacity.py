@@ -1,10 +1,11 @@
 """What a Ray cluster has, and whether it can grow. It needs Ray alone, so a bare head can ask."""
 
 import json
+import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from ray.util.placement_group import PlacementGroup
 
 from weakshot.core.errors import UsageError
 from weakshot.distributed.runtime import signals
+
+logger = logging.getLogger(__name__)
+
 
 VERDICT_SECONDS = 30
 """An autoscaler looks at its cluster's demands every 5 seconds."""
@@ -57,19 +61,19 @@ def default_workers() -> int:
     return max(1, slots("GPU"))
 
 
-def obtain(workers: int, say: Callable[[str], object], *, gpus: bool, nodes: int = 1) -> str:
+def obtain(workers: int, *, gpus: bool, nodes: int = 1) -> str:
     """The resource that each worker takes, "GPU" or "CPU", once some `nodes` with it are up.
 
     Raises UsageError if the cluster neither has `workers` of it nor can grow to that.
     """
-    kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus, say)
+    kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus)
 
     def is_up() -> bool:
         count = sum(kind in node["Resources"] for node in live_nodes())
         return count >= nodes or slots(kind) + _lost_slots(kind) * bool(count) >= workers
 
     if not is_up():
-        say(f"Waiting for the cluster to start nodes with {kind}s.")
+        logger.warning(f"Waiting for the cluster to start nodes with {kind}s.")
         with _demand(kind, workers):
             shortage = Shortage()
             while not is_up():
@@ -104,12 +108,12 @@ def _lost_slots(kind: str) -> int:
     return sum(lost.values())
 
 
-def _choose(workers: int, gpus: bool, say: Callable[[str], object]) -> str:
+def _choose(workers: int, gpus: bool) -> str:
     """GPU nodes may be scaled to zero, so only the autoscaler knows whether there are any."""
-    if gpus and _can_have(workers, "GPU", say):
+    if gpus and _can_have(workers, "GPU"):
         return "GPU"
-    kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU", say) else "CPU"
-    if kind == "GPU" or not _can_have(workers, kind, say):
+    kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU") else "CPU"
+    if kind == "GPU" or not _can_have(workers, kind):
         raise UsageError(
             f"--workers {workers} needs as many {kind}s. The cluster has {slots(kind)}, and "
             "cannot grow to that. Use fewer workers, or add nodes."
@@ -117,7 +121,7 @@ def _choose(workers: int, gpus: bool, say: Callable[[str], object]) -> str:
     return kind
 
 
-def _can_have(count: int, kind: str, say: Callable[[str], object]) -> bool:
+def _can_have(count: int, kind: str) -> bool:
     if count <= slots(kind) + _lost_slots(kind):
         return True
     read = _report_v2 if is_autoscaler_v2(fetch_from_server=True) else _report_v1
@@ -132,7 +136,9 @@ def _can_have(count: int, kind: str, say: Callable[[str], object]) -> bool:
                 return count <= slots(kind) or (report.agrees and not report.refuses)
             if demand.wait(0.25):
                 return True
-    say(f"The cluster's autoscaler did not say in {VERDICT_SECONDS} s whether it can add {kind}s.")
+    logger.warning(
+        f"The cluster's autoscaler did not say in {VERDICT_SECONDS} s whether it can add {kind}s."
+    )
     return False
 
 

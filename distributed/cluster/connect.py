@@ -9,7 +9,7 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +73,6 @@ def connect(
     workers: int,
     address: str | None,
     local_gpus: int,
-    say: Callable[[str], object],
     *,
     gpus: bool = True,
 ) -> Iterator[Cluster]:
@@ -86,7 +85,7 @@ def connect(
             yield _divide(workers, bool(local_gpus * gpus), scratch)
         return
     with joined(address or "auto"):
-        yield _divide(workers, obtain(workers, say, gpus=gpus) == "GPU", None)
+        yield _divide(workers, obtain(workers, gpus=gpus) == "GPU", None)
 
 
 @contextmanager

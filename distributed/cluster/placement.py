@@ -1,7 +1,8 @@
 """Finding room for a training group, and noticing when a group that had to shrink can grow."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import compress
 
@@ -10,6 +11,9 @@ import ray
 from weakshot.distributed.cluster.capacity import Shortage
 from weakshot.distributed.cluster.connect import Cluster
 from weakshot.distributed.runtime import signals
+
+logger = logging.getLogger(__name__)
+
 
 STABLE_SECONDS = 5
 """Nodes come, and other work ends, in bursts. A group is sized once a burst is over."""
@@ -51,29 +55,27 @@ class Reservations:
 
 
 class Wait:
-    """A wait for `min_workers` workers: explained if it lasts, and ended if no node could serve it."""
+    """A wait for `min_workers`: explained if it lasts, and ended if no node could serve it."""
 
-    def __init__(self, cluster: Cluster, min_workers: int, say: Callable[[str], object]) -> None:
-        self._cluster, self._fewest, self._say = cluster, min_workers, say
+    def __init__(self, cluster: Cluster, min_workers: int) -> None:
+        self._cluster, self._min_workers = cluster, min_workers
         self._shortage = Shortage()
         self._explain_at: float | None = time.monotonic() + _QUIET_SECONDS
 
     def endure(self) -> None:
         signals.check()
-        wanted = f"room for {self._fewest} worker{'s' * (self._fewest > 1)}"
-        if self._cluster.capacity() >= self._fewest:
+        wanted = f"room for {self._min_workers} worker{'s' * (self._min_workers > 1)}"
+        if self._cluster.capacity() >= self._min_workers:
             self._shortage = Shortage()
         self._shortage.endure(wanted)
         if self._explain_at and time.monotonic() > self._explain_at:
-            self._say(f"Waiting for the cluster to have {wanted}.")
+            logger.warning(f"Waiting for the cluster to have {wanted}.")
             self._explain_at = None
 
 
-def find_room(
-    cluster: Cluster, min_workers: int, maximum: int, say: Callable[[str], object]
-) -> int:
+def find_room(cluster: Cluster, min_workers: int, maximum: int) -> int:
     """How many workers can start now. It waits until that is at least `min_workers`."""
-    wait = Wait(cluster, min_workers, say)
+    wait = Wait(cluster, min_workers)
     # All of the fewest or none come first: two jobs that each held a part would wait for ever.
     with closing(Reservations(cluster, [min_workers])) as needed:
         while not needed.filled():

@@ -60,7 +60,7 @@ def answer(question: Question) -> Answer:
     # It takes two nodes to show that a path is shared.
     wanted = 2 if question["inputs"] or question["outputs"] else 1
     try:
-        resource = capacity.obtain(question["workers"], _say, gpus=question["gpus"], nodes=wanted)
+        resource = capacity.obtain(question["workers"], gpus=question["gpus"], nodes=wanted)
         refusal = None
     except (UsageError, TimeoutError) as error:
         resource, refusal = "", str(error)
@@ -76,10 +76,6 @@ def answer(question: Question) -> Answer:
         resource=resource,
         default_workers=capacity.default_workers(),
     )
-
-
-def _say(text: str) -> None:
-    print(NOTE + text, flush=True)
 
 
 def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -137,5 +133,6 @@ def _sees(witness: Path) -> bool:
 
 
 if __name__ == "__main__":
+    logging.basicConfig(stream=sys.stdout, format=NOTE + "%(message)s")
     ray.init("auto", logging_level=logging.ERROR, log_to_driver=False)
     print(MARK + json.dumps(answer(json.loads(Path(sys.argv[1]).read_bytes()))), flush=True)

@@ -17,6 +17,8 @@ class WorkerContext:
     report: Listener = ignore
     deepspeed: bool = False
     """Whether this is a Ray Train worker, whose optimisers DeepSpeed runs."""
+    cores: int | None = None
+    """Its share of a node's cores. None stands for all that this process may use."""
 
     def decoder(self, settings: EngineSettings, image_size: int) -> DecoderSpec:
         name = best_decoder() if settings.decoder == "auto" else settings.decoder

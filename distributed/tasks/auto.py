@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from weakshot.core.progress import Event, Listener
-from weakshot.core.scoring.auto.closeness import closeness
+from weakshot.core.scoring.auto.evidence.closeness import closeness
 from weakshot.core.scoring.auto.rows import Work
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.distributed.runtime.context import WorkerContext

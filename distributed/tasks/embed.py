@@ -1,5 +1,6 @@
 """Embedding one shard: the unit of work that is spread over the workers."""
 
+import logging
 import time
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import prepare, to_channels_last
 from weakshot.distributed.runtime.tracing import tracing
 from weakshot.distributed.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
 
 INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
 
@@ -56,6 +60,7 @@ class Embedder:
                 worker.report(Event(len(images)))
         with replacing(item.target) as scratch, scratch.open("wb") as file:
             np.save(file, torch.cat(features).cpu().numpy())
+        logger.debug("Embedded %d images of %s", len(item.shard), item.shard.shards[0].path)
         worker.report(Event(waited=waited, spent=time.monotonic() - began))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from weakshot.core.ops.graphs.reciprocal import reciprocal_graph, with_clean
 from weakshot.core.scoring.relevance.episodes import Episode
-from weakshot.core.scoring.relevance.scorers import Options, relevance_of
+from weakshot.core.scoring.relevance.scorers import SCORERS, Options, relevance_of
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.distributed.tasks.per_class import pack_rows
@@ -35,7 +35,7 @@ class RelevanceTask:
             episodes = {rows: self._episode(rows, device) for rows in batch}
             # Ties would give copies of one image different neighbours, and so different scores.
             alike = {rows for rows, e in episodes.items() if torch.equal(e.web[:-1], e.web[1:])}
-            if self.method == "beta-weighting":
+            if SCORERS[self.method].is_constant:
                 alike = set()
             for method, chosen in (("similarity", alike), (self.method, set(batch) - alike)):
                 if order := [rows for rows in batch if rows in chosen]:

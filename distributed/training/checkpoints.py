@@ -1,6 +1,7 @@
 """Checkpoints: each is one safetensors file that any number of workers can resume from."""
 
 import json
+import logging
 import zlib
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from weakshot.data_pipes.storage.files import check_version
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import dense, save_dense
 from weakshot.distributed.training.engine import Engine
+
+logger = logging.getLogger(__name__)
+
 
 CHECKPOINT_VERSION = 1
 _PATTERN = "checkpoint-*.safetensors"
@@ -65,6 +69,7 @@ def save(
     about = {"format_version": str(CHECKPOINT_VERSION), "position": position}
     path = folder / _PATTERN.replace("*", f"{at.step:010d}")
     save_dense(path, tensors, about | {"crc32": _checksum(position, tensors)})
+    logger.debug("Saved %s", path)
     for old in _newest_first(folder)[2:]:
         old.unlink(missing_ok=True)
 

@@ -1,5 +1,6 @@
 """The one training loop: any objective, on images or features, in process or on Ray Train."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,9 @@ from weakshot.distributed.training import checkpoints
 from weakshot.distributed.training.checkpoints import Checkpoint, Position
 from weakshot.distributed.training.engine import Engine
 from weakshot.distributed.training.meter import Meter
+
+logger = logging.getLogger(__name__)
+
 
 WARMUP_SHARE = 0.05
 CURVE_POINTS = 100
@@ -126,6 +130,7 @@ def train(training: Training, worker: WorkerContext) -> Position:
             trainer.objective,
             trainer.engines,
         )
+        logger.debug("Training from step %d of %d on %s", at.step, training.steps, world.device)
         worker.report(Event(at.step * training.images_per_step, earlier=True))
         for step, scalars in at.curves:
             worker.report(Event(0, scalars, step, earlier=True))

@@ -1,11 +1,13 @@
 """The two ways to hand out work, and the in-process workers that are the reference for both."""
 
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
 import torch
 
-from weakshot.core.progress import Listener, ignore
+from weakshot.core.progress import Event, Listener, ignore
 from weakshot.core.world import World
 from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_device
@@ -55,13 +57,35 @@ class Workers:
         work: Callable[[Item, WorkerContext], Result],
         items: Sequence[Item],
         listener: Listener = ignore,
+        *,
+        overlap: bool = False,
     ) -> list[Result]:
         """Run `work` once on each item, alone, and return the results in order.
 
-        Items start in order, so put the largest first.
+        Items start in order, so put the largest first. With `overlap`, this process keeps two under
+        way, so that one computes while the other waits for storage.
         """
-        worker = WorkerContext(World(device=self.device), listener)
-        return [work(item, worker) for item in items]
+        if not overlap:
+            return [
+                work(item, WorkerContext(World(device=self.device), listener)) for item in items
+            ]
+        stopped, reporting = threading.Event(), threading.Lock()
+
+        def report(event: Event) -> None:
+            if stopped.is_set():  # The other item has failed, or a signal has come.
+                raise CancelledError
+            with reporting:
+                listener(event)
+
+        pool, worker = ThreadPoolExecutor(2), WorkerContext(report=report)
+        try:
+            futures = [pool.submit(work, item, worker) for item in items]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            stopped.set()
+            pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         """Stop whatever was started, and leave the GPU's memory to whoever comes next."""
@@ -69,7 +93,3 @@ class Workers:
 
 
 IN_PROCESS = Workers()
-
-
-def unheard(text: str) -> None:
-    """For workers whose delays and losses nobody is told of."""

@@ -1,18 +1,18 @@
 """Choosing between in-process workers and Ray's. Ray is imported only if it is needed."""
 
-from collections.abc import Callable
-
+from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.runtime.devices import (
+    local_gpus,
+)
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.workers.base import IN_PROCESS, Workers, unheard
+from weakshot.distributed.workers.base import IN_PROCESS, Workers
 
 
 def open_workers(
     count: int,
     address: str | None,
     retries: int = EngineSettings.retries,
-    say: Callable[[str], object] = unheard,
     logs: Location | None = None,
     *,
     gpus: bool = True,
@@ -22,7 +22,7 @@ def open_workers(
         return IN_PROCESS
     from weakshot.distributed.workers.ray_workers import RayWorkers
 
-    return RayWorkers(count, address, retries, say, logs, gpus=gpus)
+    return RayWorkers(count, address, retries, logs, gpus=gpus)
 
 
 def default_workers(address: str | None) -> int:
@@ -33,3 +33,11 @@ def default_workers(address: str | None) -> int:
 
     with connect.joined(address):
         return capacity.default_workers()
+
+
+def task_workers(count: int | None, address: str | None) -> Workers:
+    """For a command that only spreads tasks, and so needs neither DeepSpeed nor GPUs."""
+    if count is not None and count < 1:
+        raise UsageError(f"--workers must be at least 1, not {count}.")
+    count = count or (default_workers(address) if address else 1)
+    return open_workers(count, address, gpus=False)

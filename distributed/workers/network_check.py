@@ -1,6 +1,6 @@
 """`doctor`'s collective: an all-reduce in the same kind of group that training uses."""
 
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 
 import ray
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from weakshot.distributed.cluster.capacity import live_nodes, slots
 from weakshot.distributed.cluster.connect import Cluster, joined
+from weakshot.distributed.cluster.placement import Reservations
 from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.workers.collectives import all_reduce_seconds
@@ -17,23 +18,17 @@ VALUES = 1 << 23
 """32 MiB of float32, which is one bucket of gradients."""
 
 
-class _NoRoom(Exception):
-    pass
-
-
 def check_network(address: str | None) -> tuple[str, str]:
     """What was found, and a remedy if nothing could be tried. Raises WorkerLost if it failed."""
-    with suppress(_NoRoom), joined(address) if address else nullcontext():
+    with joined(address) if address else nullcontext():
         cluster, count = _idle_share() if address else (None, local_gpus())
+        if cluster and count > 1:  # Take what is idle now, rather than wait for other jobs.
+            with closing(Reservations(cluster, [1] * count)) as room:
+                count = room.wait_until_stable()
         if count > 1:
-            with closing(RayWorkers(count, address, 0, _give_up, cluster=cluster)) as workers:
+            with closing(RayWorkers(count, address, 0, cluster=cluster)) as workers:
                 return workers.together(_measure), ""
     return "not tried: there is no room for two workers", "Ask again when two nodes are idle."
-
-
-def _give_up(message: str) -> None:
-    """With no retries, the workers speak only of waiting, or of starting with fewer."""
-    raise _NoRoom
 
 
 def _idle_share() -> tuple[Cluster, int]:

@@ -4,6 +4,7 @@ It is a Ray Train group, for work done together, or else actors, for maps. `RayW
 what follows a failure, and starts the next pool.
 """
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -27,6 +28,9 @@ from weakshot.distributed.workers.collectives import JOIN_SECONDS, collective_ti
 from weakshot.distributed.workers.failures import CollectiveFailed, WorkerProcess
 from weakshot.distributed.workers.queue import WorkQueue
 from weakshot.distributed.workers.train_group import GroupOwner
+
+logger = logging.getLogger(__name__)
+
 
 _POLL_SECONDS = 1  # A message ends the wait at once, and each poll takes time from the workers.
 _PARTING_SECONDS = 30
@@ -103,6 +107,8 @@ class Pool:
     def _read(self, kind: str, content: Any) -> None:
         if kind == "up":
             self.processes.append(content)
+        elif kind == "log":
+            logger.handle(logging.makeLogRecord(content))
         elif kind == "free":
             self._free.append(content)
         elif kind == "halted":
@@ -127,9 +133,9 @@ class Pool:
 class ActorPool(Pool):
     """Up to `count` actors. Each starts when there is room for it, and then takes its share."""
 
-    def __init__(self, cluster: Cluster, count: int, say: Callable[[str], object]) -> None:
+    def __init__(self, cluster: Cluster, count: int) -> None:
         super().__init__(cluster)
-        self._count, self._wait = count, Wait(cluster, 1, say)
+        self._count, self._wait = count, Wait(cluster, 1)
 
     def map(
         self,

@@ -4,6 +4,7 @@ Work that loses a worker or a node starts again on those that are left, and goes
 has stored. It takes more workers back as soon as the cluster has room for them.
 """
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -21,10 +22,13 @@ from weakshot.distributed.cluster.placement import find_room
 from weakshot.distributed.runtime import signals
 from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.runtime.devices import local_gpus
-from weakshot.distributed.workers.base import Item, Result, Workers, unheard
+from weakshot.distributed.workers.base import Item, Result, Workers
 from weakshot.distributed.workers.collectives import TIMEOUT_VARIABLE
 from weakshot.distributed.workers.failures import GpuMemoryFull, WorkerLost, diagnose
 from weakshot.distributed.workers.pool import ActorPool, Pool, Regroup, TrainGroup
+
+logger = logging.getLogger(__name__)
+
 
 COLLECTIVE_RETRIES = 1
 """A link may fail once by chance. Each further try would idle every GPU for a whole time-out."""
@@ -40,7 +44,6 @@ class RayWorkers(Workers):
         count: int,
         address: str | None,
         retries: int,
-        say: Callable[[str], object] = unheard,
         logs: Location | None = None,
         *,
         gpus: bool = True,
@@ -49,14 +52,14 @@ class RayWorkers(Workers):
         """A given `cluster` is one that this process has joined, and has a share of."""
         super().__init__(torch.device("cpu"))  # The driver has leased no GPU.
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
-        self._say, self._logs, self._gpus, self._stack = say, logs, gpus, ExitStack()
+        self._logs, self._gpus, self._stack = logs, gpus, ExitStack()
         self._pool: Pool | None = None
         self._size = count
         """The ranks of the last group."""
 
     @cached_property
     def cluster(self) -> Cluster:
-        joining = connect(self.count, self._address, local_gpus(), self._say, gpus=self._gpus)
+        joining = connect(self.count, self._address, local_gpus(), gpus=self._gpus)
         return self._share or self._stack.enter_context(joining)
 
     @property
@@ -82,7 +85,9 @@ class RayWorkers(Workers):
                     raise GpuMemoryFull(f"{error} {remedy}") from None
                 # The batch is global, so each of fewer workers has a larger share of it.
                 min_workers = self._size + 1
-                self._say(f"The batch does not fit on {self._size} GPUs. Training waits for more.")
+                logger.warning(
+                    f"The batch does not fit on {self._size} GPUs. Training waits for more."
+                )
                 raise Regroup from None
 
         return self._resuming(attempt, listener)
@@ -106,6 +111,8 @@ class RayWorkers(Workers):
         work: Callable[[Item, WorkerContext], Result],
         items: Sequence[Item],
         listener: Listener = ignore,
+        *,
+        overlap: bool = False,
     ) -> list[Result]:
         results: dict[int, Any] = {}
 
@@ -126,7 +133,7 @@ class RayWorkers(Workers):
 
     def _any_pool(self) -> Pool:
         """A group that is up serves maps too, since it holds what actors would wait for."""
-        self._pool = self._pool or ActorPool(self.cluster, self.count, self._say)
+        self._pool = self._pool or ActorPool(self.cluster, self.count)
         return self._pool
 
     def _group(self, min_workers: int) -> TrainGroup:
@@ -134,10 +141,10 @@ class RayWorkers(Workers):
             self._dismiss(wait=True)
             size = self.count
             if not self.cluster.scratch:  # The embedded cluster has one node, and no other user.
-                size = find_room(self.cluster, min_workers, self.count, self._say)
+                size = find_room(self.cluster, min_workers, self.count)
             if size != self._size:
                 more = ", and takes more when there is room" * (size < self.count)
-                self._say(f"Training goes on with {size} of {self.count} workers{more}.")
+                logger.warning(f"Training goes on with {size} of {self.count} workers{more}.")
             self._size, self._pool = size, TrainGroup(self.cluster, size, self.count)
         return self._pool
 
@@ -195,4 +202,4 @@ class RayWorkers(Workers):
         failures[kind] += 1
         if failures[kind] > allowed:
             raise WorkerLost(f"{found.headline()}: {found.evidence()}.{kept} {remedy}") from error
-        self._say(f"{found.headline()}.{kept} Trying again ({failures[kind]} of {allowed}).")
+        logger.warning(f"{found.headline()}.{kept} Trying again ({failures[kind]} of {allowed}).")

@@ -79,11 +79,10 @@ def run_trials(
     asha: bool,
     where: Placement,
     listen: Callable[[Report], None],
-    say: Callable[[str], object],
 ) -> None:
     with (
         environment(_QUIET),
-        connect(where.workers, where.address, local_gpus(), say) as cluster,
+        connect(where.workers, where.address, local_gpus()) as cluster,
         tempfile.TemporaryDirectory(dir=cluster.scratch, ignore_cleanup_errors=True) as storage,
     ):
         budgets = BUDGETS if asha else BUDGETS[-1:]

@@ -1,6 +1,8 @@
 """The workers' side of `RayWorkers`: doing the work, and writing back to the queue."""
 
+import logging
 import os
+import socket
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +27,9 @@ from weakshot.distributed.runtime.devices import leased_device
 from weakshot.distributed.runtime.memory import watch_memory
 from weakshot.distributed.workers import collectives
 from weakshot.distributed.workers.failures import CollectiveFailed, GpuMemoryFull, WorkerProcess
+
+logger = logging.getLogger(__name__)
+
 
 _ORPHAN_SECONDS = 10
 """Ray usually ends a dismissed worker sooner, and then does not report it as a crash."""
@@ -52,6 +57,7 @@ def serve_as_rank(cluster: Cluster, queue: Any, timeout: int) -> None:
         except RuntimeError as error:  # torch.distributed raises several kinds.
             raise CollectiveFailed(str(error)) from error
         _send(queue, "joined", None)
+        logger.debug("Joined a group of %d on %s", world.size, device)
     number = 0
     while True:  # After an error too: the driver asks which ranks still live.
         number, work = ray.get(queue.work_after.remote(number))
@@ -111,8 +117,24 @@ def _gpu_index() -> int:
     return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
 
 
+class _ToDriver(logging.Handler):
+    """Ray's own logs end with their node, so each record goes to the driver's log at once."""
+
+    def __init__(self, queue: Any, rank: str) -> None:
+        super().__init__()
+        self._queue, self._rank = queue, rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {"msg": self.format(record), "args": None, "exc_info": None, "rank": self._rank}
+        _send(self._queue, "log", vars(record) | fields)
+
+
 def _introduce(queue: Any, name: str) -> None:
     _send(queue, "up", WorkerProcess.this(name))
+    root = logging.getLogger("weakshot")
+    root.handlers, root.propagate = [_ToDriver(queue, name)], False
+    root.setLevel(logging.DEBUG)
+    logger.debug("Started as process %d on %s", os.getpid(), socket.gethostname())
     queue.halted.remote().future().add_done_callback(_on_halt)
 
 
@@ -142,7 +164,9 @@ def _relaying_errors(queue: Any) -> Iterator[None]:
 
 
 def _one_item(work: Callable[..., Any], index: int, item: Any, queue: Any, world: World) -> None:
-    alone = WorkerContext(World(device=world.device), partial(_send, queue, "event"))
+    alone = WorkerContext(
+        World(device=world.device), partial(_send, queue, "event"), cores=torch.get_num_threads()
+    )
     _deliver(queue, index, partial(work, item, alone))
 
 

@@ -15,6 +15,7 @@ from weakshot.core.settings import (
 )
 from weakshot.data_pipes.settings import AugmentSettings, DuplicateSettings, PackSettings
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
+from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.settings import EngineSettings
 
 ROLES = ("web", "base", "clean", "val", "test")
@@ -82,6 +83,19 @@ class Config:
         """DINOv2 has the better features. The rates of training suit a ResNet."""
         trains = self.finetune or not self.network.pretrained
         return self.backbone or ("resnet50.a1_in1k" if trains else "facebook/dinov2-small")
+
+    def run_folder(self) -> Location:
+        """`out`, once the two settings that every run needs are known to be there."""
+        if not self.web:
+            raise UsageError(
+                "--web is missing. Give a folder with a subfolder of web images per class."
+            )
+        if self.out is None:
+            raise UsageError("--out is missing. Give a folder for the run's results.")
+        return locate(self.out)
+
+    def store_folder(self) -> Location:
+        return locate(self.store) if self.store else locate(str(self.out)) / "store"
 
     def sources(self) -> dict[str, list[Spec]]:
         """The sources given for each role that has any."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import count, tee
 
 from weakshot.core.errors import UsageError
+from weakshot.core.progress import Event
 from weakshot.data_pipes.images.errors import BadImage
 from weakshot.data_pipes.loader.features import check_half
 from weakshot.data_pipes.packing.loading import load_source
@@ -61,9 +62,9 @@ def predict(
         nonlocal predicted
         named, pictured = tee(loaded)
         images = (BadImage(image) if isinstance(image, str) else image for *_, image in pictured)
-        with display.bar("predict", total) as advance:
+        with display.bar("predict", total) as report:
             for (name, *_), result in zip(named, classifier._stream(images), strict=True):
-                advance(1, False)
+                report(Event(1))
                 if isinstance(result, BadImage):
                     skipped.append(Skipped(name, str(result)))
                 else:
@@ -94,10 +95,10 @@ def _from_features(
     classifier: FeatureClassifier, archive: Archive, answers: Answers, display: Display
 ) -> Iterator[tuple[object, ...]]:
     first = 0
-    with display.bar("predict", len(archive)) as advance:
+    with display.bar("predict", len(archive)) as report:
         for chunk in archive.chunks():
             half = check_half(chunk, range(first, len(archive)), f"{archive.path}, row ")
             for row, result in enumerate(classifier.probabilities(half), first):
                 yield row, *answers.cells(result)
             first += len(chunk)
-            advance(len(chunk), False)
+            report(Event(len(chunk)))

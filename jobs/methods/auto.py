@@ -1,6 +1,7 @@
 """`auto`: every kind of evidence that the run has, weighed by the data itself."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,24 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from weakshot.core.errors import some
+from weakshot.core.errors import UsageError, some
 from weakshot.core.progress import Event, Listener, ignore
-from weakshot.core.scoring.auto import fit
-from weakshot.core.scoring.auto.issues import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.scoring.auto.decisions import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.scoring.auto.evidence.base import Evidence
+from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
+from weakshot.core.scoring.auto.evidence.look_alikes import LookAlikes
+from weakshot.core.scoring.auto.evidence.other_meanings import OtherMeanings
+from weakshot.core.scoring.auto.evidence.probe import Probe
+from weakshot.core.scoring.auto.model import fit_auto
 from weakshot.core.scoring.auto.noise import Posterior
-from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Base, Labelling
+from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
+from weakshot.core.scoring.duplicates.sketches import PASSES
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
-from weakshot.jobs.methods.verdict import Verdict
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.base import Method, Scoring
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
@@ -27,61 +36,76 @@ VERSION = 4
 MAX_CONFUSIONS = 3
 
 
-def judge(job: Job) -> Verdict:
-    config = job.config
-    roles: list[str] = [role for role in ("web", "clean", "base") if role in job.sets]
-    stores = {role: embed(job, role, job.backbone) for role in roles}
+def score(
+    context: RunContext, splits: Splits, config: Config, without: Collection[str] = ()
+) -> Scoring:
+    """`without` names kinds of evidence to leave out, for measuring what they add."""
+    roles: list[str] = [role for role in ("web", "clean", "base") if role in splits]
+    stores = {role: embed(context, splits, config, role) for role in roles}
     web, judged = stores["web"], {role: stores[role] for role in roles if role != "base"}
     classes = sorted({name for store in judged.values() for name in store.classes})
-    data = _labelling(job, judged, classes)
-    task = _closeness_task(job, judged, data)
+    data = _labelling(splits, config, judged, classes)
+    task = _closeness_task(context, config, judged, data)
 
     def compute(listener: Listener) -> Scored:
         centre = _balanced_mean(web, data) * config.features.centre
         files = [(UnitRows(store.file, centre), len(store)) for store in judged.values()]
-        rows = ShardedRows(files, job.workers, _by_the_pass(listener, len(web), len(data.labels)))
+        rows = ShardedRows(
+            files, context.workers, _by_the_pass(listener, len(web), len(data.labels))
+        )
         closeness = torch.full(data.labels.shape, torch.nan)
         if task:
-            closeness = task.spread(job.workers, data.web, len(data.labels))
-        base = _base(job, stores["base"], web, centre) if "base" in stores else None
-        candidates, found = fit.judge(rows, len(web.mean), data, closeness, base, config.seed)
-        return _scored(decide(candidates, found, data), found, data, classes)
+            closeness = task.spread(context.workers, data.web, len(data.labels))
+        evidence = {
+            "base": _base(context, stores["base"], web, centre) if "base" in stores else Evidence(),
+            "probe": Probe(),
+            "other-meanings": OtherMeanings(closeness),
+            "look-alikes": LookAlikes(closeness),
+        }
+        if unknown := {*without} - evidence.keys():
+            raise UsageError(f"{some(unknown)} is no evidence. Choose from {some(evidence)}.")
+        kinds = [kind for name, kind in evidence.items() if name not in without]
+        candidates, posterior = fit_auto(rows, len(web.mean), data, kinds, config.seed)
+        return _scored(decide(candidates, posterior, data), posterior, data, classes)
 
     depends = (
         ("auto", VERSION, config.seed, config.features, config.other, config.relevance.neighbours),
         [store.fingerprint for store in stores.values()],
-        (job.withheld.tolist(), sorted(job.verified.items())),
+        (splits.withheld.tolist(), sorted(splits.verified.items())),
+        *sorted(without),
     )
-    scores = score_stage(job, web, depends, compute)
+    scores = score_stage(context, config, web, depends, compute)
     if names := [name for name, own in scores.per_class.items() if own["other_meaning"]]:
-        job.note(
+        context.note(
             f"Another meaning of the name seems to dominate the web images of {some(names)}. "
             "Look at them in the report; a more specific search may help."
         )
-    return Verdict(scores, Guidance(scores, by_class=True))
+    return Scoring(scores, Guidance(scores, by_class=True))
 
 
-def _labelling(job: Job, stores: dict[str, FeatureStore], classes: list[str]) -> Labelling:
+def _labelling(
+    splits: Splits, config: Config, stores: dict[str, FeatureStore], classes: list[str]
+) -> Labelling:
     web, numbers = stores["web"], {name: number for number, name in enumerate(classes)}
     labels = np.concatenate([store.labels(classes) for store in stores.values()])
-    groups = np.concatenate([job.groups_of(role, store) for role, store in stores.items()])
+    groups = np.concatenate([splits.groups_of(role, store) for role, store in stores.items()])
     known, silent = labels.copy(), np.ones(len(labels), bool)
-    known[: len(web)], silent[: len(web)] = UNKNOWN, web.among(job.withheld)
+    known[: len(web)], silent[: len(web)] = UNKNOWN, web.among(splits.withheld)
     # A picture among the clean ones speaks once, and settles its copies on the web.
     pictures, firsts = np.unique(groups[len(web) :], return_index=True)
     silent[len(web) + firsts] = False
     copies = np.flatnonzero(np.isin(groups[: len(web)], pictures))
     known[copies] = labels[len(web) + firsts[np.searchsorted(pictures, groups[copies])]]
     silent[copies] = True
-    reviewed = web.rows_at(list(job.verified))
-    known[reviewed] = [numbers.get(name or "", NO_CLASS) for name in job.verified.values()]
+    reviewed = web.rows_at(list(splits.verified))
+    known[reviewed] = [numbers.get(name or "", NO_CLASS) for name in splits.verified.values()]
     columns = {"labels": labels, "known": known, "silent": silent, "groups": groups}
     tensors = {name: torch.from_numpy(values) for name, values in columns.items()}
-    return Labelling(len(classes), len(web), other=numbers.get(job.config.other or ""), **tensors)
+    return Labelling(len(classes), len(web), other=numbers.get(config.other or ""), **tensors)
 
 
 def _closeness_task(
-    job: Job, stores: dict[str, FeatureStore], data: Labelling
+    context: RunContext, config: Config, stores: dict[str, FeatureStore], data: Labelling
 ) -> ClosenessTask | None:
     web, shots = stores["web"], {}
     verified = (data.shots | (data.reviewed & (data.known == data.labels))).nonzero()[:, 0]
@@ -92,8 +116,10 @@ def _closeness_task(
             shots[rows] = (own[own >= data.web] - data.web, own[own < data.web])
     if not shots:
         return None
-    clean = unit_rows(job, stores["clean"], web) if "clean" in stores else None
-    return ClosenessTask(unit_rows(job, web, web), clean, shots, neighbours_of(job, web))
+    clean = unit_rows(config, stores["clean"], web) if "clean" in stores else None
+    return ClosenessTask(
+        unit_rows(config, web, web), clean, shots, neighbours_of(context, config, web)
+    )
 
 
 def _balanced_mean(web: FeatureStore, data: Labelling) -> np.ndarray:
@@ -103,10 +129,14 @@ def _balanced_mean(web: FeatureStore, data: Labelling) -> np.ndarray:
     return (total / max(1, weights.sum())).astype(np.float32)
 
 
-def _base(job: Job, base: FeatureStore, web: FeatureStore, centre: np.ndarray) -> Base:
-    rows = ShardedRows([(UnitRows(base.file, centre), len(base))], job.workers, ignore)
+def _base(
+    context: RunContext, base: FeatureStore, web: FeatureStore, centre: np.ndarray
+) -> BaseClasses:
+    rows = ShardedRows([(UnitRows(base.file, centre), len(base))], context.workers, ignore)
     labels = torch.from_numpy(base.labels(base.classes))
-    return Base(rows, labels, torch.tensor([name not in web.classes for name in base.classes]))
+    return BaseClasses(
+        rows, labels, torch.tensor([name not in web.classes for name in base.classes])
+    )
 
 
 def _by_the_pass(listener: Listener, images: int, rows: int) -> Listener:
@@ -116,18 +146,20 @@ def _by_the_pass(listener: Listener, images: int, rows: int) -> Listener:
     def listen(event: Event) -> None:
         nonlocal done
         before, done = done, done + event.images * images
-        listener(Event(done // (rows * fit.PASSES) - before // (rows * fit.PASSES)))
+        listener(Event(done // (rows * PASSES) - before // (rows * PASSES)))
 
     return listen
 
 
-def _scored(decisions: Decisions, found: Posterior, data: Labelling, classes: list[str]) -> Scored:
+def _scored(
+    decisions: Decisions, posterior: Posterior, data: Labelling, classes: list[str]
+) -> Scored:
     suggested = pa.array(decisions.suggested.numpy(), mask=(decisions.suggested < 0).numpy())
     columns = {
         "issue": pa.array(ISSUES, pa.large_string()).take(decisions.issue.numpy()),
         "suggested_label": pa.array(classes, pa.large_string()).take(suggested),
     }
-    per_class = _per_class(decisions, found.unmeant[: data.web, 0], data, classes)
+    per_class = _per_class(decisions, posterior.unmeant[: data.web, 0], data, classes)
     return Scored(decisions.score.numpy(), decisions.weight.numpy(), columns, per_class)
 
 
@@ -151,3 +183,6 @@ def _per_class(
         }
         for at in labels.unique().tolist()
     }
+
+
+AUTO = Method(score, classifier="cosine", uses_base=True, by_likeness=False, relabels=True)

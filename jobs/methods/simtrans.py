@@ -1,11 +1,13 @@
 """SimTrans (Chen et al. 2021): similarity learnt on base classes judges the web images."""
 
+from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
 import torch
 
-from weakshot.core.errors import some
+from weakshot.core.errors import UsageError, some
 from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.progress import Listener
 from weakshot.core.rng import generator
@@ -14,8 +16,10 @@ from weakshot.data_pipes.loader.features import FeatureFile
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
 from weakshot.distributed.tasks.per_class import map_classes
-from weakshot.jobs.methods.verdict import Verdict
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.base import Method, Scoring
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import evaluate_pairs
@@ -23,34 +27,38 @@ from weakshot.jobs.stages.scores import Scored, score_stage
 from weakshot.jobs.stages.simnet import train_simnet
 
 
-def judge(job: Job) -> Verdict:
-    config, switches = job.config, job.config.simtrans
+def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
+    switches = config.simtrans
     if switches.graph and not config.finetune:
-        job.note(
+        context.note(
             "The backbone is frozen, so graph regularisation (Eq. 3) has nothing to train, and "
             "there is no warm-up. Add --finetune to use them."
         )
-    if shared := set(job.sets["base"].classes) & set(job.sets["web"].classes):
-        job.note(
+    if shared := set(splits["base"].classes) & set(splits["web"].classes):
+        context.note(
             f"--base and --web share classes ({some(shared)}). Clean images of the web classes "
             "reach the classifier only through --clean or --generalized."
         )
-    simnet = train_simnet(job)
-    web = embed(job, "web", simnet.backbone, "SimNet")
+    simnet = train_simnet(context, splits, config)
+    web = embed(context, splits, config, "web", simnet.backbone, "SimNet")
 
     def compute(listener: Listener) -> Scored:
         scorer = partial(_class_weights, simnet.head.path, web.file, config.seed)
-        weights = map_classes(job.workers, scorer, web.class_rows(), listener)
+        weights = map_classes(context.workers, scorer, web.class_rows(), listener)
         return Scored(weight_to_score(weights), weights if switches.weights else np.ones(len(web)))
 
-    scores = score_stage(job, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute)
+    scores = score_stage(
+        context, config, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute
+    )
     guidance = Guidance(
         scores if switches.weights else None,
         simnet if switches.graph and config.finetune else None,
     )
-    clean_role = next((role for role in ("test", "val") if role in job.sets), None)
-    pairs = {"pairs": evaluate_pairs(job, clean_role, simnet)} if clean_role else {}
-    return Verdict(scores, guidance, pairs)
+    clean_role = next((role for role in ("test", "val") if role in splits), None)
+    pairs = (
+        {"pairs": evaluate_pairs(context, splits, config, clean_role, simnet)} if clean_role else {}
+    )
+    return Scoring(scores, guidance, pairs)
 
 
 def _class_weights(
@@ -62,3 +70,21 @@ def _class_weights(
         means = mean_similarity(head, features, generator(seed, "columns", len(rows)))
         weights.append(unit_mean(means.cpu()).numpy())
     return weights
+
+
+def _check(counts: Mapping[str, Counter[str]]) -> None:
+    if len(counts["base"]) < 2:
+        raise UsageError(
+            f"--base has images of one class only, {some(counts['base'])}. SimNet learns from "
+            "similar and dissimilar pairs, so it needs at least two."
+        )
+    if sum(count > 1 for count in counts["base"].values()) < 2:
+        raise UsageError(
+            "--base needs at least two classes with two or more images each, or SimNet sees no "
+            "similar pairs. Add base images."
+        )
+
+
+SIMTRANS = Method(
+    score, ("base",), _check, sections=("simnet", "simtrans"), uses_base=True, finetunes=True
+)

@@ -1,26 +1,34 @@
 """What a person sees while a job runs: bars on a terminal, plain lines elsewhere."""
 
+import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from weakshot.core.progress import Event, Listener
+
 LINE_SECONDS = 20
+
+
+logger = logging.getLogger(__name__)
 
 
 class Display:
     """Writes to standard error. Users' names are never read as markup."""
 
     def __init__(self, *, quiet: bool = False) -> None:
+        """What a `quiet` one would say reaches only log.txt and --verbose."""
+        self._level = logging.DEBUG if quiet else logging.INFO
         self._console = Console(
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
         )
 
     def say(self, text: str) -> None:
-        self._console.print(inert(text), soft_wrap=True)
+        logger.log(self._level, "%s", text)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         table = Table(*header, box=None, pad_edge=False)
@@ -31,8 +39,8 @@ class Display:
         self._console.print(table)
 
     @contextmanager
-    def bar(self, title: str, total: int) -> Iterator[Callable[[int, bool], None]]:
-        """Yield `advance(images, earlier)`. Earlier work fills the bar but not the rate."""
+    def bar(self, title: str, total: int) -> Iterator[Listener]:
+        """Yield the listener that moves it. Earlier work fills the bar but not the rate."""
         bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -48,20 +56,18 @@ class Display:
         began = printed = time.monotonic()
         done = fresh = 0
 
-        def advance(images: int, earlier: bool) -> None:
+        def advance(event: Event) -> None:
             nonlocal done, fresh, printed
-            done, fresh, now = done + images, fresh + (0 if earlier else images), time.monotonic()
+            done, now = done + event.images, time.monotonic()
+            fresh += 0 if event.earlier else event.images
             rate = fresh / max(now - began, 1e-9)
             bar.update(task, completed=done, rate=rate)
             if bar.disable and now - printed >= LINE_SECONDS:
                 printed = now
                 self.say(f"{title}: {done:,}{f'/{total:,}' * bool(total)}, {rate:,.0f} images/s")
 
-        if bar.disable:
+        with nullcontext() if bar.disable else bar:
             yield advance
-        else:
-            with bar:
-                yield advance
 
 
 def inert(text: str) -> str:

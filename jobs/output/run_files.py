@@ -7,7 +7,9 @@ moves, the next command that opens the run completes them.
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from weakshot.data_pipes.storage.files import read_json, write_json
 from weakshot.data_pipes.storage.locations import Location, remove_tree
@@ -89,3 +91,15 @@ def _files_under(folder: Location) -> list[str]:
     if isinstance(folder, Remote):
         return sorted(folder.descendants())
     return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its directory, and what metrics.json holds."""
+
+    out: Location
+    metrics: dict[str, Any]
+
+    @classmethod
+    def open(cls, out: Location) -> "Run":
+        return cls(out, read_json(out / "metrics.json", RUN_VERSION))

@@ -1,95 +1,92 @@
-"""What every stage of a run shares, and the wrapper that makes a stage resumable."""
+"""`RunContext`: the services that every stage uses, and the wrapper that makes one resumable."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 
 from weakshot.core.progress import Event, Listener, Peak
-from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import SCRATCH, fingerprint
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.runtime.devices import within_cpu_quota
 from weakshot.distributed.runtime.memory import watch_memory
 from weakshot.distributed.workers.base import IN_PROCESS, Workers
-from weakshot.jobs.config.schema import ROLES, Config
 from weakshot.jobs.output.curves import CurveWriter
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.pipeline.store import Artifact, Store
 
+logger = logging.getLogger(__name__)
+
+
 Build = Callable[[Location, Listener], Mapping[str, Any] | None]
 
 
-class SkippedFile(NamedTuple):
-    source: str
-    reason: str
-    input: str
-    """The SRC that holds it."""
+@dataclass(frozen=True)
+class RunRecord:
+    """What the stages have reported so far. Only `RunContext` adds to it."""
 
-
-@dataclass
-class Job:
-    config: Config
-    store: Store
-    display: Display
-    workers: Workers = IN_PROCESS
-    curves: CurveWriter = field(default_factory=CurveWriter)
-    sets: dict[str, Samples] = field(default_factory=dict)
-    """By role: a manifest of images, or a feature store when no backbone runs."""
-    origins: dict[str, Samples] = field(default_factory=dict)
-    """By role: the `input` that each `id` comes from."""
-    withheld: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """The ids of the web images that are scored but never trained on."""
-    verified: dict[int, str | None] = field(default_factory=dict)
-    """From a reviewed web image's id to its class, or to None if it has none."""
-    groups: dict[str, Samples] = field(default_factory=dict)
-    """By role: the `duplicate_group` of each `id`."""
-    backbone: Artifact | None = None
-    """The backbone as it was given."""
-    skipped: list[SkippedFile] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     timings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By the stage's title."""
+    traces: list[Location] = field(default_factory=list)
+    artifacts: dict[str, Artifact] = field(default_factory=dict)
+    """By fingerprint. A stage may be asked for many times, and is reported once."""
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """Where stages are stored, who runs them and who hears of them. It holds no data or setting."""
+
+    store: Store
+    workers: Workers = IN_PROCESS
+    display: Display = field(default_factory=partial(Display, quiet=True))
+    curves: CurveWriter = field(default_factory=CurveWriter)
     profile: Location | None = None
     """The folder for traces, if they are wanted."""
-    traces: list[Location] = field(default_factory=list)
-    _seen: dict[str, Artifact] = field(default_factory=dict)
+    record: RunRecord = field(default_factory=RunRecord)
+
+    def silent(self) -> "RunContext":
+        """For side work, whose stages and notes belong in the log but not in the run's results."""
+        return RunContext(self.store, self.workers)
 
     def note(self, text: str) -> None:
         """Tell the user now, and again in metrics.json and the report."""
-        if text not in self.notes:
-            self.notes.append(text)
+        if text not in self.record.notes:
+            self.record.notes.append(text)
             self.display.say(f"Note: {text}")
 
     def trace(self, title: str) -> Location | None:
         """Where a stage that is about to run writes its trace."""
         if self.profile is None:
             return None
-        self.traces.append(self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title))}.json")
-        return self.traces[-1]
-
-    def groups_of(self, role: str, samples: Samples) -> np.ndarray:
-        """A number for each of a role's samples, which only its copies in any set share."""
-        known = self.groups[role]
-        numbers = known.table["duplicate_group"].fill_null(0).to_numpy()
-        alone = -(np.arange(1, len(known) + 1) * len(ROLES) + ROLES.index(role))
-        return np.where(numbers > 0, numbers, alone)[known.rows_of(samples)]
+        file = self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title))}.json"
+        self.record.traces.append(file)
+        return file
 
     def stage(
         self, title: str, kind: str, version: int, depends: object, build: Build, images: int = 0
     ) -> Artifact:
-        """Find the artifact, or `build` it into a folder that may hold an interrupted attempt.
+        """Return a stage's result from the store, building it first if it is not there.
 
-        `depends` must cover all that the result depends on, and `version` must rise whenever the
-        code changes that result. What `build` returns is kept as the artifact's facts.
+        Args:
+            title: What the user sees, and the stage's key in metrics.json.
+            kind: The store's folder for results of this sort.
+            version: Raise it whenever a change to the code changes the result.
+            depends: JSON values and dataclasses that cover every input and setting that the result
+                depends on. Workers and addresses do not belong here.
+            build: Takes a folder, which may hold an interrupted attempt, and a listener for its
+                progress. What it returns is kept as the artifact's `facts`.
+            images: The total for the progress bar.
         """
         key = fingerprint(kind, version, depends)
-        if key in self._seen:
-            return self._seen[key]
+        if key in self.record.artifacts:
+            return self.record.artifacts[key]
         artifact, reused = self.store.find(kind, key), True
         if artifact is None:
             with self.store.lock(key, lambda who: self.display.say(f"{title}: waiting for {who}")):
@@ -99,20 +96,21 @@ class Job:
         if reused:
             for step, scalars in artifact.facts.get("curves", []):
                 self.curves.add(title, step, scalars)
-        timing = self.timings[title] = artifact.facts["timing"] | {"reused": reused}
+        timing = self.record.timings[title] = artifact.facts["timing"] | {"reused": reused}
         self.display.say(f"{title}: {'reused' if reused else describe(timing)}")
-        self._seen[key] = artifact
+        self.record.artifacts[key] = artifact
         return artifact
 
     def _build(self, title: str, folder: Location, build: Build, images: int) -> dict[str, Any]:
+        logger.debug("%s: building %s", title, folder)
         folder.mkdir(parents=True, exist_ok=True)
         _sweep(folder)
         meter = StageMeter(images)
-        with self.display.bar(title, images) as advance:
+        with self.display.bar(title, images) as bar:
 
             def listener(event: Event) -> None:
                 meter.add(event)
-                advance(event.images, event.earlier)
+                bar(event)
                 self.curves.add(title, event.step, event.scalars)
                 if event.note:
                     self.note(f"{title}: {event.note}")

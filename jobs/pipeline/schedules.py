@@ -1,34 +1,33 @@
 """The automatic settings of training, which follow from the method and the size of the data."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from weakshot.data_pipes.samples import Samples
+from weakshot.core.settings import HeadKind
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods import METHODS
-from weakshot.jobs.run.checks import training_roles
+from weakshot.jobs.pipeline.splits import Splits, training_roles
 
 BATCH_SIZE = 64
+"""It fits a ResNet-50 at 224 px on any GPU, and the default rates suit it."""
 MAX_HEAD_BATCH = 4096
 FINETUNE_EPOCHS = 10
 MIN_HEAD_EPOCHS = 3
 MIN_HEAD_STEPS = 1000
+"""A head needs about this many steps to converge, however small its set."""
 MIN_SIMNET_STEPS = 300
 SIMNET_STEPS_PER_CLASS = 5
 
 
-def fit_to_data(config: Config, sets: Mapping[str, Samples]) -> Config:
-    assert config.method is not None
+def fit_to_data(config: Config, sets: Splits, classifier: HeadKind) -> Config:
+    """Fill in the schedules that were not given. `classifier` is the method's default head."""
     images = sum(len(sets[role]) for role in training_roles(config, sets))
     if config.finetune:
         batch = config.train.batch_size or BATCH_SIZE
-        epochs, classifier = FINETUNE_EPOCHS, METHODS["plain"].classifier
+        epochs, classifier = FINETUNE_EPOCHS, "linear"
     else:
         # A step of a head is mostly overhead, so a large set gets large batches, not more steps.
         wanted = min(MAX_HEAD_BATCH, max(BATCH_SIZE, images // MIN_HEAD_STEPS))
         batch = config.train.batch_size or 1 << (wanted.bit_length() - 1)
         epochs = max(MIN_HEAD_EPOCHS, -(-MIN_HEAD_STEPS * min(images, batch) // images))
-        classifier = METHODS[config.method].classifier
     train = replace(
         config.train, batch_size=batch, classifier=config.train.classifier or classifier
     )

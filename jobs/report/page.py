@@ -12,12 +12,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.review import COLUMNS, Mark
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits, trained_classes
 from weakshot.jobs.report import charts
 from weakshot.jobs.report.sheets import class_sheets, duplicate_sheets
 from weakshot.jobs.report.thumbnails import add_thumbnails
-from weakshot.jobs.run.checks import trained_classes
 from weakshot.jobs.stages.copies import Copies
 
 MAX_BYTES = 24_000_000
@@ -25,8 +26,10 @@ MAX_SKIPPED = 200
 
 
 def write_report(
-    path: Location,
-    job: Job,
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    folder: Location,
     scores: Samples,
     copies: Copies,
     marks: list[Mark],
@@ -34,14 +37,17 @@ def write_report(
 ) -> None:
     """`scores` has one copy of each image, and `marks` are the verdicts that the run was given."""
     inputs = {name: at for at, name in enumerate(np.unique(scores.column("input")))}
-    sheets, groups = class_sheets(scores, job, metrics["per_class"]), duplicate_sheets(job, copies)
+    sheets, groups = (
+        class_sheets(splits, scores, metrics["per_class"]),
+        duplicate_sheets(splits, copies),
+    )
     script = files(__package__).joinpath("page.js").read_text("utf-8")
     state = {
         # Marks outlive a rerun on the same sources, until a review has been handed in.
-        "key": fingerprint(job.config.web, [mark[: len(COLUMNS)] for mark in marks]),
+        "key": fingerprint(config.web, [mark[: len(COLUMNS)] for mark in marks]),
         "columns": COLUMNS,
         "inputs": list(inputs),
-        "classes": trained_classes(job.config, job.sets),
+        "classes": trained_classes(config, splits),
         "earlier": [mark[: len(COLUMNS)] for mark in marks],
     }
     templates = Environment(
@@ -51,23 +57,23 @@ def write_report(
 
     def render() -> str:
         return templates.get_template("page.html").render(
-            config=job.config,
-            has_images=job.backbone is not None,
+            config=config,
+            has_images=splits.backbone is not None,
             metrics=metrics,
             accuracy=charts.accuracy_bars(metrics),
-            curves=charts.training_curves(job.curves.points),
+            curves=charts.training_curves(context.curves.points),
             histogram=charts.histogram(scores.column("score"), 40),
             sheets=sheets,
             groups=groups,
             inputs=inputs,
-            skipped=job.skipped[:MAX_SKIPPED],
+            skipped=splits.skipped[:MAX_SKIPPED],
             state=state,
             script=script,
             script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
 
-    if job.backbone is not None:
+    if splits.backbone is not None:
         pictures = [p for sheet in sheets.values() for row in sheet.rows.values() for p in row]
         pictures += [group.picture for group in groups]
-        add_thumbnails(job, pictures, MAX_BYTES - len(render().encode()))
-    write_text(path, render())
+        add_thumbnails(context, splits, pictures, MAX_BYTES - len(render().encode()))
+    write_text(folder / "report.html", render())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weakshot.data_pipes.samples import Samples
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.report.charts import Histogram, histogram
 from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, Copies
 
@@ -40,10 +40,10 @@ class Group(NamedTuple):
     members: list[dict[str, Any]]
 
 
-def class_sheets(scores: Samples, job: Job, figures: Mapping[str, Any]) -> dict[str, Sheet]:
+def class_sheets(splits: Splits, scores: Samples, figures: Mapping[str, Any]) -> dict[str, Sheet]:
     """Of too many classes, the lowest scored. Reviewed images make room for others."""
     values, labels = scores.column("score"), scores.labels(scores.classes)
-    unseen = ~scores.among(np.array(list(job.verified), np.int64))
+    unseen = ~scores.among(np.array(list(splits.verified), np.int64))
     ranked = sorted(scores.classes, key=lambda name: figures[name]["mean_score"])
     shown = set(ranked[: MAX_PICTURES // len(ROWS)])
     maximum = min(MAX_PER_ROW, MAX_PICTURES // (len(ROWS) * len(shown)))
@@ -69,14 +69,14 @@ def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndar
     return rows[:best], rest[np.sort(nearest)], rows[::-1][:worst]
 
 
-def duplicate_sheets(job: Job, copies: Copies) -> list[Group]:
+def duplicate_sheets(splits: Splits, copies: Copies) -> list[Group]:
     """The largest groups that hold a web image."""
     web = copies.sets["web"]
     own = web.table["duplicate_group"].fill_null(0).to_numpy()
     numbers, firsts, sizes = np.unique(own, return_index=True, return_counts=True)
     largest = [at for at in np.argsort(-sizes, kind="stable") if numbers[at]][:MAX_GROUPS]
     members: dict[int, list[dict[str, Any]]] = {int(numbers[at]): [] for at in largest}
-    for row in copies.rows(job.origins, list(members)):
+    for row in copies.rows(splits.origins, list(members)):
         member = dict(zip(DUPLICATE_COLUMNS, row, strict=True))
         members[member["duplicate_group"]].append(member)
     return [

@@ -14,7 +14,8 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.threads import available_cores, prefetch_map
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.report.sheets import Picture
 
 PREFIX = "data:image/webp;base64,"
@@ -24,9 +25,9 @@ _MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth tr
 _MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
-def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
+def add_thumbnails(context: RunContext, splits: Splits, pictures: list[Picture], room: int) -> None:
     """Fill in each picture's `uri`, with no more than `room` bytes in all."""
-    web = job.sets["web"]
+    web = splits["web"]
     assert isinstance(web, Manifest)
     ids = sorted({picture.id for picture in pictures})
     each = (room // max(1, len(pictures)) - len(PREFIX) - 4) * 3 // 4
@@ -42,7 +43,7 @@ def add_thumbnails(job: Job, pictures: list[Picture], room: int) -> None:
             listener(Event(len(batch)))
         write_table(folder / "thumbnails.parquet", pa.table({"webp": pa.array(made, pa.binary())}))
 
-    stage = job.stage(
+    stage = context.stage(
         "draw thumbnails", "thumbnails", 1, (web.fingerprint, ids, maximum), build, len(ids)
     )
     stored = read_table(stage.path / "thumbnails.parquet")["webp"].to_pylist()

@@ -11,11 +11,14 @@ from weakshot.distributed.workers.base import IN_PROCESS, LOGS
 from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.logs import logging_to_folder
 from weakshot.jobs.output.targets import check_target, exclusively
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.store import Store
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.estimate import estimate
 from weakshot.jobs.reproduce.plan import Request, Run, Table, plan_table
-from weakshot.jobs.reproduce.prepare import Prepared, Site, preparation_key, prepare
+from weakshot.jobs.reproduce.prepare import Prepared, preparation_key, prepare
 from weakshot.jobs.reproduce.recipe import Recipe
 from weakshot.jobs.reproduce.results import Results, figure_name
 from weakshot.jobs.reproduce.trial import RunExecutor, RunTask
@@ -54,16 +57,18 @@ def reproduce(
         return True
     preparations: dict[str, Prepared] = {}
     whole = True
-    pool = open_workers(host.workers, address, say=display.say, logs=request.out / LOGS)
+    pool = open_workers(host.workers, address, logs=request.out / LOGS)
     with closing(pool):
-        site = Site(request.store, address, pool, display)
+        context = RunContext(Store(request.store), pool, display)
         for table in tables:
-            with exclusively(folder := request.out / table.name):
+            with exclusively(folder := request.out / table.name), logging_to_folder(folder):
                 results = Results(folder)
                 for run in table.runs:
                     if (key := preparation_key(run)) not in preparations:
-                        preparations[key] = prepare(run, roles[key], library[run.dataset], site)
-                _Runner(table, request, library, results, site, preparations).run_all()
+                        preparations[key] = prepare(
+                            context, run, roles[key], library[run.dataset], address
+                        )
+                _Runner(table, request, library, results, context, preparations).run_all()
                 write_plot(table, results)
                 echo(write_tables(table, request, library, results))
                 echo(f"Written to {folder}\n")
@@ -87,13 +92,13 @@ class _Runner:
         request: Request,
         library: Library,
         results: Results,
-        site: Site,
+        context: RunContext,
         preparations: Mapping[str, Prepared],
     ) -> None:
-        self._table, self._results, self._site = table, results, site
+        self._table, self._results, self._context = table, results, context
         self._write = lambda: write_tables(table, request, library, results)
         used = {key: preparations[key] for key in map(preparation_key, table.runs)}
-        self._executor = RunExecutor(used, aloud=site.workers is IN_PROCESS)
+        self._executor = RunExecutor(used, aloud=context.workers is IN_PROCESS)
         self._titles: dict[str, str] = {}
         self._figures: dict[str, tuple[str, list[str], Location]] = {}
         for (row, column), cell in table.cells.items():
@@ -138,7 +143,9 @@ class _Runner:
                 self._results.add(key, result | ({"chosen": chosen[key]} if key in chosen else {}))
                 top1 = result.get("metrics", {}).get("top1")
                 outcome = result.get("failed") or ("done" if top1 is None else f"top-1 {top1:.1f}")
-                self._site.display.say(f"run {done}/{len(tasks)}: {self._titles[key]}: {outcome}")
+                self._context.display.say(
+                    f"run {done}/{len(tasks)}: {self._titles[key]}: {outcome}"
+                )
                 self._write()
 
-        self._site.workers.map(self._executor, tasks, listen)
+        self._context.workers.map(self._executor, tasks, listen)

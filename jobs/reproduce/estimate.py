@@ -14,6 +14,7 @@ from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods import method_named
 from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.pipeline.schedules import BATCH_SIZE, FINETUNE_EPOCHS, MIN_HEAD_STEPS
 from weakshot.jobs.reproduce.datasets import Library
@@ -83,6 +84,7 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
 
 def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     config, data, prepared = run.config, run.data, preparation_key(run)
+    method = method_named(config.method)
     sizes = {role: dataset.counts(role) for role in dataset.roles & {*run.roles}}
     limits = {"web": data.web_images, "base": data.base_images, "clean": data.shots}
     rows = {
@@ -125,7 +127,7 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
             yield Cost(
                 (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES, True
             )
-        if not config.finetune or run.method == "auto":
+        if not config.finetune or not method.finetunes:
             stage = (run.dataset, role, config.backbone, config.image_size)
             yield Cost(stage, passes(total) + total * ROW_SECONDS, 4 * net.width * total, True)
     if pretraining := pretraining_of(run):
@@ -137,7 +139,7 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
             yield training((name, "own"), train, BASELINES[name].passes, config.epochs)
             yield training((name, "base"), base, BASELINES[name].base_passes, config.epochs)
         return
-    if config.method == "simtrans":
+    if method.trains_simnet:
         simnet, domains = config.simnet, 1 + config.simnet.adversarial
         steps = (simnet.head_steps or 300) * (simnet.head_steps != 0)
         if config.finetune:
@@ -155,13 +157,13 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         yield Cost(
             (trial, simnet), steps * (step / rate + STEP_SECONDS), 8 * net.width * simnet.hidden
         )
-    elif config.method != "plain":
+    elif method.denoises:
         pairs = sum(count**2 for count in sizes["web"].values()) / 2
         yield Cost((prepared, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())
         fitting = 2 * 32 * config.relevance.steps * rows["web"] * net.width / rate
         yield Cost((run.key, "scores"), fitting, 30 * rows["web"])
     if run.method not in PROBES:
-        live = config.method == "simtrans" and config.simtrans.graph_features == "live"
+        live = method.trains_simnet and config.simtrans.graph_features == "live"
         times = (config.train.classifier != "prototype") * (1 + live * config.simtrans.graph / 3)
         yield training(run.key, train, times, config.epochs)
 

@@ -15,9 +15,11 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.output.display import inert
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.reproduce.plots import canvas
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scores
@@ -27,7 +29,9 @@ BINS, HISTOGRAMS, EXTREMES, PER_GROUP, SIDE = 10, 3, 3, 6, 128
 
 
 def draw(
-    job: Job,
+    context: RunContext,
+    splits: Splits,
+    config: Config,
     scores: Scores,
     images: Mapping[str, Samples],
     kind: str,
@@ -41,17 +45,17 @@ def draw(
     web, test = images["web"], images["test"]
     if kind == "histograms":
         _histograms(
-            f"{job.config.method}: relevance",
+            f"{config.method}: relevance",
             classes,
             [scores.column("score")[r] for r in rows],
             file,
         )
     elif not (isinstance(web, Manifest) and isinstance(test, Manifest)):
-        job.note("The pictures were not drawn, since the data holds features and no images.")
+        context.note("The pictures were not drawn, since the data holds features and no images.")
     elif kind == "groups":
-        _groups(job, Samples(scores.table.take(rows[0])), web, file)
+        _groups(config, Samples(scores.table.take(rows[0])), web, file)
     else:
-        _weights(job, Samples(scores.table.take(rows[0])), web, test, file)
+        _weights(context, splits, config, Samples(scores.table.take(rows[0])), web, test, file)
 
 
 def windows(relevance: np.ndarray, count: int) -> np.ndarray:
@@ -71,10 +75,10 @@ def _histograms(title: str, classes: list[str], values: list[np.ndarray], file: 
             )
 
 
-def _groups(job: Job, scores: Samples, web: Manifest, file: Location) -> None:
-    relevance, count = scores.column("score"), job.config.simnoipro.groups
+def _groups(config: Config, scores: Samples, web: Manifest, file: Location) -> None:
+    relevance, count = scores.column("score"), config.simnoipro.groups
     groups, rng = windows(relevance, count), generator(0, "pictures")
-    title = f"{job.config.method}: groups of {scores.classes[0]}"
+    title = f"{config.method}: groups of {scores.classes[0]}"
     with canvas(file, title, 1.3 * PER_GROUP, 0.4 + 1.45 * count) as figure:
         grid = figure.subplots(count, PER_GROUP, squeeze=False)
         for group, panels in enumerate(grid):
@@ -84,12 +88,20 @@ def _groups(job: Job, scores: Samples, web: Manifest, file: Location) -> None:
 
 
 @torch.no_grad()
-def _weights(job: Job, scores: Samples, web: Manifest, test: Manifest, file: Location) -> None:
+def _weights(
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    scores: Samples,
+    web: Manifest,
+    test: Manifest,
+    file: Location,
+) -> None:
     """The first and the last images by weight, with SimNet's similarities among them."""
     order = np.argsort(-scores.column("score"), kind="stable")
     shown = Samples(scores.table.take(np.r_[order[:EXTREMES], order[EXTREMES:][-EXTREMES:]]))
-    simnet = train_simnet(job)
-    store = embed(job, "web", simnet.backbone, "SimNet")
+    simnet = train_simnet(context, splits, config)
+    store = embed(context, splits, config, "web", simnet.backbone, "SimNet")
     features = torch.from_numpy(store.file[store.rows_of(shown)]).float()
     similarity = SimNetHead.restore(load_head(simnet.head.path))(features).sigmoid().numpy()
     with canvas(file, f"Weights and similarities of {scores.classes[0]}", 9, 4.8) as figure:

@@ -15,7 +15,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config.loading import checked, load_config, with_settings
 from weakshot.jobs.config.schema import ROLES, Config
 from weakshot.jobs.inputs.class_names import folded
-from weakshot.jobs.methods import METHODS
+from weakshot.jobs.methods import METHODS, method_named
 from weakshot.jobs.methods.baselines import BASELINES, needs_base
 from weakshot.jobs.reproduce.datasets import TASK, Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset, Missing
@@ -246,7 +246,7 @@ def _problem_of(cell: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _obstacle(run: Run, dataset: Dataset) -> str:
-    needs = {"web", "test", *METHODS[run.config.method or ""].needs}
+    needs = {"web", "test", *method_named(run.config.method).needs}
     if run.method == "count" or (run.method in BASELINES and needs_base(run.method)):
         needs.add("base")
     needs |= run.data.needs | ({"base"} if run.config.generalized else set())
@@ -256,6 +256,7 @@ def _obstacle(run: Run, dataset: Dataset) -> str:
         return "the test set has no base class"
     if run.data.flips is not None and dataset.known.truth is None:
         return "flips need the true labels, in truth.csv"
-    if run.method == "simtrans" and not (run.config.finetune or run.config.simtrans.weights):
+    regularises = run.method in METHODS and "simtrans" in method_named(run.method).sections
+    if regularises and not (run.config.finetune or run.config.simtrans.weights):
         return "Eq. 3 alone needs a backbone to fine-tune"
     return ""

@@ -3,28 +3,28 @@
 import json
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import fingerprint
-from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.config.loading import with_settings
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.sources import Source
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.pipeline.fold import Fold
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset, Known
 from weakshot.jobs.reproduce.plan import Run
-from weakshot.jobs.run.run import open_job, plan_run, settle
+from weakshot.jobs.run.fit import complete_config
+from weakshot.jobs.run.plan import plan_run
+from weakshot.jobs.run.prepare import open_run
 from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected
-from weakshot.jobs.stages.subsets import keep_only
-from weakshot.jobs.stages.verdicts import Marks
+from weakshot.jobs.stages.subsets import keep_rows
 
 RESNET10 = {"architecture": "resnet18", "model_args": {"layers": [1, 1, 1, 1]}}
 PRETRAINING = {
@@ -40,20 +40,12 @@ PRETRAINING = {
 class Prepared:
     config: Config
     """With its automatic sizes, decoder and precision filled in."""
-    folds: dict[bool, Fold]
+    folds: dict[bool, Splits]
     """By whether it is that of the validation classes."""
     images: dict[str, Samples]
     """The web and test sets before any embedding, for figures."""
     known: Known
     notes: list[str]
-
-
-@dataclass(frozen=True)
-class Site:
-    store: Location
-    address: str | None
-    workers: Workers
-    display: Display
 
 
 def preparation_key(run: Run) -> str:
@@ -90,59 +82,61 @@ def pretraining_of(run: Run) -> Config | None:
     )
 
 
-def prepare(run: Run, roles: Collection[str], dataset: Dataset, site: Site) -> Prepared:
+def prepare(
+    context: RunContext, run: Run, roles: Collection[str], dataset: Dataset, address: str | None
+) -> Prepared:
+    """Pack and embed the `roles` of a data set, for all runs that share this one's key."""
     config = shared_settings(run.config)
     if pretraining := pretraining_of(run):
-        backbone = _pretrain(pretraining, dataset.source("base"), site)
+        backbone = _pretrain(context, pretraining, dataset.source("base"), address)
         config = with_settings(config, {"backbone": backbone, "network.pretrained": True})
     sources = [
         own for role in sorted({*roles, "val"} & dataset.roles) for own in dataset.source(role)
     ]
-    with _opened(config, sources, site) as job:
-        images = {role: job.sets[role] for role in ("web", "test")}
+    with _opened(context, config, sources, address) as (context, splits, config):
+        images = {role: splits[role] for role in ("web", "test")}
         # Whole shards are embedded, so that rows which treat duplicates differently share them.
-        frozen = () if config.finetune else job.sets
-        whole = {role: embed_unprojected(job, role, job.backbone) for role in frozen}
-        settle(job, Marks([], []))
+        frozen = () if config.finetune else splits
+        whole = {role: embed_unprojected(context, splits, config, role) for role in frozen}
+        splits, _ = remove_copies(context, splits, config)
         for role, store in whole.items():
-            kept, job.sets[role] = store.among(job.sets[role].column("id")), store
-            keep_only(job, role, kept)
-        folds = {False: Fold.of(job)}
-        if phases := dataset.known.phases:
-            folds = {True: _narrowed(job, phases[0]), False: _narrowed(job, phases[1])}
+            kept = store.among(splits[role].column("id"))
+            splits = keep_rows(context, splits.with_set(role, store), role, kept)
+        folds = {False: splits}
+        for validates, classes in zip((True, False), dataset.known.phases or (), strict=False):
+            folds[validates] = splits
+            for role in ("web", "clean", "test"):
+                kept = splits[role].labels(classes) >= 0
+                folds[validates] = keep_rows(context, folds[validates], role, kept)
         # A run's lists of duplicates and of skipped files are not written here.
-        notes = [re.sub(r"(?<=\.) (See )?\w+\.csv.*", "", note) for note in job.notes]
-        return Prepared(job.config, folds, images, dataset.known, notes)
+        notes = [re.sub(r"(?<=\.) (See )?\w+\.csv.*", "", note) for note in context.record.notes]
+        return Prepared(config, folds, images, dataset.known, notes)
 
 
-def _narrowed(whole: Job, classes: Sequence[str]) -> Fold:
-    job = replace(whole, sets=dict(whole.sets))
-    for role in ("web", "clean", "test"):
-        keep_only(job, role, job.sets[role].labels(classes) >= 0)
-    return Fold.of(job)
-
-
-def _pretrain(config: Config, base: list[Source], site: Site) -> str:
+def _pretrain(context: RunContext, config: Config, base: list[Source], address: str | None) -> str:
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         if config.backbone == "resnet10":
             Path(scratch, "config.json").write_text(json.dumps(RESNET10))
             config = replace(config, backbone=scratch)
-        with _opened(config, [replace(own, role="web") for own in base], site) as job:
-            settle(job, Marks([], []))
-            return str(train_classifier(job).head.path)
+        sources = [replace(source, role="web") for source in base]
+        with _opened(context, config, sources, address) as (context, splits, config):
+            splits, _ = remove_copies(context, splits, config)
+            return str(train_classifier(context, splits, complete_config(splits, config)).head.path)
 
 
 @contextmanager
-def _opened(config: Config, sources: list[Source], site: Site) -> Iterator[Job]:
+def _opened(
+    context: RunContext, config: Config, sources: list[Source], address: str | None
+) -> Iterator[tuple[RunContext, Splits, Config]]:
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         # The sources are open already, so their roles need only be named.
         named = {own.role: str(Path(scratch, own.role)) for own in sources}
         where = {
             "out": str(Path(scratch, "run")),
-            "store": str(site.store),
-            "address": site.address,
+            "store": str(context.store.root),
+            "address": address,
         }
         config = with_settings(config, named | where | {"workers": 1})
         plan = plan_run(config, Display(quiet=True), sources=sources)
-        with open_job(replace(plan, notes=[]), site.display, site.workers) as job:
-            yield job
+        with open_run(replace(plan, notes=[]), context.display, context.workers) as opened:
+            yield opened

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,21 +19,21 @@ from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.runtime.context import WorkerContext
 from weakshot.distributed.workers.base import Workers
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
-from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.pipeline.schedules import fit_to_data
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits, trained_classes
+from weakshot.jobs.pipeline.store import Store
 from weakshot.jobs.reproduce import figures
 from weakshot.jobs.reproduce.plan import PROBES, Run
 from weakshot.jobs.reproduce.prepare import Prepared, preparation_key
 from weakshot.jobs.reproduce.variations import UNKNOWN, draw_shots, true_numbers, vary
-from weakshot.jobs.run import checks
+from weakshot.jobs.run.fit import complete_config, fit
 from weakshot.jobs.stages import evaluate
-from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.simnet import train_simnet
-from weakshot.jobs.stages.subsets import keep_only
+from weakshot.jobs.stages.subsets import keep_rows
 
 Result = dict[str, Any]
 """`metrics`, `notes`, `seconds` and maybe `chosen`; or `failed`, with the reason."""
@@ -66,81 +66,87 @@ class RunExecutor:
 
     def _execute(self, task: RunTask, workers: Workers) -> Result:
         run, prepared = task.run, self.preparations[preparation_key(task.run)]
-        job = _job(run, prepared, Display(quiet=not self.aloud), workers)
+        filled = ("backbone", "image_size", "pack", "engine", "store")
+        config = replace(run.config, **{name: getattr(prepared.config, name) for name in filled})
+        context = RunContext(Store(config.store_folder()), workers, Display(quiet=not self.aloud))
+        splits = _varied(context, run, prepared)
+        config = complete_config(splits, config)
         if run.method in PROBES:
-            metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](job)
-        else:
-            trained = checks.trained_classes(job.config, job.sets)
-            keep_only(job, "test", job.sets["test"].labels(trained) >= 0)
-            metrics = (
-                _baseline(job, run.method)
-                if run.method in BASELINES
-                else _method(job, prepared, task)
+            metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](
+                context, splits, config
             )
-        return {"metrics": metrics, "notes": [*prepared.notes, *job.notes]}
+        else:
+            is_trained = splits["test"].labels(trained_classes(config, splits)) >= 0
+            splits = keep_rows(context, splits, "test", is_trained)
+            if run.method in BASELINES:
+                metrics = _baseline(context, splits, config, run.method)
+            else:
+                metrics = _method(context, splits, config, prepared, task)
+        return {"metrics": metrics, "notes": [*prepared.notes, *context.record.notes]}
 
 
-def _method(job: Job, prepared: Prepared, task: RunTask) -> dict[str, Any]:
-    verdict = judge(job)
-    found = evaluate.evaluate_classifier(job, "test", train_classifier(job, verdict.guidance))
-    metrics, scores = {k: v for k, v in found.items() if k != "per_class"}, verdict.scores
+def _varied(context: RunContext, run: Run, prepared: Prepared) -> Splits:
+    """The run's data. A run that validates has its validation images as `test`."""
+    whole = prepared.folds[run.validates and True in prepared.folds]
+    splits, seed = whole.only(run.roles), run.config.seed
+    stands_in = run.validates and True not in prepared.folds
+    if stands_in and "val" in whole:
+        splits = splits.with_set("test", whole["val"])
+    splits = vary(context, splits, run.data, prepared.known, seed)
+    if "clean" not in splits:
+        return splits
+    hold_out = stands_in and "val" not in whole
+    return draw_shots(context, splits, run.data.shots, prepared.known, seed, hold_out=hold_out)
+
+
+def _method(
+    context: RunContext, splits: Splits, config: Config, prepared: Prepared, task: RunTask
+) -> dict[str, Any]:
+    config, scoring, classifier = fit(context, splits, config)
+    accuracy = evaluate.evaluate_classifier(context, splits, config, "test", classifier)
+    metrics, scores = {k: v for k, v in accuracy.items() if k != "per_class"}, scoring.scores
     if prepared.known.truth is not None:
-        true = true_numbers(job, scores, prepared.known)
+        true = true_numbers(context, scores, prepared.known)
         right = (true == scores.labels(scores.classes))[true != UNKNOWN]
         if 0 < right.sum() < len(right):
             metrics["auroc"] = float(roc_auc_score(right, scores.column("score")[true != UNKNOWN]))
     if task.figure:
-        figures.draw(job, scores, prepared.images, *task.figure)
-    return metrics | verdict.metrics
+        figures.draw(context, splits, config, scores, prepared.images, *task.figure)
+    return metrics | scoring.metrics
 
 
-def _job(run: Run, prepared: Prepared, display: Display, workers: Workers) -> Job:
-    filled = ("backbone", "image_size", "pack", "engine", "store")
-    config = replace(run.config, **{name: getattr(prepared.config, name) for name in filled})
-    job = prepared.folds[run.validates and True in prepared.folds].job(config, display, workers)
-    val = job.sets.get("val")
-    job.sets = {role: own for role, own in job.sets.items() if role in run.roles}
-    stands_in = run.validates and True not in prepared.folds
-    if stands_in and val is not None:
-        job.sets["test"] = val
-    vary(job, run.data, prepared.known)
-    if "clean" in job.sets:
-        draw_shots(job, run.data.shots, prepared.known, hold_out=stands_in and val is None)
-    checks.check_base(config, job.sets.get("base"))
-    job.config = fit_to_data(config, job.sets)
-    return job
-
-
-def _baseline(job: Job, name: str) -> dict[str, float]:
-    keep_only(job, "web", ~job.sets["web"].among(job.withheld))
-    module, _, function = BASELINES[name].function.rpartition(".")
-    logits = getattr(import_module(f"weakshot.jobs.methods.baselines.{module}"), function)(
-        trainer := BaselineTrainer(job)
-    )
-    labels = torch.from_numpy(job.sets["test"].labels(trainer.train.classes))
+def _baseline(context: RunContext, splits: Splits, config: Config, name: str) -> dict[str, float]:
+    splits = keep_rows(context, splits, "web", ~splits["web"].among(splits.withheld))
+    trainer = BaselineTrainer(context, splits, config)
+    logits = resolve_name(f"weakshot.jobs.methods.baselines.{BASELINES[name].function}")(trainer)
+    labels = torch.from_numpy(splits["test"].labels(trainer.train.classes))
     # A class whose images were all withheld is never predicted.
     ranks = torch.where(labels < 0, 1 << 30, label_ranks(logits.cpu(), labels.clamp_min(0))).numpy()
     return {"top1": top_k(ranks, 1), "top5": top_k(ranks, 5), "images": len(ranks)}
 
 
-def _count(job: Job) -> dict[str, Any]:
+def _count(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
     counts = {}
     for part, role in (("base", "base"), ("novel", "web")):
-        classes = job.sets[role].classes
-        tested = int((job.sets["test"].labels(classes) >= 0).sum())
-        means = {"train": len(job.sets[role]) / len(classes), "test": tested / len(classes)}
+        classes = splits[role].classes
+        tested = int((splits["test"].labels(classes) >= 0).sum())
+        means = {"train": len(splits[role]) / len(classes), "test": tested / len(classes)}
         counts[part] = {"classes": len(classes), **means}
     return counts
 
 
-def _simnet(job: Job) -> dict[str, Any]:
-    return {"pairs": evaluate.evaluate_pairs(job, "test", train_simnet(job))}
+def _simnet(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
+    return {
+        "pairs": evaluate.evaluate_pairs(
+            context, splits, config, "test", train_simnet(context, splits, config)
+        )
+    }
 
 
-def _guess(job: Job) -> dict[str, Any]:
+def _guess(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
     labels, rng = (
-        job.sets["test"].labels(job.sets["web"].classes),
-        generator(job.config.seed, "guess"),
+        splits["test"].labels(splits["web"].classes),
+        generator(config.seed, "guess"),
     )
     sampler = ClassBatches(labels, evaluate.PAIR_BATCH, evaluate.PAIR_CLASSES, 0, "pairs")
     counts = torch.zeros(2, 2, dtype=torch.int64)

@@ -11,10 +11,10 @@ from weakshot.core.rng import generator
 from weakshot.data_pipes.samples import Samples
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.noise import class_ranks, flipped, group_numbers
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.reproduce.datasets.layout import Known
-from weakshot.jobs.run.comparisons import without_shots
-from weakshot.jobs.stages.subsets import Part, assemble, keep_only
+from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows
 
 OUTLIER, UNKNOWN = -1, -2
 _COUNTS = ("base_classes", "base_images", "web_images", "shots", "test_base_classes")
@@ -53,45 +53,57 @@ def variation_of(values: dict[str, Any]) -> Variation:
         raise UsageError(f"data.{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
-def vary(job: Job, data: Variation, known: Known) -> None:
-    """All but the shots."""
+def vary(context: RunContext, splits: Splits, data: Variation, known: Known, seed: int) -> Splits:
+    """Apply all of `data` but the shots."""
     if data.flips is not None:
-        _flip(job, data.flips, known)
+        splits = splits.with_set(
+            "web", _flipped_set(context, splits["web"], data.flips, known, seed)
+        )
     for role, count in (("base", data.base_classes), ("test", data.test_base_classes)):
         if count:
-            _keep_base_classes(job, role, count)
+            splits = _keep_base_classes(context, splits, role, count, seed)
     for role, count in (("base", data.base_images), ("web", data.web_images)):
         if count:
-            keep_only(job, role, _first(job, role, _ranks(job, role), count))
-    if data.similarity_from != "base":
-        web, base = job.sets["web"], job.sets["base"]
-        parts = [Part(web, ~web.among(job.withheld)), Part(base, np.ones(len(base), bool))]
-        job.sets["base"] = assemble(job, "base", parts[: 1 + (data.similarity_from == "both")])
+            kept = _first(context, role, _ranks(splits, role, seed), count)
+            splits = keep_rows(context, splits, role, kept)
+    if data.similarity_from == "base":
+        return splits
+    web, base = splits["web"], splits["base"]
+    parts = [Part(web, ~web.among(splits.withheld)), Part(base, np.ones(len(base), bool))]
+    parts = parts if data.similarity_from == "both" else parts[:1]
+    return splits.with_set("base", assemble(context, "base", parts))
 
 
-def draw_shots(job: Job, count: int | None, known: Known, *, hold_out: bool) -> None:
+def draw_shots(
+    context: RunContext,
+    splits: Splits,
+    count: int | None,
+    known: Known,
+    seed: int,
+    *,
+    hold_out: bool,
+) -> Splits:
     """With `hold_out`, the other clean images, at least half of them, become the test set."""
-    clean = job.sets["clean"]
+    clean = splits["clean"]
     if known.shots:
-        order = known.shots[job.config.seed]
-        ranks = np.array([order.get(source, np.inf) for source in clean.column("source")])
+        ranks = np.array([known.shots[seed].get(name, np.inf) for name in clean.column("source")])
     else:
-        ranks = _ranks(job, "clean")
-    kept = _first(job, "clean", ranks, count) if count else np.ones(len(clean), bool)
-    if hold_out:
-        labels = clean.labels(clean.classes)
-        kept &= ranks < np.maximum(1, np.bincount(labels) // 2)[labels]
-        job.withheld, job.sets["test"] = without_shots(job, clean, ~kept).withheld, clean
-        keep_only(job, "test", ~kept)
-    keep_only(job, "clean", kept)
+        ranks = _ranks(splits, "clean", seed)
+    kept = _first(context, "clean", ranks, count) if count else np.ones(len(clean), bool)
+    if not hold_out:
+        return keep_rows(context, splits, "clean", kept)
+    labels = clean.labels(clean.classes)
+    kept &= ranks < np.maximum(1, np.bincount(labels) // 2)[labels]
+    splits = hold_out_shots(context, splits, ~kept).with_set("test", clean)
+    return keep_rows(context, splits, "test", ~kept)
 
 
-def true_numbers(job: Job, web: Samples, known: Known) -> np.ndarray:
+def true_numbers(context: RunContext, web: Samples, known: Known) -> np.ndarray:
     """Each web image's true class among the web's, OUTLIER or UNKNOWN."""
     assert known.truth is not None
     names = [known.truth.get(f"web/{source}") for source in web.column("source")]
     if None in names:
-        job.note(
+        context.note(
             f"truth.csv lacks {names.count(None):,} web images. AUROC and flips leave them out."
         )
     found = {name: spellings(name, web.classes) for name in {*names} if name}
@@ -101,38 +113,41 @@ def true_numbers(job: Job, web: Samples, known: Known) -> np.ndarray:
     return np.array([numbers.get(name, UNKNOWN if name is None else OUTLIER) for name in names])
 
 
-def _ranks(job: Job, role: str) -> np.ndarray:
-    samples = job.sets[role]
+def _ranks(splits: Splits, role: str, seed: int) -> np.ndarray:
+    samples = splits[role]
     # By id, so that images and their features, which lie in another order, give the same draw.
     positions = samples.column("id").argsort().argsort()
-    draws = generator(job.config.seed, f"draw {role}").random(len(samples))[positions]
+    draws = generator(seed, f"draw {role}").random(len(samples))[positions]
     return class_ranks(samples.labels(samples.classes), draws)
 
 
-def _first(job: Job, role: str, ranks: np.ndarray, count: int) -> np.ndarray:
+def _first(context: RunContext, role: str, ranks: np.ndarray, count: int) -> np.ndarray:
     if ranks[np.isfinite(ranks)].max() < count - 1:
-        job.note(f"No {role} class has {count:,} images, so all are used.")
+        context.note(f"No {role} class has {count:,} images, so all are used.")
     return ranks < count
 
 
-def _keep_base_classes(job: Job, role: str, count: int) -> None:
-    samples, novel = job.sets[role], job.sets["web"].classes
+def _keep_base_classes(
+    context: RunContext, splits: Splits, role: str, count: int, seed: int
+) -> Splits:
+    samples, novel = splits[role], splits["web"].classes
     base = [name for name in samples.classes if name not in novel]
     if 0 < len(base) < count:
-        job.note(f"There are fewer than {count:,} base classes, so all are used.")
-    dropped = generator(job.config.seed, "base classes").permutation(base)[count:]
-    keep_only(job, role, samples.labels(dropped.tolist()) < 0)
+        context.note(f"There are fewer than {count:,} base classes, so all are used.")
+    dropped = generator(seed, "base classes").permutation(base)[count:]
+    return keep_rows(context, splits, role, samples.labels(dropped.tolist()) < 0)
 
 
-def _flip(job: Job, share: float, known: Known) -> None:
-    web = job.sets["web"]
-    true, classes = true_numbers(job, web, known), np.array(web.classes, object)
+def _flipped_set(
+    context: RunContext, web: Samples, share: float, known: Known, seed: int
+) -> Samples:
+    true, classes = true_numbers(context, web, known), np.array(web.classes, object)
     if len(np.unique(true[true >= 0])) < len(classes):
         raise UsageError("Flips need truth.csv to give every class some web images.")
     order = np.argsort(web.column("id"))
     order, given = order[true[order] >= 0], true.copy()
-    groups, rng = group_numbers(web.classes, known.groups), generator(job.config.seed, "flips")
+    groups, rng = group_numbers(web.classes, known.groups), generator(seed, "flips")
     given[order] = flipped(true[order], groups, share, rng, circular=True)
     if known.groups is None:
-        job.note("The task has no groups.csv, so labels flip in one circle of all its classes.")
-    job.sets["web"] = assemble(job, "web", [Part(web, true >= 0, classes[given[true >= 0]])])
+        context.note("The task has no groups.csv, so labels flip in one circle of all its classes.")
+    return assemble(context, "web", [Part(web, true >= 0, classes[given[true >= 0]])])

@@ -19,17 +19,23 @@ from weakshot.data_pipes.loader.features import (
 )
 from weakshot.data_pipes.samples import Samples, with_column
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.verdict import choose_method, judge
-from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.pipeline.schedules import fit_to_data
+from weakshot.jobs.methods import choose_method, method_named
+from weakshot.jobs.methods.base import Method
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.pipeline.store import Store
-from weakshot.jobs.run.checks import check_base, check_classes, with_catch_all
-from weakshot.jobs.stages.copies import settle_copies
+from weakshot.jobs.run.checks import check_classes
+from weakshot.jobs.run.fit import complete_config, score_images
+from weakshot.jobs.stages.copies import remove_copies
 
 
-def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Table:
-    """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order."""
+def score_arrays(
+    config: Config, arrays: Mapping[str, tuple[Any, Any]], method: Method | None = None
+) -> pa.Table:
+    """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order.
+
+    A `method` stands in for the config's, as a variant that is being measured does.
+    """
     if config.finetune:
         raise UsageError("finetune needs images, and score() has only features. Use run().")
     if config.reviewed:
@@ -42,15 +48,13 @@ def score_arrays(config: Config, arrays: Mapping[str, tuple[Any, Any]]) -> pa.Ta
     # The store is half precision, and every scorer ignores the features' overall scale.
     scale = max(max(float(values.max()), -float(values.min())) for values, _ in given.values()) or 1
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-        job = Job(config, Store(Path(scratch)), Display(quiet=True))
-        for role, (features, labels) in given.items():
-            job.sets[role] = _store(Path(scratch) / role, features, labels, scale)
-        check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
-        config = job.config = with_catch_all(config, job.sets["web"].classes)
-        copies = settle_copies(job)
-        check_base(config, job.sets.get("base"))
-        job.config = fit_to_data(config, job.sets)
-        table = copies.everyone(copies.overruled(judge(job).scores)).sort_by("id")
+        context = RunContext(Store(Path(scratch)))
+        splits = Splits({role: _store(Path(scratch, role), *given[role], scale) for role in given})
+        check_classes(config, splits.class_counts())
+        splits, copies = remove_copies(context, splits, config)
+        method = method or method_named(config.method)
+        scores = score_images(context, splits, complete_config(splits, config), method).scores
+        table = copies.everyone(copies.overruled(scores)).sort_by("id")
     for name in {"suggested_label", "train_label"} & set(table.column_names):
         # Numbers come back as numbers.
         table = with_column(table, name, table[name].cast(given["web"][1].type).combine_chunks())

@@ -12,10 +12,9 @@ from weakshot.distributed.runtime.devices import (
     local_device,
     local_gpus,
 )
-from weakshot.distributed.workers.base import Workers
-from weakshot.distributed.workers.launch import default_workers, open_workers
+from weakshot.distributed.workers.launch import default_workers
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.output.display import Display
+from weakshot.jobs.methods import method_named
 from weakshot.jobs.pipeline.schedules import BATCH_SIZE
 
 
@@ -47,7 +46,7 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             "on the CPU. Update the NVIDIA driver, put its libraries on LD_LIBRARY_PATH, or "
             "install a torch that suits it."
         )
-    for section in ("train", "simnet") if config.method == "simtrans" else ("train",):
+    for section in ("train", "simnet") if method_named(config.method).trains_simnet else ("train",):
         if (
             config.finetune
             and (size := getattr(config, section).batch_size or BATCH_SIZE) < workers
@@ -80,11 +79,3 @@ def describe_placement(config: Config, has_images: bool) -> str:
         where = f"on {config.workers} Ray workers{trainer}"
     how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
     return f"{config.method}, {where}; {how}"
-
-
-def task_workers(count: int | None, address: str | None) -> Workers:
-    """For a command that only spreads tasks, and so needs neither DeepSpeed nor GPUs."""
-    if count is not None and count < 1:
-        raise UsageError(f"--workers must be at least 1, not {count}.")
-    count = count or (default_workers(address) if address else 1)
-    return open_workers(count, address, say=Display().say, gpus=False)

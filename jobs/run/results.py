@@ -1,4 +1,4 @@
-"""Writing a finished run's tables, model and config."""
+"""A finished run's tables, model, config and figures by class."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,15 +16,16 @@ from weakshot.jobs.config.schema import Config
 from weakshot.jobs.output.run_files import RUN_VERSION, VERDICTS
 from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.pipeline.context import Job, SkippedFile
+from weakshot.jobs.pipeline.splits import SkippedFile, Splits
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.scores import write_scores
 
 
 def write_results(
+    splits: Splits,
+    config: Config,
     folder: Location,
     out: Location,
-    job: Job,
     scores: pa.Table,
     classifier: TrainedClassifier,
     metrics: dict[str, Any],
@@ -32,10 +33,10 @@ def write_results(
     """Write to `folder` what will be moved to `out`."""
     order = [("label", "ascending"), ("score", "descending"), ("id", "ascending")]
     write_scores(scores.sort_by(order), folder / "scores.parquet")
-    write_csv(folder / "skipped.csv", SkippedFile._fields, job.skipped)
-    _write_model(folder / "model", job.config, classifier)
+    write_csv(folder / "skipped.csv", SkippedFile._fields, splits.skipped)
+    _write_model(folder / "model", config, classifier)
     is_reviewed = any((location / VERDICTS).is_file() for location in (folder, out))
-    config = replace(job.config, reviewed=str(out / VERDICTS) if is_reviewed else None)
+    config = replace(config, reviewed=str(out / VERDICTS) if is_reviewed else None)
     write_text(folder / "config.yaml", to_yaml(config, library_versions(), out))
     write_json(folder / "metrics.json", RUN_VERSION, metrics)
 

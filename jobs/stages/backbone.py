@@ -21,7 +21,7 @@ from weakshot.data_pipes.storage.weights import (
     save_network,
 )
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
 from weakshot.jobs.pipeline.store import Artifact
 
 
@@ -51,9 +51,9 @@ def _fetch(folder: Remote, name: str) -> Path:
     return named_copy(folder / name)
 
 
-def store_backbone(job: Job, source: BackboneSource) -> Artifact:
-    given = locate(job.config.backbone_name)
-    stored = job.store.find("backbone", given.name) if source.spec.width else None
+def store_backbone(context: RunContext, config: Config, source: BackboneSource) -> Artifact:
+    given = locate(config.backbone_name)
+    stored = context.store.find("backbone", given.name) if source.spec.width else None
     if stored and stored.path == given and load_spec(given) == source.spec:
         return stored  # Its fingerprint stands, and so do the stages made with it.
 
@@ -61,9 +61,9 @@ def store_backbone(job: Job, source: BackboneSource) -> Artifact:
         if source.weights and source.spec.width:  # Only our own models know theirs.
             backbone = Backbone(source.spec, load_backbone(given).net)
         else:
-            torch.default_generator.manual_seed(job.config.seed)
+            torch.default_generator.manual_seed(config.seed)
             backbone = build_backbone(source)
         save_network(folder, backbone.state_dict(prefix="backbone."), backbone.spec)
 
-    weights = "".join(map(file_digest, source.weights)) or job.config.seed
-    return job.stage("load backbone", "backbone", 1, (source.spec, weights), build)
+    weights = "".join(map(file_digest, source.weights)) or config.seed
+    return context.stage("load backbone", "backbone", 1, (source.spec, weights), build)

@@ -18,9 +18,10 @@ from weakshot.data_pipes.loader.streams import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.weights import load_backbone, load_head, load_spec
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits, training_roles
 from weakshot.jobs.pipeline.store import Artifact
-from weakshot.jobs.run.checks import training_roles
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.training import (
@@ -57,22 +58,25 @@ class Guidance:
     """Whether each class's weights are divided by their sum, as in SimNoiPro's Eq. 7."""
 
 
-def train_classifier(job: Job, guidance: Guidance | None = None) -> TrainedClassifier:
-    config = job.config
+def train_classifier(
+    context: RunContext, splits: Splits, config: Config, guidance: Guidance | None = None
+) -> TrainedClassifier:
     assert config.epochs is not None
-    roles = training_roles(config, job.sets)
+    roles = training_roles(config, splits)
     settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
     recipe = _Recipe(roles, settings, config.epochs, config.generalized, guidance or Guidance())
-    return (_finetune if config.finetune else _fit_head)(job, "train classifier", recipe)
+    return (_finetune if config.finetune else _fit_head)(
+        context, splits, config, "train classifier", recipe
+    )
 
 
-def warm_up(job: Job, role: str) -> Artifact | None:
+def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> Artifact | None:
     """A backbone for SimNet to start from: that of a plain classifier of one set."""
-    simnet = job.config.simnet
+    simnet = config.simnet
     # Its own rate, so that tuning the classifier's does not redo SimNet.
-    settings = replace(job.config.train, backbone_lr=simnet.warmup_lr)
+    settings = replace(config.train, backbone_lr=simnet.warmup_lr)
     recipe = _Recipe([role], settings, simnet.warmup_epochs, False, Guidance())
-    return _finetune(job, "warm up", recipe).backbone
+    return _finetune(context, splits, config, "warm up", recipe).backbone
 
 
 @dataclass(frozen=True)
@@ -84,10 +88,10 @@ class _Recipe:
     guidance: Guidance
 
     def targets(
-        self, job: Job, sets: Sequence[Samples]
+        self, splits: Splits, sets: Sequence[Samples]
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
         """The classes, and the label and weight of each row of the sets laid end to end."""
-        classes = sorted({name for role in self.roles for name in job.sets[role].classes})
+        classes = sorted({name for role in self.roles for name in splits[role].classes})
         scores = self.guidance.weights
         labels = np.concatenate(
             [
@@ -97,7 +101,7 @@ class _Recipe:
         )
         weights = np.concatenate(
             [
-                (scores.weights_of(samples) if scores else 1.0) * ~samples.among(job.withheld)
+                (scores.weights_of(samples) if scores else 1.0) * ~samples.among(splits.withheld)
                 if role == "web"
                 else np.ones(len(samples))
                 for role, samples in zip(self.roles, sets, strict=True)
@@ -110,18 +114,20 @@ class _Recipe:
             weights = weights * class_balance(targets, torch.ones(len(labels))).numpy()
         return classes, labels, weights.astype(np.float32)
 
-    def depends(self, job: Job) -> object:
+    def depends(self, splits: Splits) -> object:
         scores = self.guidance.weights
         weights = (self.balanced, self.guidance.by_class, scores and scores.fingerprint)
-        return self.settings, weights, job.withheld.tolist()
+        return self.settings, weights, splits.withheld.tolist()
 
 
-def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
-    settings, centred = recipe.settings, job.config.features.centre
+def _fit_head(
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+) -> TrainedClassifier:
+    settings, centred = recipe.settings, config.features.centre
     assert settings.batch_size is not None
-    stores = [embed(job, role, job.backbone) for role in recipe.roles]
-    classes, labels, weights = recipe.targets(job, stores)
-    sampler = Epochs(len(labels), settings.batch_size, job.config.seed)
+    stores = [embed(context, splits, config, role) for role in recipe.roles]
+    classes, labels, weights = recipe.targets(splits, stores)
+    sampler = Epochs(len(labels), settings.batch_size, config.seed)
     features = JoinedFeatures([(store, store) for store in stores])
 
     def build() -> Classification:
@@ -135,9 +141,10 @@ def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         return Classification(Network(None, head), settings)
 
     head = training_stage(
-        job,
+        context,
+        config,
         title,
-        (recipe.depends(job), centred, [store.fingerprint for store in stores]),
+        (recipe.depends(splits), centred, [store.fingerprint for store in stores]),
         build=build,
         keep="classifier",
         streams={"train": Stream(features, labels, sampler, {"weights": weights})},
@@ -145,7 +152,7 @@ def _fit_head(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         steps=0 if settings.classifier == "prototype" else steps_for(recipe.epochs, sampler),
         backbone=None,
     )
-    return TrainedClassifier(job.backbone, head, classes, pca_of(job, job.backbone))
+    return TrainedClassifier(splits.backbone, head, classes, pca_of(context, splits, config))
 
 
 def _chunks(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[Any]:
@@ -158,13 +165,15 @@ def _chunks(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[Any]:
             first += len(chunk)
 
 
-def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
-    config, start, simnet = job.config, job.backbone, recipe.guidance.simnet
+def _finetune(
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+) -> TrainedClassifier:
+    start, simnet = splits.backbone, recipe.guidance.simnet
     assert start is not None
     assert recipe.settings.batch_size is not None
-    sets = [manifest_of(job, role) for role in recipe.roles]
+    sets = [manifest_of(splits, role) for role in recipe.roles]
     images = join(sets)
-    classes, labels, weights = recipe.targets(job, sets)
+    classes, labels, weights = recipe.targets(splits, sets)
     sampler = epochs_over(images, recipe.settings.batch_size, config.seed)
     extras: dict[str, Column] = {"weights": weights}
     live = config.simtrans.graph_features == "live"
@@ -172,7 +181,10 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
     if simnet is not None:
         graph = (simnet.head.fingerprint, replace(config.simtrans, weights=True))
         if not live:
-            stores = [embed(job, role, simnet.backbone, "SimNet") for role in recipe.roles]
+            stores = [
+                embed(context, splits, config, role, simnet.backbone, "SimNet")
+                for role in recipe.roles
+            ]
             extras["simnet_features"] = JoinedFeatures(list(zip(stores, sets, strict=True)))
 
     def build() -> Classification:
@@ -182,12 +194,13 @@ def _finetune(job: Job, title: str, recipe: _Recipe) -> TrainedClassifier:
         return Classification(classifier, recipe.settings, teacher, config.simtrans)
 
     trained = training_stage(
-        job,
+        context,
+        config,
         title,
-        (recipe.depends(job), images.fingerprint, graph),
+        (recipe.depends(splits), images.fingerprint, graph),
         build=build,
         keep="classifier",
-        streams={"train": Stream(augmented(job, images, "train"), labels, sampler, extras)},
+        streams={"train": Stream(augmented(config, images, "train"), labels, sampler, extras)},
         samples={"train": [images]},
         steps=steps_for(recipe.epochs, sampler),
         backbone=start,

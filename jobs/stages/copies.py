@@ -14,13 +14,14 @@ import pyarrow.compute as pc
 from weakshot.core.errors import UsageError, some
 from weakshot.core.scoring.duplicates.sketches import exact_copies
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.review import Mark, check_agreement
-from weakshot.jobs.pipeline.context import Job, SkippedFile
-from weakshot.jobs.run.checks import EVALUATION_ROLES, training_roles
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, SkippedFile, Splits, training_roles
 from weakshot.jobs.stages.duplicates import AllSets, blank_rows, group_copies, join_edits
 from weakshot.jobs.stages.embed import keep_embedded
 from weakshot.jobs.stages.scores import Scores, train_labels
-from weakshot.jobs.stages.subsets import keep_only
+from weakshot.jobs.stages.subsets import keep_rows
 
 DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
 
@@ -64,7 +65,7 @@ class Copies:
         return table.append_column("train_label", train_labels(table))
 
     def rows(
-        self, origins: dict[str, Samples], only: list[int] | None = None
+        self, origins: Mapping[str, Samples], only: list[int] | None = None
     ) -> Iterator[tuple[Any, ...]]:
         """DUPLICATE_COLUMNS for every image that has a copy, group by group."""
         parts = []
@@ -93,58 +94,64 @@ def with_inputs(table: pa.Table, origins: Samples) -> pa.Table:
     return table.append_column("input", inputs.cast(pa.large_string()))
 
 
-def settle_copies(job: Job, marks: Mapping[int, Mark] = {}) -> Copies:
-    """Leave one copy a class in the web set. Keep test images and placeholders from training.
+def remove_copies(
+    context: RunContext, splits: Splits, config: Config, marks: Mapping[int, Mark] = {}
+) -> tuple[Splits, Copies]:
+    """Leave one copy a class in the web set, and keep test images and placeholders from training.
 
-    A reviewer's `marks`, by id, pass to the copies that are left.
+    A reviewer's `marks`, by id, pass to the copies that are left. The new splits have their
+    `groups`, `withheld` and `verified`, and `Copies` later spreads the scores to every image.
     """
-    settings, given, web = job.config.duplicates, AllSets(dict(job.sets)), job.sets["web"]
-    copies = group_copies(job, given)
-    own, ids = given.by_role(copies)["web"], web.column("id")
-    stand_ins = _stand_ins(web, own) if settings.collapse else np.arange(len(web))
+    settings, given, web = config.duplicates, AllSets(splits.sets), splits["web"]
+    copies = group_copies(context, given)
+    pictures, ids = given.by_role(copies)["web"], web.column("id")
+    stand_ins = _stand_ins(web, pictures) if settings.collapse else np.arange(len(web))
     judged = stand_ins == np.arange(len(web))
+
+    # A picture that the user has vouched for is no placeholder, however often it occurs.
     marked = web.rows_at(list(marks))
-    job.verified = _verified(ids[stand_ins[marked]], marks.values())
-    vouched = [own[marked[[mark.verdict != "wrong" for mark in marks.values()]]]]
-    vouched += [given.by_role(copies).get("clean", own[:0])]
-    is_frequent = np.bincount(own)[own] >= (settings.placeholder or np.inf)
-    placeholders = is_frequent & ~np.isin(own, np.concatenate(vouched))
-    repeated, placeholders = placeholders, placeholders | _blanks(job)
+    verified = _verified(ids[stand_ins[marked]], marks.values())
+    vouched = [pictures[marked[[mark.verdict != "wrong" for mark in marks.values()]]]]
+    vouched += [given.by_role(copies).get("clean", pictures[:0])]
+    is_frequent = np.bincount(pictures)[pictures] >= (settings.placeholder or np.inf)
+    repeated = is_frequent & ~np.isin(pictures, np.concatenate(vouched))
+    placeholders = repeated | _blanks(context, splits)
 
     def barred_by(groups: np.ndarray) -> dict[str, np.ndarray]:
         barred = _test_copies(given, groups) if not settings.keep_test_copies else {}
         barred = {role: barred.get(role, np.zeros(len(s), bool)) for role, s in given.sets.items()}
-        _check_remainder(job, given, barred, placeholders)
+        _check_remainder(context, config, given, barred, placeholders)
         return barred
 
     barred_by(copies)  # This may refuse the run, which is best done before embedding.
-    keep_only(job, "web", judged)
-    groups = join_edits(job, given, copies)
-    barred = barred_by(groups)
-    job.groups = _with_groups(given, groups)
-    job.withheld = ids[judged & (barred["web"] | placeholders)]
+    splits = keep_rows(context, splits, "web", judged)
+    groups = join_edits(context, splits, config, given, copies)
+    barred, numbered = barred_by(groups), _with_groups(given, groups)
+    withheld = ids[judged & (barred["web"] | placeholders)]
+    splits = replace(splits, groups=numbered, withheld=withheld, verified=verified)
     metrics = {
-        "copies": len(own) - len(np.unique(own)),
+        "copies": len(pictures) - len(np.unique(pictures)),
         "test_copies": sum(int(mask.sum()) for mask in _test_copies(given, groups).values()),
         "placeholder_copies": int(repeated.sum()),
     }
-    _note(job, metrics, web.table["source"].filter(repeated))
-    for role in filter(barred.__contains__, ("base", "clean")):
-        _drop_test_copies(job, role, barred[role])
-    return Copies(job.groups, ids[stand_ins], ids[judged & placeholders], job.withheld, metrics)
+    _note(context, config, metrics, web.table["source"].filter(repeated))
+    for role in ("base", "clean"):
+        if role in barred and barred[role].any():
+            splits = _without_test_copies(context, splits, config, role, barred[role])
+    return splits, Copies(numbered, ids[stand_ins], ids[judged & placeholders], withheld, metrics)
 
 
-def _blanks(job: Job) -> np.ndarray:
+def _blanks(context: RunContext, splits: Splits) -> np.ndarray:
     """The web rows that are all zeros. Centring would turn them into a direction like any other."""
-    found = {role: blank_rows(samples) for role, samples in job.sets.items()}
+    found = {role: blank_rows(samples) for role, samples in splits.items()}
     for role, mask in found.items():
         if mask.any():
-            first = job.sets[role].table["source"].filter(mask)[0]
+            first = splits[role].table["source"].filter(mask)[0]
             problem = f"{mask.sum():,} {role} rows, such as row {first}, are all zeros"
             if role in ("base", "clean"):
                 raise UsageError(f"{problem}, so they show nothing of their class. Remove them.")
             fate = "They score 0 and stay out of training" if role == "web" else "They still count"
-            job.note(f"{problem}. {fate}.")
+            context.note(f"{problem}. {fate}.")
     return found["web"]
 
 
@@ -187,16 +194,21 @@ def _stand_ins(web: Samples, groups: np.ndarray) -> np.ndarray:
     return order[firsts][np.searchsorted(distinct, keys)]
 
 
-def _drop_test_copies(job: Job, role: str, copied: np.ndarray) -> None:
-    if copied.any():
-        rows = with_inputs(job.sets[role].table.filter(copied), job.origins[role]).to_pylist()
-        reason = "a copy of a test or validation image"
-        job.skipped += [SkippedFile(row["source"], reason, row["input"]) for row in rows]
-        keep_embedded(job, role, ~copied)
+def _without_test_copies(
+    context: RunContext, splits: Splits, config: Config, role: str, copied: np.ndarray
+) -> Splits:
+    rows = with_inputs(splits[role].table.filter(copied), splits.origins[role]).to_pylist()
+    reason = "a copy of a test or validation image"
+    skipped = (*splits.skipped, *(SkippedFile(row["source"], reason, row["input"]) for row in rows))
+    return replace(keep_embedded(context, splits, config, role, ~copied), skipped=skipped)
 
 
 def _check_remainder(
-    job: Job, sets: AllSets, barred: dict[str, np.ndarray], repeated: np.ndarray
+    context: RunContext,
+    config: Config,
+    sets: AllSets,
+    barred: dict[str, np.ndarray],
+    repeated: np.ndarray,
 ) -> None:
     for role in barred.keys() - EVALUATION_ROLES:
         if barred[role].all():
@@ -205,7 +217,7 @@ def _check_remainder(
                 "training. Give other images, or --set duplicates.keep_test_copies=true."
             )
     given, left = set(), set()
-    for role in training_roles(job.config, job.sets):
+    for role in training_roles(config, sets.sets):
         samples, unused = sets.sets[role], barred[role] | (repeated if role == "web" else False)
         given |= set(samples.classes)
         left |= set(Samples(samples.table.select(["label"]).filter(~unused)).classes)
@@ -213,19 +225,23 @@ def _check_remainder(
         problem = f"The images of {some(emptied)} are all placeholders or copies of test images"
         if len(left) < 2:
             raise UsageError(f"{problem}. Add others, or change the `duplicates` settings.")
-        job.note(f"{problem}, so nothing is learnt about them.")
+        context.note(f"{problem}, so nothing is learnt about them.")
 
 
-def _note(job: Job, counts: dict[str, int], placeholders: pa.ChunkedArray) -> None:
-    settings = job.config.duplicates
+def _note(
+    context: RunContext, config: Config, counts: dict[str, int], placeholders: pa.ChunkedArray
+) -> None:
+    settings = config.duplicates
     if counts["copies"]:
         fate = ", and count once in their class" * settings.collapse
-        job.note(f"{counts['copies']:,} web images are copies of others{fate}. See duplicates.csv.")
+        context.note(
+            f"{counts['copies']:,} web images are copies of others{fate}. See duplicates.csv."
+        )
     if counts["test_copies"]:
         fate = "inflate the accuracy" if settings.keep_test_copies else "stay out of training"
-        job.note(f"{counts['test_copies']:,} copies of test or validation images {fate}.")
+        context.note(f"{counts['test_copies']:,} copies of test or validation images {fate}.")
     if len(placeholders):
-        job.note(
+        context.note(
             f"{len(placeholders):,} web images, such as {placeholders[0]}, are pictures that occur "
             f"{settings.placeholder} times or more, as dead links' placeholders do. They score 0 "
             "and stay out of training."

@@ -19,8 +19,9 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.tasks.duplicates import Embedded, StoredImages, find_copies, find_overlaps
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.run.checks import EVALUATION_ROLES
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, Splits
 from weakshot.jobs.stages.embed import embed_unprojected
 
 HELD_OUT = ("test", "val", "clean")
@@ -59,7 +60,7 @@ class AllSets:
         }
 
 
-def group_copies(job: Job, given: AllSets) -> np.ndarray:
+def group_copies(context: RunContext, given: AllSets) -> np.ndarray:
     """Each image's group of copies. Rows of features are copies if they are equal."""
 
     def build(folder: Location, listener: Listener) -> None:
@@ -67,12 +68,12 @@ def group_copies(job: Job, given: AllSets) -> np.ndarray:
             digests = [row_digests(rows) for store in stores for _, rows in store.half_chunks()]
             groups = exact_copies(np.concatenate(digests))
         else:
-            groups = find_copies(job.workers, StoredImages.of(given.manifest), given.ranks)
+            groups = find_copies(context.workers, StoredImages.of(given.manifest), given.ranks)
         write_table(folder / "groups.parquet", pa.table({"group": groups}))
         listener(Event(len(given)))
 
     depends = [*given.fingerprints.items()]
-    stage = job.stage("find duplicates", "duplicates", 2, depends, build, len(given))
+    stage = context.stage("find duplicates", "duplicates", 2, depends, build, len(given))
     return read_table(stage.path / "groups.parquet")["group"].to_numpy()
 
 
@@ -83,14 +84,16 @@ def blank_rows(samples: Samples) -> np.ndarray:
     return np.concatenate([~rows.any(1) for _, rows in samples.half_chunks()])
 
 
-def join_edits(job: Job, given: AllSets, groups: np.ndarray) -> np.ndarray:
+def join_edits(
+    context: RunContext, splits: Splits, config: Config, given: AllSets, groups: np.ndarray
+) -> np.ndarray:
     """The `groups`, with each edit of a held-out image moved into that image's group.
 
     The job's own sets may lack some copies by now. Only what they hold is embedded and searched.
     """
-    if job.backbone is None or job.sets.keys().isdisjoint(HELD_OUT):
+    if splits.backbone is None or splits.keys().isdisjoint(HELD_OUT):
         return groups
-    stores = {role: embed_unprojected(job, role, job.backbone) for role in job.sets}
+    stores = {role: embed_unprojected(context, splits, config, role) for role in splits}
 
     def build(folder: Location, listener: Listener) -> None:
         numbers, centre = given.by_role(np.arange(len(given))), stores["web"].mean
@@ -103,14 +106,14 @@ def join_edits(job: Job, given: AllSets, groups: np.ndarray) -> np.ndarray:
         held_out = [sets[role] for role in HELD_OUT if role in sets]
         images = StoredImages.of(given.manifest)
         overlaps = find_overlaps(
-            job.workers, images, [*sets.values()], held_out, folder.name, listener
+            context.workers, images, [*sets.values()], held_out, folder.name, listener
         )
         write_table(
             folder / "groups.parquet", pa.table({"group": _joined(given, groups, overlaps)})
         )
 
     depends = ([*given.fingerprints.items()], [store.fingerprint for store in stores.values()])
-    stage = job.stage(
+    stage = context.stage(
         "find edited copies", "edits", 1, depends, build, sum(map(len, stores.values()))
     )
     return read_table(stage.path / "groups.parquet")["group"].to_numpy()

@@ -1,4 +1,4 @@
-"""The embed stage: features are computed and kept by shard, then regrouped by class."""
+"""The embed stage, which computes features by shard and regroups them by class, and PCA."""
 
 import io
 
@@ -15,83 +15,112 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_tensors
 from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.embed import Embedder, ShardToEmbed
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.pipeline.store import Artifact
-from weakshot.jobs.stages.subsets import keep_only
+from weakshot.jobs.stages.subsets import keep_rows
 
 VERSION = 3
 
 
-def embed(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
-    """The features of a set under a backbone, which `by` names unless it is the given one."""
-    store = embed_unprojected(job, role, backbone, by)
-    pca = pca_of(job, backbone)
-    return store if pca is None else project(job, role, store, pca)
+def embed(
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    role: str,
+    backbone: Artifact | None = None,
+    by: str = "",
+) -> FeatureStore:
+    """A set's features [N, D], sorted by class, after any PCA.
+
+    They are those of the given backbone, unless `backbone` is a trained one. `by` then names it in
+    the stage's title.
+    """
+    store, pca = (
+        embed_unprojected(context, splits, config, role, backbone, by),
+        pca_of(context, splits, config, backbone),
+    )
+    return store if pca is None else project(context, role, store, pca)
 
 
-def pca_of(job: Job, backbone: Artifact | None) -> Artifact | None:
-    """The projection of this backbone's features. Only the given backbone can have one."""
-    if job.config.features.pca is None or backbone != job.backbone:
+def pca_of(
+    context: RunContext, splits: Splits, config: Config, backbone: Artifact | None = None
+) -> Artifact | None:
+    """The projection of a backbone's features. Only the given backbone can have one."""
+    if config.features.pca is None or backbone not in (None, splits.backbone):
         return None
-    return fit_pca(job, embed_unprojected(job, "web", backbone))
+    return fit_pca(context, config, embed_unprojected(context, splits, config, "web"))
 
 
-def embed_unprojected(job: Job, role: str, backbone: Artifact | None, by: str = "") -> FeatureStore:
-    images = job.sets[role]
+def embed_unprojected(
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    role: str,
+    backbone: Artifact | None = None,
+    by: str = "",
+) -> FeatureStore:
+    images, backbone = splits[role], backbone or splits.backbone
     if isinstance(images, FeatureStore):
         return images
     assert isinstance(images, Manifest)
     assert backbone is not None
-    how = _how(job, backbone)
-    title = f"embed {role}" + (f" ({by})" if by and backbone != job.backbone else "")
+    how = _how(config, backbone)
+    title = f"embed {role}" + (f" ({by})" if by and backbone != splits.backbone else "")
 
     def build(folder: Location, listener: Listener) -> None:
         shards = images.by_shard()
-        paths = [_shard_features(job, backbone, shard) for shard in shards]
+        paths = [_shard_features(context, config, backbone, shard) for shard in shards]
         present = set(paths[0].parent.glob("*.npy"))
         missing = {p: shard for shard, p in zip(shards, paths, strict=True) if p not in present}
         listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
         work = [
-            ShardToEmbed(shard, path, None if number else job.trace(title))
+            ShardToEmbed(shard, path, None if number else context.trace(title))
             for number, (path, shard) in enumerate(missing.items())
         ]
-        job.workers.map(Embedder(backbone.path, job.config.engine), work, listener)
+        context.workers.map(Embedder(backbone.path, config.engine), work, listener)
         width = load_spec(backbone.path).width
         write_features(
             folder, images, prefetch_map(_load, paths, threads=4, depth=8), width, folder.name
         )
 
-    stage = job.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
+    stage = context.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)
 
 
-def keep_embedded(job: Job, role: str, kept: np.ndarray) -> None:
+def keep_embedded(
+    context: RunContext, splits: Splits, config: Config, role: str, kept: np.ndarray
+) -> Splits:
     """Narrow a set that the given backbone has embedded, so that it need not be embedded again."""
-    store = embed_unprojected(job, role, job.backbone)
-    keep_only(job, role, kept)
-    if isinstance(images := job.sets[role], Manifest) and job.backbone is not None:
+    store = embed_unprojected(context, splits, config, role)
+    splits = keep_rows(context, splits, role, kept)
+    if isinstance(images := splits[role], Manifest) and splits.backbone is not None:
         for shard in images.by_shard():
-            if not (path := _shard_features(job, job.backbone, shard)).exists():
+            if not (path := _shard_features(context, config, splits.backbone, shard)).exists():
                 with replacing(path) as scratch, scratch.open("wb") as file:
                     np.save(file, store.file[store.rows_of(shard)])
+    return splits
 
 
-def _how(job: Job, backbone: Artifact) -> tuple[object, ...]:
+def _how(config: Config, backbone: Artifact) -> tuple[object, ...]:
     """All that features depend on, besides their images."""
-    return VERSION, backbone.fingerprint, job.config.engine.precision, job.config.engine.decoder
+    return VERSION, backbone.fingerprint, config.engine.precision, config.engine.decoder
 
 
-def _shard_features(job: Job, backbone: Artifact, shard: Manifest) -> Location:
-    name = fingerprint(_how(job, backbone), shard.fingerprint)
-    return job.store.root / "shard-features" / f"{name}.npy"
+def _shard_features(
+    context: RunContext, config: Config, backbone: Artifact, shard: Manifest
+) -> Location:
+    name = fingerprint(_how(config, backbone), shard.fingerprint)
+    return context.store.root / "shard-features" / f"{name}.npy"
 
 
 def _load(path: Location) -> np.ndarray:
     return np.load(io.BytesIO(path.read_bytes()))
 
 
-def fit_pca(job: Job, web: FeatureStore) -> Artifact:
-    width = job.config.features.pca
+def fit_pca(context: RunContext, config: Config, web: FeatureStore) -> Artifact:
+    width = config.features.pca
     assert width is not None
     if width > len(web.mean):
         raise UsageError(
@@ -104,10 +133,10 @@ def fit_pca(job: Job, web: FeatureStore) -> Artifact:
         save_tensors(folder / WEIGHTS, projection.state_dict())
         listener(Event(len(web)))
 
-    return job.stage("fit PCA", "pca", 1, (web.fingerprint, width), build, len(web))
+    return context.stage("fit PCA", "pca", 1, (web.fingerprint, width), build, len(web))
 
 
-def project(job: Job, role: str, store: FeatureStore, pca: Artifact) -> FeatureStore:
+def project(context: RunContext, role: str, store: FeatureStore, pca: Artifact) -> FeatureStore:
     def build(folder: Location, listener: Listener) -> None:
         projection = Projection(**load_tensors(pca.path / WEIGHTS))
         chunks = (projection(torch.from_numpy(chunk)).numpy() for _, chunk in store.chunks())
@@ -116,5 +145,5 @@ def project(job: Job, role: str, store: FeatureStore, pca: Artifact) -> FeatureS
 
     depends = (store.fingerprint, pca.fingerprint)
     return open_features(
-        job.stage(f"project {role}", "projected", 1, depends, build, len(store)).path
+        context.stage(f"project {role}", "projected", 1, depends, build, len(store)).path
     )

@@ -17,7 +17,9 @@ from weakshot.data_pipes.loader.features import CHUNK_ROWS, FeatureStore
 from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.stages.classifier import Trained, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
 
@@ -35,16 +37,18 @@ def class_logits(
         yield rows, head(torch.from_numpy(features).to(device)).cpu()
 
 
-def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> dict[str, Any]:
+def evaluate_classifier(
+    context: RunContext, splits: Splits, config: Config, role: str, classifier: TrainedClassifier
+) -> dict[str, Any]:
     """Accuracy in percent. Features are stored one row an image, so each counts exactly once."""
-    store = embed(job, role, classifier.backbone, "classifier")
+    store = embed(context, splits, config, role, classifier.backbone, "classifier")
     labels = store.labels(classifier.classes)
     counted = labels >= 0
-    groups = _groups(job, store) if job.config.generalized else {}
+    groups = _groups(splits, store) if config.generalized else {}
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         ranks = np.empty(len(store), np.int64)
-        for rows, logits in class_logits(classifier, store, job.workers.device):
+        for rows, logits in class_logits(classifier, store, context.workers.device):
             ranks[rows] = label_ranks(logits, torch.from_numpy(labels[rows].clip(0))).numpy()
             listener(Event(len(logits)))
         metrics = {"top1": top_k(ranks[counted], 1), "top5": top_k(ranks[counted], 5)}
@@ -58,28 +62,32 @@ def evaluate_classifier(job: Job, role: str, classifier: TrainedClassifier) -> d
         return {"metrics": metrics | {"images": int(counted.sum()), "per_class": per_class}}
 
     if not counted.all():
-        job.note(
+        context.note(
             f"{(~counted).sum():,} {role} images are of base classes, and are left out of the "
             "accuracy. Add --generalized to classify those too."
         )
-    depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(job), list(groups))
-    return job.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store)).facts["metrics"]
+    depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(splits), list(groups))
+    return context.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store)).facts[
+        "metrics"
+    ]
 
 
-def evaluate_pairs(job: Job, role: str, simnet: Trained) -> dict[str, Any]:
+def evaluate_pairs(
+    context: RunContext, splits: Splits, config: Config, role: str, simnet: Trained
+) -> dict[str, Any]:
     """SimNet's pair precision, recall and F1, on novel classes and on any base classes."""
-    store = embed(job, role, simnet.backbone, "SimNet")
+    store = embed(context, splits, config, role, simnet.backbone, "SimNet")
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
-        head = SimNetHead.restore(load_head(simnet.head.path)).to(job.workers.device)
+        head = SimNetHead.restore(load_head(simnet.head.path)).to(context.workers.device)
         labels = store.labels(store.classes)
         chosen = {
-            name: np.where(members, labels, -1) for name, members in _groups(job, store).items()
+            name: np.where(members, labels, -1) for name, members in _groups(splits, store).items()
         }
         return {"metrics": {name: measure_pairs(head, store, own) for name, own in chosen.items()}}
 
-    depends = (simnet.head.fingerprint, store.fingerprint, _novel_classes(job))
-    return job.stage("evaluate pairs", "pairs", 1, depends, build).facts["metrics"]
+    depends = (simnet.head.fingerprint, store.fingerprint, _novel_classes(splits))
+    return context.stage("evaluate pairs", "pairs", 1, depends, build).facts["metrics"]
 
 
 @torch.no_grad()
@@ -97,12 +105,12 @@ def measure_pairs(head: SimNetHead, store: FeatureStore, labels: np.ndarray) -> 
     return pair_metrics(counts)
 
 
-def _novel_classes(job: Job) -> list[str]:
-    roles = [role for role in ("web", "clean") if role in job.sets]
-    return sorted({name for role in roles for name in job.sets[role].classes})
+def _novel_classes(splits: Splits) -> list[str]:
+    roles = [role for role in ("web", "clean") if role in splits]
+    return sorted({name for role in roles for name in splits[role].classes})
 
 
-def _groups(job: Job, store: FeatureStore) -> dict[str, np.ndarray]:
+def _groups(splits: Splits, store: FeatureStore) -> dict[str, np.ndarray]:
     """Masks of the base and the novel rows, for those that occur."""
-    novel = store.labels(_novel_classes(job)) >= 0
+    novel = store.labels(_novel_classes(splits)) >= 0
     return {name: mask for name, mask in (("base", ~novel), ("novel", novel)) if mask.any()}

@@ -1,13 +1,12 @@
-"""The pack stage: every source becomes a manifest of images in shards."""
+"""The first stages: each source becomes a manifest of images in shards, or a feature store."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from weakshot.core.errors import some
 from weakshot.core.progress import Event, Listener
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.loader.features import (
     FeatureStore,
     check_half,
@@ -17,10 +16,10 @@ from weakshot.data_pipes.loader.features import (
 from weakshot.data_pipes.manifest import Manifest, join, open_pack, read_skipped
 from weakshot.data_pipes.packing.pack import (
     ImageFormat,
-    pack,
     pack_identity,
+    plan_pack,
+    plan_repack,
     readable_again,
-    repack,
 )
 from weakshot.data_pipes.packing.shard_index import IN_PLACE_SLACK, Index, is_clumped
 from weakshot.data_pipes.samples import Samples, Skipped, with_distinct_ids
@@ -28,91 +27,100 @@ from weakshot.data_pipes.sources.listing import Listing
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.tasks.packing import crew_of
+from weakshot.distributed.tasks.packing import map_files, write_pack
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.class_names import match_names
 from weakshot.jobs.inputs.sources import Source, origins
-from weakshot.jobs.pipeline.context import Job, SkippedFile
-from weakshot.jobs.run.checks import EVALUATION_ROLES
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, SkippedFile, Splits
+from weakshot.jobs.pipeline.store import Artifact
 
 Packed = tuple[Manifest, list[Skipped]]
 
 
-def pack_sources(job: Job, sources: list[Source]) -> None:
-    """Fill `job.sets`, `job.origins` and `job.skipped`."""
-    manifests = []
+def pack_sources(
+    context: RunContext, config: Config, sources: list[Source], backbone: Artifact
+) -> Splits:
+    """Pack sources of images, match their class names, and join those of each role."""
+    manifests, skipped = [], []
     for number, source in enumerate(sources):
         earlier = sum(other.role == source.role for other in sources[:number])
-        images, skipped = _packed(job, source.role + (f" {earlier + 1}" if earlier else ""), source)
+        images, unused = _packed(
+            context, config, source.role + (f" {earlier + 1}" if earlier else ""), source
+        )
         manifests.append(images)
-        job.skipped += [SkippedFile(*row, source.name) for row in skipped]
+        skipped += [SkippedFile(*row, source.name) for row in unused]
     names = match_names([(s.name, m.classes) for s, m in zip(sources, manifests, strict=True)])
     for note in names.notes:
-        job.note(note)
+        context.note(note)
+    sets, inputs = {}, {}
     for role in dict.fromkeys(source.role for source in sources):
-        own = [number for number, source in enumerate(sources) if source.role == role]
-        parts = [manifests[number].renamed(names.renames[number]) for number in own]
-        job.sets[role] = join(parts)
-        job.origins[role] = origins(job.sets[role], [sources[n] for n in own], [*map(len, parts)])
+        numbers = [number for number, source in enumerate(sources) if source.role == role]
+        parts = [manifests[number].renamed(names.renames[number]) for number in numbers]
+        sets[role] = join(parts)
+        inputs[role] = origins(sets[role], [sources[n] for n in numbers], [*map(len, parts)])
+    return Splits(sets, backbone, inputs, tuple(skipped))
 
 
-def _packed(job: Job, title: str, source: Source) -> Packed:
-    assert job.config.pack.short_side is not None
-    form, content = ImageFormat(job.config.pack.short_side, job.config.pack.quality), source.content
+def _packed(context: RunContext, config: Config, title: str, source: Source) -> Packed:
+    assert config.pack.short_side is not None
+    form, content = ImageFormat(config.pack.short_side, config.pack.quality), source.content
     if isinstance(content, Shards):
-        return _index(job, title, source, content, form)
+        return _index(context, title, source, content, form)
     if isinstance(content, Listing):
-        folder = _pack(job, title, content, form)
+        folder = _pack(context, title, content, form)
         return open_pack(folder), read_skipped(folder)
     assert isinstance(content, Manifest)
     return content, read_skipped(content.files[0].parent)
 
 
-def _stage(
-    job: Job, title: str, depends: object, build: Callable[[Location, Crew], None], images: int
-) -> Location:
-    def on_workers(folder: Location, listener: Listener) -> None:
-        build(folder, crew_of(job.workers, listener))
-
-    return job.stage(title, "pack", 1, depends, on_workers, images).path
-
-
-def _pack(job: Job, title: str, listing: Listing, form: ImageFormat) -> Location:
-    def build(folder: Location, crew: Crew) -> None:
-        pack(listing, folder, form, crew)
+def _pack(context: RunContext, title: str, listing: Listing, form: ImageFormat) -> Location:
+    def build(folder: Location, listener: Listener) -> None:
+        write_pack(plan_pack(listing, folder, form), context.workers, listener)
 
     depends: list[object] = [pack_identity(listing.fingerprint, form)]
     while True:
-        folder = _stage(job, f"pack {title}", depends, build, len(listing.entries))
+        folder = context.stage(
+            f"pack {title}", "pack", 1, depends, build, len(listing.entries)
+        ).path
         if not (recovered := readable_again(listing, folder)) or recovered in depends:
             return folder
         depends.append(recovered)
 
 
-def _index(job: Job, title: str, source: Source, shards: Shards, form: ImageFormat) -> Packed:
-    index = Index(job.store.root / "shard-index", shards.labels, form, IN_PLACE_SLACK)
+def _index(
+    context: RunContext, title: str, source: Source, shards: Shards, form: ImageFormat
+) -> Packed:
+    index = Index(context.store.root / "shard-index", shards.labels, form, IN_PLACE_SLACK)
     keys = [index.key(tar) for tar in shards.tars]
-    _stage(job, f"index {title}", keys, lambda _, crew: index.build(shards.tars, crew), shards.size)
+
+    def add_tars(folder: Location, listener: Listener) -> None:
+        map_files(context.workers, index.add, index.missing(shards.tars), listener)
+
+    context.stage(f"index {title}", "pack", 1, keys, add_tars, shards.size)
     images, skipped, damaged = index.read(shards)
     if damaged:
-        job.note(
+        context.note(
             f"{source.name} has shards that are cut short: {some(damaged)}. "
             "Their whole samples are kept."
         )
     if source.role in EVALUATION_ROLES or not is_clumped(images):
         return images, skipped
-    job.note(
+    context.note(
         f"The shards of {source.name} are sorted by class, so a shuffled copy is kept in the store."
     )
     identity = pack_identity(images.fingerprint, form)
 
-    def build(folder: Location, crew: Crew) -> None:
-        repack(images, [], folder, identity, form, crew)
+    def build(folder: Location, listener: Listener) -> None:
+        write_pack(plan_repack(images, [], folder, identity, form), context.workers, listener)
 
-    return open_pack(_stage(job, f"shuffle {title}", identity, build, len(images))), skipped
+    shuffled = context.stage(f"shuffle {title}", "pack", 1, identity, build, len(images))
+    return open_pack(shuffled.path), skipped
 
 
-def read_sources(job: Job, sources: list[Source]) -> None:
-    """Fill `job.sets` and `job.origins` from sources that are all archives."""
+def read_sources(context: RunContext, sources: list[Source]) -> Splits:
+    """Stream .npz sources into the feature store, in place of packing and embedding."""
+    sets, inputs = {}, {}
     renames = match_names([(source.name, source.counts) for source in sources]).renames
     for role in dict.fromkeys(source.role for source in sources):
         own = [source for source in sources if source.role == role]
@@ -122,11 +130,14 @@ def read_sources(job: Job, sources: list[Source]) -> None:
             if source.role == role and isinstance(source.content, Archive)
         ]
         samples = Samples(with_distinct_ids(pa.concat_tables(a.table for a in archives)))
-        job.sets[role] = _read(job, role, archives, samples)
-        job.origins[role] = origins(samples, own, [*map(len, archives)])
+        sets[role] = _read(context, role, archives, samples)
+        inputs[role] = origins(samples, own, [*map(len, archives)])
+    return Splits(sets, origins=inputs)
 
 
-def _read(job: Job, role: str, archives: list[Archive], samples: Samples) -> FeatureStore:
+def _read(
+    context: RunContext, role: str, archives: list[Archive], samples: Samples
+) -> FeatureStore:
     def build(folder: Location, listener: Listener) -> None:
         def chunks() -> Iterator[np.ndarray]:
             for archive in archives:
@@ -139,4 +150,4 @@ def _read(job: Job, role: str, archives: list[Archive], samples: Samples) -> Fea
         write_features(folder, samples, chunks(), archives[0].width, folder.name)
 
     depends, rows = [archive.fingerprint for archive in archives], sum(map(len, archives))
-    return open_features(job.stage(f"read {role}", "npz", 1, depends, build, rows).path)
+    return open_features(context.stage(f"read {role}", "npz", 1, depends, build, rows).path)

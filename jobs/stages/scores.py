@@ -14,7 +14,8 @@ from weakshot.data_pipes.loader.features import FeatureStore
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
 
 SCORES_VERSION = 1
 
@@ -52,13 +53,17 @@ class Scored(NamedTuple):
 
 
 def score_stage(
-    job: Job, web: FeatureStore, depends: object, compute: Callable[[Listener], Scored]
+    context: RunContext,
+    config: Config,
+    web: FeatureStore,
+    depends: object,
+    compute: Callable[[Listener], Scored],
 ) -> Scores:
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         table, scored = web.table.select(IDENTITY), compute(listener)
         if lost := np.count_nonzero(~np.isfinite(scored.score + scored.weight)):
             raise UsageError(
-                f"{job.config.method} diverged: {lost:,} of {len(web):,} images got no finite "
+                f"{config.method} diverged: {lost:,} of {len(web):,} images got no finite "
                 "score. Lower any rate that you raised, or choose another --method."
             )
         own = {name: pa.array(getattr(scored, name), pa.float32()) for name in ("score", "weight")}
@@ -67,7 +72,7 @@ def score_stage(
         write_scores(table, folder / "scores.parquet")
         return {"per_class": scored.per_class}
 
-    stage = job.stage("score", "scores", 2, (depends, web.fingerprint), build, len(web))
+    stage = context.stage("score", "scores", 2, (depends, web.fingerprint), build, len(web))
     table = read_table(stage.path / "scores.parquet")
     return Scores(table, stage.fingerprint, stage.facts["per_class"])
 

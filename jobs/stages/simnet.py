@@ -14,7 +14,9 @@ from weakshot.data_pipes.loader.samplers import ClassBatches, steps_for
 from weakshot.data_pipes.loader.streams import Column, Images, Stream
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.pipeline.store import Artifact
 from weakshot.jobs.stages.classifier import Trained, warm_up
 from weakshot.jobs.stages.embed import embed
@@ -26,22 +28,27 @@ from weakshot.jobs.stages.training import (
 )
 
 
-def train_simnet(job: Job) -> Trained:
-    config, backbone = job.config, job.backbone
+def train_simnet(context: RunContext, splits: Splits, config: Config) -> Trained:
+    backbone = splits.backbone
     if config.finetune and config.simnet.warmup != "none":
-        backbone = warm_up(job, config.simnet.warmup)
-    head = _fit_head(job, backbone)
+        backbone = warm_up(context, splits, config, config.simnet.warmup)
+    head = _fit_head(context, splits, config, backbone)
     if not (config.finetune and config.simnet.epochs):
         return Trained(backbone, head)
     assert backbone is not None
-    tuned = _finetune(job, backbone, head)
+    tuned = _finetune(context, splits, config, backbone, head)
     return Trained(tuned, tuned)
 
 
-def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
-    settings, seed = _relevant(job.config.simnet), job.config.seed
-    assert job.config.simnet.head_steps is not None
-    stores = {role: embed(job, role, backbone, "warmed up") for role in ("base", "web")}
+def _fit_head(
+    context: RunContext, splits: Splits, config: Config, backbone: Artifact | None
+) -> Artifact:
+    settings, seed = _relevant(config.simnet), config.seed
+    assert config.simnet.head_steps is not None
+    stores = {
+        role: embed(context, splits, config, role, backbone, "warmed up")
+        for role in ("base", "web")
+    }
 
     def build() -> Similarity:
         centre = torch.from_numpy(pooled_mean(list(stores.values())))
@@ -51,30 +58,33 @@ def _fit_head(job: Job, backbone: Artifact | None) -> Artifact:
         return Similarity(Network(None, head), settings, seed)
 
     return training_stage(
-        job,
+        context,
+        config,
         "fit SimNet head",
         (
             replace(settings, backbone_lr=0),
             [store.fingerprint for store in stores.values()],
-            job.withheld.tolist(),
-            job.config.engine.precision,
+            splits.withheld.tolist(),
+            config.engine.precision,
         ),
         build=build,
         keep="simnet",
         streams=_streams(
-            job, {role: (store, store.file) for role, store in stores.items()}, "head"
+            splits, config, {role: (store, store.file) for role, store in stores.items()}, "head"
         ),
         samples={"base": [stores["base"]], "novel": [stores["web"]]},
-        steps=job.config.simnet.head_steps,
+        steps=config.simnet.head_steps,
         backbone=None,
     )
 
 
-def _finetune(job: Job, backbone: Artifact, head: Artifact) -> Artifact:
-    config, settings = job.config, _relevant(job.config.simnet)
-    sets = {role: manifest_of(job, role) for role in ("base", "web")}
-    inputs = {role: (images, augmented(job, images, role)) for role, images in sets.items()}
-    streams = _streams(job, inputs, "images")
+def _finetune(
+    context: RunContext, splits: Splits, config: Config, backbone: Artifact, head: Artifact
+) -> Artifact:
+    settings = _relevant(config.simnet)
+    sets = {role: manifest_of(splits, role) for role in ("base", "web")}
+    inputs = {role: (images, augmented(config, images, role)) for role, images in sets.items()}
+    streams = _streams(splits, config, inputs, "images")
 
     def build() -> Similarity:
         network = Network(
@@ -84,7 +94,8 @@ def _finetune(job: Job, backbone: Artifact, head: Artifact) -> Artifact:
         return Similarity(network, settings, config.seed)
 
     return training_stage(
-        job,
+        context,
+        config,
         "fine-tune SimNet",
         (settings, head.fingerprint),
         build=build,
@@ -97,19 +108,22 @@ def _finetune(job: Job, backbone: Artifact, head: Artifact) -> Artifact:
 
 
 def _streams(
-    job: Job, sets: Mapping[str, tuple[Samples, Images | Column]], purpose: str
+    splits: Splits,
+    config: Config,
+    sets: Mapping[str, tuple[Samples, Images | Column]],
+    purpose: str,
 ) -> dict[str, Stream]:
-    settings, streams = job.config.simnet, {}
+    settings, streams = config.simnet, {}
     for name, role in (("base", "base"), ("novel", "web"))[: 1 + settings.adversarial]:
         samples, inputs = sets[role]
         labels = samples.labels(samples.classes)
         if role == "web":
-            labels[samples.among(job.withheld)] = -1
+            labels[samples.among(splits.withheld)] = -1
         sampler = ClassBatches(
             labels,
             settings.batch_size,
             settings.classes_per_batch,
-            job.config.seed,
+            config.seed,
             f"{name} {purpose}",
         )
         streams[name] = Stream(inputs, labels, sampler)

@@ -11,7 +11,8 @@ from weakshot.data_pipes.loader.features import FeatureStore, open_features, wri
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 
 
 class Part(NamedTuple):
@@ -29,16 +30,24 @@ class Part(NamedTuple):
         return with_column(table, "label", pa.array(self.labels, pa.large_string()))
 
 
-def keep_only(job: Job, role: str, kept: np.ndarray) -> None:
-    """Narrow one of the job's sets to the rows of a mask."""
-    samples = job.sets[role]
+def keep_rows(context: RunContext, splits: Splits, role: str, kept: np.ndarray) -> Splits:
+    """The splits with one set narrowed to the rows of the mask `kept`."""
+    samples = splits[role]
     if isinstance(samples, Manifest):
-        job.sets[role] = samples.only(kept)
-    elif not kept.all():
-        job.sets[role] = assemble(job, role, [Part(samples, kept)])
+        return splits.with_set(role, samples.only(kept))
+    if kept.all():
+        return splits
+    return splits.with_set(role, assemble(context, role, [Part(samples, kept)]))
 
 
-def assemble(job: Job, role: str, parts: Sequence[Part]) -> Samples:
+def hold_out_shots(context: RunContext, splits: Splits, held: np.ndarray) -> Splits:
+    """The splits without the clean rows of the mask `held`. Their web copies are withheld."""
+    web, pictures = splits["web"], splits.groups_of("clean", splits["clean"])[held]
+    copies = web.column("id")[np.isin(splits.groups_of("web", web), pictures)]
+    return keep_rows(context, splits.withholding(copies), "clean", ~held)
+
+
+def assemble(context: RunContext, role: str, parts: Sequence[Part]) -> Samples:
     if manifests := [m.only(kept, new) for m, kept, new in parts if isinstance(m, Manifest)]:
         return join(manifests)
     stores = [part.samples for part in parts if isinstance(part.samples, FeatureStore)]
@@ -59,12 +68,14 @@ def assemble(job: Job, role: str, parts: Sequence[Part]) -> Samples:
         for store, (_, kept, labels) in zip(stores, parts, strict=True)
     ]
     total = sum(map(len, stores))
-    return open_features(job.stage(f"select {role}", "distinct", 2, depends, build, total).path)
+    return open_features(context.stage(f"select {role}", "distinct", 2, depends, build, total).path)
 
 
-def with_reviewed(job: Job, clean: FeatureStore, web: FeatureStore) -> FeatureStore:
+def with_reviewed(
+    context: RunContext, splits: Splits, clean: FeatureStore, web: FeatureStore
+) -> FeatureStore:
     """A reviewed image keeps its id, and stands under its true label."""
-    known = {key: label for key, label in sorted(job.verified.items()) if label is not None}
+    known = {key: label for key, label in sorted(splits.verified.items()) if label is not None}
     if not known:
         return clean
 
@@ -78,4 +89,4 @@ def with_reviewed(job: Job, clean: FeatureStore, web: FeatureStore) -> FeatureSt
         write_features(folder, joined, chunks, len(web.mean), folder.name)
 
     depends = (web.fingerprint, clean.fingerprint, list(known.items()))
-    return open_features(job.stage("gather verified", "verified", 1, depends, build).path)
+    return open_features(context.stage("gather verified", "verified", 1, depends, build).path)

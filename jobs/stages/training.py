@@ -19,15 +19,18 @@ from weakshot.data_pipes.storage.weights import load_backbone, load_spec
 from weakshot.distributed.training import checkpoints
 from weakshot.distributed.training.loop import Training, train
 from weakshot.distributed.training.meter import Diverged
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.output.tables import write_csv
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.pipeline.store import Artifact
 
 LOOP_VERSION = 3
 
 
 def training_stage(
-    job: Job,
+    context: RunContext,
+    config: Config,
     title: str,
     depends: object,
     *,
@@ -43,7 +46,7 @@ def training_stage(
 
     `samples` has each stream's rows, as sets laid end to end.
     """
-    config, workers = job.config, job.workers
+    workers = context.workers
     launch, count, image_size = workers.alone, 1, None
     if backbone is not None:
         launch, count = workers.together, workers.count
@@ -68,7 +71,7 @@ def training_stage(
             config.engine,
             config.seed,
             image_size,
-            job.trace(title),
+            context.trace(title),
             also,
         )
         try:
@@ -82,7 +85,7 @@ def training_stage(
         return where | {"curves": end.curves, "samples_digest": f"{end.seen:016x}"}
 
     depends = (depends, steps, config.seed)
-    artifact = job.stage(title, keep, LOOP_VERSION, depends, run, steps * sum(sizes))
+    artifact = context.stage(title, keep, LOOP_VERSION, depends, run, steps * sum(sizes))
     checkpoints.remove_all(artifact.path)
     return artifact
 
@@ -105,15 +108,15 @@ def _with_samples(
     )
 
 
-def manifest_of(job: Job, role: str) -> Manifest:
+def manifest_of(splits: Splits, role: str) -> Manifest:
     """The images of a set that may be trained on."""
-    images = job.sets[role]
+    images = splits[role]
     assert isinstance(images, Manifest)
-    return images.only(~images.among(job.withheld)) if role == "web" else images
+    return images.only(~images.among(splits.withheld)) if role == "web" else images
 
 
-def augmented(job: Job, images: Manifest, purpose: str) -> Images:
-    return Images(images, job.config.augment, job.config.seed, purpose)
+def augmented(config: Config, images: Manifest, purpose: str) -> Images:
+    return Images(images, config.augment, config.seed, purpose)
 
 
 def trainable_backbone(folder: Location, settings: NetworkSettings) -> Backbone:

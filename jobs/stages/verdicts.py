@@ -9,14 +9,16 @@ import numpy as np
 from weakshot.core.errors import UsageError
 from weakshot.core.scoring.duplicates import SKETCH_SIDE
 from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.rows import column_key, read_rows
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.jobs.config.loading import read_yaml
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.review import COLUMNS, Mark, WebImages, check_agreement, read_marks
 from weakshot.jobs.output.run_files import VERDICTS
 from weakshot.jobs.output.tables import write_csv
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.run.checks import trained_classes
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits, trained_classes
 
 KEPT_COLUMNS = (*COLUMNS, "thumbnail")
 _THUMBNAIL_SIDE = 4
@@ -65,13 +67,13 @@ def _reviewed_of(out: Location) -> str | None:
     return None if "written_in" in config else config.get("reviewed")
 
 
-def match_review(job: Job, marks: Marks) -> Review:
+def match_review(context: RunContext, splits: Splits, config: Config, marks: Marks) -> Review:
     """A mistake in a fresh mark is refused. A kept one that no longer fits waits, with a note."""
     everything = [*marks.kept, *marks.given]
     if not everything:
         return Review({}, [])
-    images = WebImages(job.origins["web"], trained_classes(job.config, job.sets), everything)
-    thumbnails = _Thumbnails(job)
+    images = WebImages(splits.origins["web"], trained_classes(config, splits), everything)
+    thumbnails = _Thumbnails(splits["web"])
     applied: dict[int, Mark] = {}
     waiting: dict[tuple[str, str, str], tuple[Mark, str]] = {}
     for group in marks:
@@ -93,9 +95,9 @@ def match_review(job: Job, marks: Marks) -> Review:
     )
     earlier = {mark.where for mark in marks.kept}
     if count := sum(mark.where in earlier for mark in review.applied.values()):
-        job.note(f"{count:,} verdicts of earlier reviews apply. {VERDICTS} holds them.")
+        context.note(f"{count:,} verdicts of earlier reviews apply. {VERDICTS} holds them.")
     if review.waiting:
-        job.note(
+        context.note(
             f"{len(review.waiting):,} verdicts are kept but not used, such as that on "
             f"{review.waiting[0].source}: {waiting[_key(review.waiting[0])][1]}"
         )
@@ -136,8 +138,7 @@ def _refuse_foreign(given: list[Mark], kept: list[Mark]) -> None:
 class _Thumbnails:
     """A name is no proof of a picture: a scrape that is repeated numbers its files afresh."""
 
-    def __init__(self, job: Job) -> None:
-        web = job.sets["web"]
+    def __init__(self, web: Samples) -> None:
         self._sketches = web.sketches() if isinstance(web, Manifest) else None
         self._ids = web.column("id")
         self._order = self._ids.argsort()

@@ -22,7 +22,7 @@ from weakshot.distributed.cluster.probe_paths import signature
 from weakshot.distributed.cluster.ray_jobs import RayJobs, State
 from weakshot.jobs.output.display import Display, inert
 from weakshot.jobs.output.targets import RESUBMITTED
-from weakshot.jobs.submit.request import INPUTS, OUTPUTS, Request
+from weakshot.jobs.submit.request import Request
 from weakshot.jobs.submit.requirements import lacking
 from weakshot.jobs.submit.shipping import InputBundle, anchors
 
@@ -59,9 +59,7 @@ def submit(address: str, request: Request, options: Options, display: Display) -
             runtime["pip"] = missing
         request = _with_inputs(request, answer, folder / "inputs.tar", display)
         variables[CHECKED_RESOURCE] = answer["resource"]
-        if (
-            request.command[0] in _ON_EVERY_GPU
-        ):  # Settled now, so that a lost node does not lower it.
+        if request.command[0] in _ON_EVERY_GPU:  # Now, so that a lost node does not lower it.
             request.given.setdefault("workers", answer["default_workers"])
         (folder / "job.json").write_text(json.dumps(asdict(request), default=str))
         gpu = request.runs_alone and answer["resource"] == "GPU"
@@ -103,8 +101,8 @@ def _ask(
     jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request, display: Display
 ) -> Answer:
     question: Question = {
-        "inputs": [str(path) for _, spec in request.specs(INPUTS) for path in anchors(spec)],
-        "outputs": [str(path) for _, spec in request.specs(OUTPUTS) for path in anchors(spec)],
+        "inputs": [str(path) for _, spec in request.specs() for path in anchors(spec)],
+        "outputs": [str(path) for _, spec in request.specs(outputs=True) for path in anchors(spec)],
         "workers": request.given.get("workers", 1),
         "gpus": request.uses_gpus,
     }
@@ -148,12 +146,12 @@ def _with_inputs(request: Request, answer: Answer, archive: Path, display: Displ
         return None not in there and (not path.exists() or there == {signature(path)})
 
     bundle, moved = InputBundle(), {}
-    for name, spec in request.specs(INPUTS):
+    for use, spec in request.specs():
         if not all(map(is_seen, anchors(spec))):
-            moved[str(spec)] = bundle.add(name, spec)
+            moved[str(spec)] = bundle.add(spec, is_source=use.is_source)
             display.say(f"Shipping {spec}")
     bundle.write(archive)
-    return request.changed(INPUTS, lambda value: moved.get(str(parse_spec(value)), value))
+    return request.with_paths(lambda value: moved.get(str(parse_spec(value)), value))
 
 
 def _from_here(text: str) -> str:

@@ -3,34 +3,37 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.storage.locations import locate
+from weakshot.data_pipes.sources.spec import parse_spec
+from weakshot.data_pipes.storage.locations import is_url, locate
 from weakshot.distributed.cluster.capacity import CHECKED_RESOURCE
 from weakshot.distributed.cluster.nodes import on_head
 from weakshot.distributed.runtime.devices import leased_device
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.inputs.path_use import PathUse
+from weakshot.jobs.pipeline.context import RunContext
 from weakshot.jobs.pipeline.store import Store
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
-from weakshot.jobs.submit.request import INPUTS, Request
+from weakshot.jobs.submit.request import Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack
 
 
 def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
     """The command's names, and its parameters as they must be on this cluster."""
-    request = Request(**json.loads(file.read_bytes()))
+    sent = json.loads(file.read_bytes())
+    request = Request(
+        **sent | {"uses": {name: PathUse(*use) for name, use in sent["uses"].items()}}
+    )
     is_run = request.config is not None
     # A run's workers read its inputs too, and a later job must find them where they were.
     folder = locate(request.given["out"]) / "inputs" if is_run else scratch
     unpack(file.with_name("inputs.tar"), folder)
-    given = request.changed(INPUTS, lambda value: value.replace(SHIPPED, str(folder))).given
+    given = request.with_paths(lambda value: value.replace(SHIPPED, str(folder))).given
     if request.runs_alone:
         given.pop("workers", None)
         # `submit` has leased a GPU for it or else it has none, whatever the node may hold.
@@ -51,7 +54,11 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
 
 def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
     """From the hub."""
-    if given.get("dry_run") or any(request.specs(["backbone"])):
+    if (
+        given.get("dry_run")
+        or given.get("backbone", "").startswith("/")
+        or is_url(given.get("backbone", ""))
+    ):
         return False
     if request.command == ["tune"]:
         from weakshot.jobs.tune.space import read_space
@@ -59,13 +66,12 @@ def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
 
         if shapes_the_backbone(read_space(given.get("space"), given.get("vary", [])).domains):
             return False
-    return all(spec.location.suffix.lower() != ".npz" for _, spec in request.specs(["web"]))
+    return all(parse_spec(web).location.suffix.lower() != ".npz" for web in given["web"])
 
 
 def _fetched(config: Config) -> str | None:
     """The head downloads it, since workers may have no internet. If it cannot, the run will try."""
-    assert config.out is not None
-    store = Store(locate(config.store or locate(config.out) / "store"))
+    store = Store(config.store_folder())
     try:
         store.root.mkdir(parents=True, exist_ok=True)
         return on_head(partial(_store, config, store))
@@ -76,13 +82,13 @@ def _fetched(config: Config) -> str | None:
 def _store(config: Config, store: Store) -> str | None:
     if isinstance(store.root, Path) and not store.root.is_dir():  # The head does not mount it.
         return config.backbone
-    job = Job(config, store, Display(quiet=True))
-    return str(store_backbone(job, locate_backbone(config)).path)
+    return str(store_backbone(RunContext(store), config, locate_backbone(config)).path)
 
 
-def run_submitted(app: Callable[..., Any], file: Path) -> None:
+def run_submitted(root: Any, file: Path) -> None:
+    """`root` is the command group."""
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         command, defaults = arrive(file, Path(scratch))
         for name in reversed(command):
             defaults = {name: defaults}
-        app(prog_name="weakshot", args=command, default_map=defaults)
+        root.main(prog_name="weakshot", args=command, default_map=defaults)

@@ -2,21 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
 from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides, to_yaml
-from weakshot.jobs.config.schema import ROLES
+from weakshot.jobs.inputs.path_use import PathUse
 from weakshot.jobs.submit.shipping import SHIPPED
 
-INPUTS = (
-    *(*ROLES, "reviewed", "backbone", "space", "val_classes", "val_web", "source", "model", "run"),
-    *("metadata", "classes", "lists", "images", "task", "data", "groups", "recipes"),
-)
-OUTPUTS = ("out", "store", "json")
-"""The parameters, of any command, that hold paths."""
-_READ_BY_WORKERS = ("source", "metadata", "lists", "data", "task")
 _WITHOUT_GPUS = ("pack", "yfcc", "export", "simulate", "settings")
 
 
@@ -26,6 +19,8 @@ class Request:
     """Such as `run`, or `bench quality`."""
     given: dict[str, Any]
     """By parameter. Paths are absolute."""
+    uses: dict[str, PathUse]
+    """Of each parameter that holds paths."""
     takes_address: bool
     config: str | None = None
     """The YAML of a run's other settings."""
@@ -37,45 +32,59 @@ class Request:
     @property
     def runs_alone(self) -> bool:
         """Whether the job's own process does all the work, having no workers or the only copy."""
-        shipped = (SHIPPED in str(spec) for _, spec in self.specs(_READ_BY_WORKERS))
+        shipped = (SHIPPED in str(spec) for use, spec in self.specs() if use.on_workers)
         return not self.takes_address or any(shipped)
 
-    def specs(self, names: Sequence[str]) -> Iterator[tuple[str, Spec]]:
-        for name in filter(self.given.__contains__, names):
-            for value in _listed(self.given[name]):
-                if _is_path(name, value):
-                    yield name, parse_spec(value)
+    def specs(self, *, outputs: bool = False) -> Iterator[tuple[PathUse, Spec]]:
+        """The paths that it reads, or else those that it writes."""
+        for name, use in self.uses.items():
+            for value in _listed(self.given.get(name, [])):
+                if use.is_output == outputs and _is_path(use, value):
+                    yield use, parse_spec(value)
 
-    def changed(self, names: Sequence[str], change: Callable[[str], str]) -> "Request":
+    def with_paths(self, change: Callable[[str], str], *, outputs: bool = False) -> "Request":
         given = dict(self.given)
-        for name in filter(given.__contains__, names):
-            values = [change(own) if _is_path(name, own) else own for own in _listed(given[name])]
-            given[name] = values if isinstance(given[name], list) else values[0]
+        for name, use in self.uses.items():
+            if name in given and use.is_output == outputs:
+                values = [change(v) if _is_path(use, v) else v for v in _listed(given[name])]
+                given[name] = values if isinstance(given[name], list) else values[0]
         return replace(self, given=given)
 
 
 def parse(root: Any, words: Sequence[str]) -> Request:
     """`root` is the command group."""
     command, names, words = root, [], list(words[1:] if words[:1] == ["weakshot"] else words)
-    while hasattr(command, "commands"):
-        known = [name for name in command.commands if not name.startswith("submit")]
+    while hasattr(command, "list_commands"):
+        known = [name for name in command.list_commands(None) if not name.startswith("submit")]
         if not words or words[0] not in known:
             raise UsageError(f"Give a command to submit after `--`, one of {', '.join(known)}.")
         names.append(words.pop(0))
-        command = command.commands[names[-1]]
-    context = command.make_context(f"weakshot {' '.join(names)}", words)
-    given = {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value in context.params.items()
-        if name in OUTPUTS or context.get_parameter_source(name).name == "COMMANDLINE"
-        if value is not None
-    }
+        command = command.get_command(None, names[-1])
+    uses = _path_uses(command.callback)
+    with command.make_context(f"weakshot {' '.join(names)}", words) as context:
+        outputs = [name for name, use in uses.items() if use.is_output]  # Their defaults count too.
+        given = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in context.params.items()
+            if name in outputs or context.get_parameter_source(name).name == "COMMANDLINE"
+            if value is not None
+        }
     if given.pop("address", None):
         raise UsageError("A submitted command runs on that cluster. Take its own --address out.")
-    request = Request(names, given, "address" in context.params)
-    if "config" in context.params and "web" in context.params:
+    request = Request(names, given, uses, "address" in context.params)
+    if "config" in context.params:
         request = _with_config(request)
-    return request.changed(INPUTS + OUTPUTS, lambda value: str(parse_spec(value)))
+    return request.with_paths(_absolute).with_paths(_absolute, outputs=True)
+
+
+def _path_uses(command: Callable[..., Any]) -> dict[str, PathUse]:
+    hints = get_type_hints(command, include_extras=True)
+    marks = ((name, mark) for name, hint in hints.items() for mark in get_args(hint))
+    return {name: mark for name, mark in marks if isinstance(mark, PathUse)}
+
+
+def _absolute(path: str) -> str:
+    return str(parse_spec(path))
 
 
 def _with_config(request: Request) -> Request:
@@ -86,7 +95,7 @@ def _with_config(request: Request) -> Request:
     config = load_config(given.pop("config", None), flags, overrides)
     if not config.web or config.out is None:
         raise UsageError(f"`{request.command[0]}` needs --web and --out.")
-    lifted = {k: v for k, v in asdict(config).items() if v and k in (*INPUTS, *OUTPUTS, "workers")}
+    lifted = {k: v for k, v in asdict(config).items() if v and k in (*request.uses, "workers")}
     rest = replace(config, address=None, **{name: DEFAULTS[name] for name in lifted})
     return replace(request, given=given | lifted | {"web": [*config.web]}, config=to_yaml(rest, {}))
 
@@ -95,12 +104,11 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _is_path(name: str, value: Any) -> bool:
-    """A backbone, a space or a recipe may be a name instead."""
+def _is_path(use: PathUse, value: Any) -> bool:
     if value == "":
         raise UsageError("A path is empty. Is a shell variable unset?")
-    if name == "recipes":
-        return value.endswith((".yaml", ".yml"))
-    if name not in ("backbone", "space") or value.startswith("/") or "://" in value:
+    if use.suffixes:
+        return value.endswith(tuple(use.suffixes))
+    if not use.may_be_name or value.startswith("/") or "://" in value:
         return True
     return parse_spec(value).location.exists()

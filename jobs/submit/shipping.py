@@ -33,10 +33,10 @@ class InputBundle:
         self._files: dict[str, Path] = {}
         self._room = MAX_BYTES
 
-    def add(self, name: str, spec: Spec) -> str:
+    def add(self, spec: Spec, *, is_source: bool) -> str:
         """Take a source along, and return how the job will name it."""
         files = set()
-        for file in _files(name, spec):
+        for file in _files(spec, is_source):
             files.add(file)
             self._room -= file.stat().st_size + _HEADER_BYTES
             if self._room < 0:
@@ -96,9 +96,8 @@ def _anchor(path: Path) -> Path:
     return path
 
 
-def _files(name: str, spec: Spec) -> Iterator[Path]:
-    table = name not in ("reviewed", "classes", "lists", "metadata", "val_classes", "groups")
-    table &= spec.location.suffix.lower() in tables.SUFFIXES
+def _files(spec: Spec, is_source: bool) -> Iterator[Path]:
+    table = is_source and spec.location.suffix.lower() in tables.SUFFIXES
     for anchor in anchors(spec):
         if not anchor.exists():
             raise UsageError(f"{anchor} exists neither here nor on every node of the cluster.")

@@ -11,7 +11,8 @@ from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_target
-from weakshot.jobs.run.run import execute, plan_run
+from weakshot.jobs.run.plan import plan_run
+from weakshot.jobs.run.run import execute
 from weakshot.jobs.tools import digits
 
 SETTINGS = {

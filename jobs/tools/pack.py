@@ -1,20 +1,18 @@
 """The pack command: a source becomes shards that any run, or any WebDataset reader, can use."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, Manifest, is_pack, read_skipped
 from weakshot.data_pipes.packing.pack import (
     PARTS,
     ImageFormat,
     clear,
-    pack,
     pack_identity,
+    plan_pack,
+    plan_repack,
     readable_again,
-    repack,
 )
 from weakshot.data_pipes.packing.shard_index import Index
 from weakshot.data_pipes.samples import Skipped
@@ -25,7 +23,7 @@ from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel
 from weakshot.data_pipes.storage.files import read_json
 from weakshot.data_pipes.storage.locations import Location, children
-from weakshot.distributed.tasks.packing import crew_of
+from weakshot.distributed.tasks.packing import map_files, write_pack
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.inputs import sources
 from weakshot.jobs.output.display import Display
@@ -65,8 +63,8 @@ def pack_source(
                 _copy_shards(content, out, identity, form, workers, display)
             clear(out / _INDEX)
         elif not is_pack(out) or readable_again(content, out):
-            with _crew("pack", len(content.entries), workers, display) as crew:
-                pack(content, out, form, crew)
+            with display.bar("pack", len(content.entries)) as report:
+                write_pack(plan_pack(content, out, form), workers, report)
     about, skipped = read_json(out / PACK_MARKER, PACK_VERSION), read_skipped(out)
     write_csv(out / "skipped.csv", Skipped._fields, skipped)
     if not (images := sum(shard["count"] for shard in about["shards"])):
@@ -117,18 +115,12 @@ def _copy_shards(
 ) -> None:
     """A pack stands alone, so it holds even the images that a run would read in place."""
     index = Index(out / _INDEX, shards.labels, form, slack=1)
-    with _crew("index", shards.size, workers, display) as crew:
-        index.build(shards.tars, crew)
+    with display.bar("index", shards.size) as report:
+        map_files(workers, index.add, index.missing(shards.tars), report)
     images, skipped, damaged = index.read(shards)
     if damaged:
         display.say(
             f"Note: These shards are cut short: {some(damaged)}. Their whole samples are kept."
         )
-    with _crew("pack", len(images), workers, display) as crew:
-        repack(images, skipped, out, identity, form, crew)
-
-
-@contextmanager
-def _crew(title: str, images: int, workers: Workers, display: Display) -> Iterator[Crew]:
-    with display.bar(title, images) as advance:
-        yield crew_of(workers, lambda event: advance(event.images, event.earlier))
+    with display.bar("pack", len(images)) as report:
+        write_pack(plan_repack(images, skipped, out, identity, form), workers, report)

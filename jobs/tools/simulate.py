@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from weakshot.core.errors import UsageError, some
+from weakshot.core.progress import Event
 from weakshot.core.rng import generator
 from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.packing.loading import load_source
@@ -149,7 +150,7 @@ def _read(
         return content.column("source").tolist(), content.column("label").tolist(), []
     total, skipped, images = load_source(content, _FULL_SIZE)
     sources, labels = list[str](), list[str]()
-    with display.bar("read", total) as advance:
+    with display.bar("read", total) as report:
         for source, label, image in images:
             if isinstance(image, Jpeg):
                 (scratch / str(len(sources))).write_bytes(image.data)
@@ -157,7 +158,7 @@ def _read(
                 labels.append(label)
             else:
                 skipped.append(Skipped(source, str(image)))
-            advance(1, False)
+            report(Event(1))
     if not sources:
         raise UsageError(f"The source has no readable image ({': '.join(skipped[0])}).")
     return sources, labels, skipped

@@ -17,7 +17,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.yfcc.photos import parse_photo, read_classes
 from weakshot.data_pipes.yfcc.pieces import Piece, cut, read_lines
 from weakshot.data_pipes.yfcc.selection import SCHEMA, VERSION, Selection, read_lists
-from weakshot.distributed.tasks.packing import crew_of
+from weakshot.distributed.tasks.packing import map_files
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.inputs.sources import show_classes
 from weakshot.jobs.output.display import Display
@@ -47,13 +47,12 @@ def select_photos(request: Request, out: Location, workers: Workers, display: Di
     files = [cut(file) for file in request.metadata]
     numbered = set(map(_has_line_numbers, request.metadata, files)) == {True}
     pieces = [piece for file in files for piece in file]
-    with closing(workers), display.bar("select", 0) as advance:
-        crew = crew_of(workers, lambda event: advance(event.images, event.earlier))
+    with closing(workers), display.bar("select", 0) as report:
         firsts = [0] * len(pieces)
         if listed and not numbered:
-            crew.spread(selection.count, pieces)
+            map_files(workers, selection.count, pieces, report)
             firsts[1:] = accumulate(map(selection.lines, pieces[:-1]))
-        crew.spread(selection.select, list(zip(pieces, firsts, strict=True)))
+        map_files(workers, selection.select, list(zip(pieces, firsts, strict=True)), report)
     parts = [selection.part(piece, ".parquet") for piece in pieces]
     base = _first_line(parts, display) if listed else 0
     counts = _write(out, (_shaped(read_table(part), base, root) for part in parts), root)

@@ -9,14 +9,14 @@ from weakshot.distributed.workers.base import LOGS
 from weakshot.distributed.workers.tune import Placement, Report, Suggestions, run_trials
 from weakshot.jobs.config.loading import to_yaml, with_settings
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods import METHODS
-from weakshot.jobs.methods.verdict import choose_method
+from weakshot.jobs.methods import METHODS, choose_method, method_named
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_unclaimed
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.pipeline.fold import Fold
-from weakshot.jobs.run.run import Plan, open_job, plan_run, settle
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.run.plan import Plan, plan_run
+from weakshot.jobs.run.prepare import open_run
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe
@@ -24,7 +24,6 @@ from weakshot.jobs.tune.space import MAX_TRIALS, Point, Space
 from weakshot.jobs.tune.trial import Trial, shapes_the_backbone, shapes_the_data
 
 TRIALS = 20
-_READ_BY = {"simnet": "simtrans", "simtrans": "simtrans", "simnoipro": "simnoipro"}
 
 
 @dataclass(frozen=True)
@@ -54,14 +53,19 @@ def search_settings(
     display.say(f"{len(points)} trials, scored by {how.metric} on {validation.DESCRIPTIONS[way]}")
     if dry_run:
         return "Nothing was written."
-    with open_job(plan, display) as job:
+    with open_run(plan, display) as (context, splits, sized):
         folds = None
         if not shapes_the_data([*space.domains]):
-            settle(job, plan.marks)
-            folds = [_shared(fold, space) for fold in validation.folds_of(job, way, classes)]
-        elif job.backbone and config.network.pretrained and not shapes_the_backbone(space.domains):
-            config = replace(config, backbone=str(job.backbone.path))  # Workers need no internet.
-        job.workers.close()
+            folds = validation.folds_of(context, splits, sized, plan.marks, way, classes)
+            for fold in folds:
+                _embed_shared(context, fold, sized, space)
+        elif (
+            splits.backbone and config.network.pretrained and not shapes_the_backbone(space.domains)
+        ):
+            config = replace(
+                config, backbone=str(splits.backbone.path)
+            )  # Workers need no internet.
+        context.workers.close()
         identity = fingerprint(space, replace(config, workers=None, address=None), way, classes)
         results = Results(out, space, how.metric, identity, len(points), display)
         chosen: list[Point] | Suggestions = points
@@ -77,7 +81,7 @@ def search_settings(
         )
         asha = config.finetune if how.asha is None else how.asha
         trial = Trial(config, how.metric, way, classes, folds)
-        run_trials(trial, chosen, asha, where, results.add, display.say)
+        run_trials(trial, chosen, asha, where, results.add)
         best = results.best()
         _write_best(out, replace(given, store=config.store), best)
     return (
@@ -108,9 +112,10 @@ def _plan(given: Config, space: Space, how: Search, way: str, display: Display) 
     varied = space.domains.get("method", [config.method])
     methods = {choose_method(name, config.sources()) for name in varied}  # type: ignore[arg-type]
     for name in space.domains:
-        if (reader := _READ_BY.get(name.partition(".")[0])) and reader not in methods:
+        readers = [key for key in METHODS if name.split(".")[0] in method_named(key).sections]
+        if readers and methods.isdisjoint(readers):
             raise UsageError(
-                f"{name} changes nothing under {some(methods)}. Add --method {reader}."
+                f"{name} changes nothing under {some(methods)}. Add --method {readers[0]}."
             )
     plan = plan_run(config, display)
     if how.trial_workers > (plan.config.workers or 1):
@@ -120,16 +125,13 @@ def _plan(given: Config, space: Space, how: Search, way: str, display: Display) 
     return plan
 
 
-def _shared(job: Job, space: Space) -> Fold:
+def _embed_shared(context: RunContext, splits: Splits, config: Config, space: Space) -> None:
     """Embed on all the workers, before the trials divide them."""
-    config = job.config
-    by_features = METHODS[config.method or ""].module not in ("plain", "simtrans")
-    if (by_features or not config.finetune) and "features.pca" not in space.domains:
-        uses_base = config.generalized or config.method in ("auto", "simtrans")
-        for role in job.sets:
-            if role != "base" or uses_base:
-                embed(job, role, job.backbone)
-    return Fold.of(job)
+    method = method_named(config.method)
+    if not (config.finetune and method.finetunes) and "features.pca" not in space.domains:
+        for role in splits:
+            if role != "base" or config.generalized or method.uses_base:
+                embed(context, splits, config, role)
 
 
 def _write_best(out: Location, given: Config, best: Report) -> None:

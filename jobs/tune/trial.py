@@ -11,13 +11,14 @@ from weakshot.distributed.workers.base import Workers
 from weakshot.distributed.workers.tune import BUDGETS
 from weakshot.jobs.config.loading import with_settings
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.verdict import judge
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.fold import Fold
-from weakshot.jobs.pipeline.schedules import fit_to_data
-from weakshot.jobs.run import checks
-from weakshot.jobs.run.run import open_job, plan_run, settle
-from weakshot.jobs.stages.classifier import train_classifier
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline.store import Store
+from weakshot.jobs.run.checks import check_classes
+from weakshot.jobs.run.fit import complete_config, fit
+from weakshot.jobs.run.plan import plan_run
+from weakshot.jobs.run.prepare import open_run
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.tune.space import Point
 from weakshot.jobs.tune.validation import folds_of
@@ -43,7 +44,7 @@ class Trial:
     metric: str
     way: str
     classes: Sequence[str] | None
-    folds: Sequence[Fold] | None
+    folds: Sequence[Splits] | None
     """None if they depend on the point."""
 
     def __call__(self, point: Point, budget: int, workers: Workers) -> float:
@@ -52,25 +53,25 @@ class Trial:
         folds, share = self.folds or self._folds_for(config, workers), budget / BUDGETS[-1]
         if len(folds) > 1:
             folds, share = folds[: BUDGETS.index(budget) + 1], 1
-        results = [_accuracy(config, fold, share, workers) for fold in folds]
+        context = RunContext(Store(config.store_folder()), workers)
+        results = [_accuracy(context, fold, config, share) for fold in folds]
         scores, images = ([own[name] for own in results] for name in (self.metric, "images"))
         return float(np.average(scores, weights=images))
 
-    def _folds_for(self, config: Config, workers: Workers) -> list[Fold]:
+    def _folds_for(self, config: Config, workers: Workers) -> list[Splits]:
         quiet = Display(quiet=True)
         with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
             plan = plan_run(replace(config, out=scratch, workers=1, address=None), quiet)
-            with open_job(plan, quiet, workers) as job:
-                settle(job, plan.marks)
-                return [*map(Fold.of, folds_of(job, self.way, self.classes))]
+            with open_run(plan, quiet, workers) as (context, splits, config):
+                return folds_of(context, splits, config, plan.marks, self.way, self.classes)
 
 
-def _accuracy(config: Config, fold: Fold, share: float, workers: Workers) -> dict[str, float]:
-    job = fold.job(config, Display(quiet=True), workers)
-    val = job.sets.pop("val")
-    checks.check_classes(config, {role: samples.classes for role, samples in job.sets.items()})
-    config = fit_to_data(job.config, job.sets)
-    job.config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
-    classifier = train_classifier(job, judge(job).guidance)
-    job.sets["val"] = val
-    return evaluate_classifier(job, "val", classifier)
+def _accuracy(context: RunContext, fold: Splits, config: Config, share: float) -> dict[str, float]:
+    """On the fold's `val`, after a `share` of the epochs."""
+    training = fold.only(fold.keys() - {"val"})
+    config = complete_config(training, config)
+    check_classes(config, training.class_counts())
+    config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
+    return evaluate_classifier(
+        context, fold, config, "val", fit(context, training, config).classifier
+    )

@@ -1,4 +1,4 @@
-"""What a search scores on. Each way turns a job into folds whose `val` set never trains."""
+"""What a search scores on. Each way turns `Splits` into folds whose `val` set never trains."""
 
 import io
 import json
@@ -16,10 +16,13 @@ from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.inputs.class_names import class_named
-from weakshot.jobs.pipeline.context import Job
-from weakshot.jobs.run.comparisons import without_shots
+from weakshot.jobs.methods import method_named
+from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected
-from weakshot.jobs.stages.subsets import Part, assemble, keep_only
+from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows
+from weakshot.jobs.stages.verdicts import Marks, match_review
 
 FOLDS = 3
 FLIPS = OUTLIERS = 0.2
@@ -36,7 +39,8 @@ def choose(asked: str | None, config: Config) -> str:
     given = config.sources()
     if asked and _NEEDS[asked] not in given:
         raise UsageError(f"--validate {asked} needs --{_NEEDS[asked]}.")
-    order = ("val", "base", "shots") if config.method == "simtrans" else ("val", "shots", "base")
+    needs_base = "base" in method_named(config.method).needs
+    order = ("val", "base", "shots") if needs_base else ("val", "shots", "base")
     for way in [asked] if asked else order:
         if _NEEDS[way] in given:
             return way
@@ -70,31 +74,44 @@ def match_classes(names: Sequence[str], known: Collection[str]) -> list[str]:
     return classes
 
 
-def folds_of(job: Job, way: str, classes: Sequence[str] | None) -> list[Job]:
-    """The job must be settled. `classes` narrows it or, with `base`, are the validation classes."""
-    job = replace(job, sets=dict(job.sets), groups=dict(job.groups))
+def folds_of(
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    marks: Marks,
+    way: str,
+    classes: Sequence[str] | None,
+) -> list[Splits]:
+    """Apply the review and remove the copies, as a run does, and then make the folds.
+
+    `classes` narrows the sets or, with the way `base`, names the validation classes.
+    """
+    splits, _ = remove_copies(
+        context, splits, config, match_review(context, splits, config, marks).applied
+    )
     if way == "base":
-        return [_on_base_classes(job, classes)]
+        return [_on_base_classes(context, splits, config, classes)]
     if classes is not None:
-        _narrow(job, classes)
-    return [job] if way == "val" else _on_held_out_shots(job)
+        splits = _narrowed(context, splits, classes)
+    return [splits] if way == "val" else _on_held_out_shots(context, splits, config)
 
 
-def _narrow(job: Job, names: Sequence[str]) -> None:
-    classes = match_classes(names, job.sets["web"].classes)
-    for role in filter(job.sets.__contains__, ("web", "clean", "val")):
-        if not (kept := job.sets[role].labels(classes) >= 0).any():
+def _narrowed(context: RunContext, splits: Splits, names: Sequence[str]) -> Splits:
+    classes = match_classes(names, splits["web"].classes)
+    for role in [role for role in ("web", "clean", "val") if role in splits]:
+        if not (kept := splits[role].labels(classes) >= 0).any():
             raise UsageError(f"--{role} has no image of the validation classes, {some(classes)}.")
-        keep_only(job, role, kept)
-    ids = set(job.sets["web"].column("id").tolist()) if job.verified else set()
-    job.verified = {k: v if v in classes else None for k, v in job.verified.items() if k in ids}
+        splits = keep_rows(context, splits, role, kept)
+    ids = set(splits["web"].column("id").tolist()) if splits.verified else set()
+    verified = {k: v if v in classes else None for k, v in splits.verified.items() if k in ids}
+    return replace(splits, verified=verified)
 
 
-def _on_held_out_shots(job: Job) -> list[Job]:
-    if not job.config.finetune:  # Then the folds share one embedding.
-        job.sets["clean"] = embed_unprojected(job, "clean", job.backbone)
-    clean = job.sets["clean"]
-    groups, order = job.groups_of("clean", clean), np.argsort(clean.labels(clean.classes))
+def _on_held_out_shots(context: RunContext, splits: Splits, config: Config) -> list[Splits]:
+    if not config.finetune:  # Then the folds share one embedding.
+        splits = splits.with_set("clean", embed_unprojected(context, splits, config, "clean"))
+    clean = splits["clean"]
+    groups, order = splits.groups_of("clean", clean), np.argsort(clean.labels(clean.classes))
     if len(np.unique(groups)) < FOLDS:
         raise UsageError(
             f"Holding out clean shots takes at least {FOLDS}. Add some, or give --val."
@@ -102,16 +119,16 @@ def _on_held_out_shots(job: Job) -> list[Job]:
     numbers, folds = np.empty_like(order), []
     numbers[order] = deal(groups[order], FOLDS)
     for number in range(FOLDS):
-        fold = without_shots(job, clean, numbers == number)
-        fold.sets["val"] = clean
-        keep_only(fold, "val", numbers == number)
-        folds.append(fold)
+        fold = hold_out_shots(context, splits, numbers == number).with_set("val", clean)
+        folds.append(keep_rows(context, fold, "val", numbers == number))
     return folds
 
 
-def _on_base_classes(job: Job, names: Sequence[str] | None) -> Job:
+def _on_base_classes(
+    context: RunContext, splits: Splits, config: Config, names: Sequence[str] | None
+) -> Splits:
     """SimTrans's appendix, section 3: the first base classes play the novel ones."""
-    base, web = job.sets["base"], job.sets["web"]
+    base, web = splits["base"], splits["web"]
     searched = [name for name in base.classes if name in web.classes]
     novel = len(web.classes) - len(searched)
     count = max(2, novel * len(base.classes) // (novel + len(base.classes)), len(searched))
@@ -122,9 +139,9 @@ def _on_base_classes(job: Job, names: Sequence[str] | None) -> Job:
             f"--base has {len(base.classes)} classes: too few to validate on {len(classes)} and "
             "keep two. Add base classes, or give --val."
         )
-    labels, rng = base.labels(classes), generator(job.config.seed, "validation")
-    groups, roles = job.groups_of("base", base), np.full(len(base), "base", "U5")
-    shots = len(job.sets["clean"]) // len(job.sets["clean"].classes) if "clean" in job.sets else 0
+    labels, rng = base.labels(classes), generator(config.seed, "validation")
+    groups, roles = splits.groups_of("base", base), np.full(len(base), "base", "U5")
+    shots = len(splits["clean"]) // len(splits["clean"].classes) if "clean" in splits else 0
     for number, name in enumerate(classes):
         pictures = rng.permutation(np.unique(groups[labels == number]))
         if len(pictures) < 4:
@@ -134,25 +151,23 @@ def _on_base_classes(job: Job, names: Sequence[str] | None) -> Job:
             roles[(labels == number) & np.isin(groups, own)] = role
     held = groups[roles == "val"]
     roles[(roles != "val") & np.isin(groups, held)] = ""
-    job.withheld = np.union1d(
-        job.withheld, web.column("id")[np.isin(job.groups_of("web", web), held)]
-    )
+    splits = splits.withholding(web.column("id")[np.isin(splits.groups_of("web", web), held)])
     planted = (roles == "web") & (base.labels(searched) < 0)
-    parts = {"web": _pools(job, classes, planted, rng)}
+    parts = {"web": _pools(splits, classes, planted, rng)}
     parts |= {
         role: [Part(base, roles == role)] for role in ("base", "val", "clean") if role in roles
     }
-    job.sets = {role: assemble(job, role, own) for role, own in parts.items()}
-    known = Samples(pa.concat_tables(job.groups[role].table for role in ("web", "base")))
-    job.groups, job.verified = dict.fromkeys(job.sets, job.groups["base"]) | {"web": known}, {}
-    return job
+    sets = {role: assemble(context, role, parts[role]) for role in parts}
+    known = Samples(pa.concat_tables(splits.groups[role].table for role in ("web", "base")))
+    copies = dict.fromkeys(sets, splits.groups["base"]) | {"web": known}
+    return replace(splits, sets=sets, groups=copies, verified={})
 
 
 def _pools(
-    job: Job, classes: list[str], planted: np.ndarray, rng: np.random.Generator
+    splits: Splits, classes: list[str], planted: np.ndarray, rng: np.random.Generator
 ) -> list[Part]:
     """The classes' web images or, for lack of those, base images with flips and outliers."""
-    base, web, names = job.sets["base"], job.sets["web"], np.array(classes, object)
+    base, web, names = splits["base"], splits["web"], np.array(classes, object)
     true = base.labels(classes)[planted]
     flipped = rng.random(len(true)) < FLIPS / (1 - OUTLIERS)
     given = (true + flipped * rng.integers(1, len(classes), len(true))) % len(classes)

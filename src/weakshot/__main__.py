@@ -10,6 +10,7 @@ from weakshot.data_pipes.threads import limit_thread_pools
 from weakshot.distributed.runtime.signals import Stopped
 from weakshot.distributed.runtime.signals import on_signals
 
+app = build_app()
 app.add_typer(bench.app, name="bench")
 
 

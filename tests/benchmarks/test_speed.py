@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from weakshot.benchmarks.gpu_check import main
+from weakshot.benchmarks.gpu_check import main as gpu_check
 from weakshot.benchmarks.harness import publish
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, WrongResult
 from weakshot.benchmarks.speed.suite import run_groups
@@ -85,13 +85,13 @@ def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, 
     (tmp_path / "test_b.py").write_text("import absent_package\n")
     with zipfile.ZipFile(tmp_path / "brought.whl", "w") as wheel:
         wheel.writestr("brought.py", "")
-    monkeypatch.setattr(main, "PARTS", {"tests": 1})
+    monkeypatch.setattr(gpu_check, "PARTS", {"tests": 1})
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def record(seconds):
         given = Namespace(tests=tmp_path, wheels=tmp_path, out=tmp_path / "out.json", rehearse=True)
         with pytest.raises(SystemExit, match="True"):
-            main.check(Namespace(**vars(given), seconds=seconds))
+            gpu_check.check(Namespace(**vars(given), seconds=seconds))
         return json.loads(given.out.read_text())
 
     found = record(200)

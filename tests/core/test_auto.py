@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,10 +7,12 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from weakshot.core.ops.graphs.search import search
 from weakshot.core.scoring.auto import components, noise
-from weakshot.core.scoring.auto.boundaries import sharpened
-from weakshot.core.scoring.auto.closeness import closeness
-from weakshot.core.scoring.auto.components import Components, Priors, Shares
-from weakshot.core.scoring.auto.issues import AMBIGUOUS, OK, decide
+from weakshot.core.scoring.auto.components import Components, Priors, Responsibilities
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.decisions import AMBIGUOUS, OK, decide
+from weakshot.core.scoring.auto.evidence.base import Sample
+from weakshot.core.scoring.auto.evidence.closeness import closeness
+from weakshot.core.scoring.auto.evidence.probe import Probe
 from weakshot.core.scoring.auto.noise import NoiseModel, Posterior
 from weakshot.core.scoring.auto.rows import FOLDS, UNKNOWN, Labelling
 
@@ -24,7 +28,7 @@ def labelling(labels, classes=CLASSES, groups=None, web=None):
 
 
 @pytest.fixture
-def world():
+def points():
     labels = torch.arange(ROWS) % CLASSES
     x = normalize(torch.randn(CLASSES, WIDTH)[labels] + 0.5 * torch.randn(ROWS, WIDTH))
     parts = torch.stack([labels, 2 * CLASSES + torch.randint(CLUSTERS, (ROWS,))], 1)
@@ -39,8 +43,8 @@ def fitted(x, folds, parts, weights):
     return Components.fit(axes, (sums.sum(0) - sums).cpu(), (scatter.sum(0) - scatter).cpu())
 
 
-def test_cosines_equal_a_literal_fit_on_the_other_folds(world, device):
-    x, _, folds, parts, weights = world
+def test_cosines_equal_a_literal_fit_on_the_other_folds(points, device):
+    x, _, folds, parts, weights = points
     on = [part.to(device) for part in (x, folds, parts, weights)]
     got = fitted(*on).cosines(*on[:2]).cpu()
     for fold in range(FOLDS):
@@ -50,7 +54,7 @@ def test_cosines_equal_a_literal_fit_on_the_other_folds(world, device):
         means = (shares.T @ rows / shares.sum(0)[:, None])[used]
         gaps = rows[:, None] - means
         within = torch.einsum("nm,nma,nmb->ab", shares[:, used], gaps, gaps) / len(rows)
-        within += components.SHRINKAGE * within.trace() / WIDTH * torch.eye(WIDTH)
+        within += CONSTANTS.shrinkage * within.trace() / WIDTH * torch.eye(WIDTH)
         values, vectors = torch.linalg.eigh(within)
         own, theirs = (
             normalize(v @ vectors / values.sqrt()) for v in (x[folds == fold].double(), means)
@@ -60,19 +64,19 @@ def test_cosines_equal_a_literal_fit_on_the_other_folds(world, device):
         )
 
 
-def test_the_labels_of_any_row_have_a_total_probability_of_one(world, monkeypatch):
-    monkeypatch.setattr(noise, "DESTINATIONS", 4)
-    monkeypatch.setattr(components, "CANDIDATES", CLASSES)
-    x, labels, folds, parts, weights = world
+def test_the_labels_of_any_row_have_a_total_probability_of_one(points, monkeypatch):
+    monkeypatch.setattr(noise, "CONSTANTS", replace(CONSTANTS, destinations=4))
+    monkeypatch.setattr(components, "CONSTANTS", replace(CONSTANTS, candidates=CLASSES))
+    x, labels, folds, parts, weights = points
     model = fitted(x, folds, parts, weights)
     priors = Priors.of(torch.rand(COUNT) * 9, model.means[0], CLASSES, None)
-    evidence = model.evidence(priors, 15.0, x, folds, labels)
+    evidence = model.compare(priors, 15.0, x, folds, labels)
     errors = NoiseModel(labelling(labels), model.means[0, :CLASSES], evidence, CLUSTERS)
     for value in errors._values.values():
         value.data += 0.3 * torch.randn_like(value)
     total = 0
     for label in range(CLASSES):
-        own = model.evidence(priors, 15.0, x, folds, torch.full_like(labels, label))
+        own = model.compare(priors, 15.0, x, folds, torch.full_like(labels, label))
         truth, given = errors._factors(own, errors._to_labels(own), priors, 0.5)
         total += (truth * given).sum(1).detach()
     assert total.numpy() == pytest.approx(1, abs=1e-6)
@@ -80,13 +84,13 @@ def test_the_labels_of_any_row_have_a_total_probability_of_one(world, monkeypatc
 
 @pytest.mark.parametrize(("destinations", "pair"), [(4, 0.0), (24, 0.0), (24, -9.0)])
 def test_some_other_class_flips_as_the_classes_that_are_no_candidates_do(
-    world, monkeypatch, destinations, pair
+    points, monkeypatch, destinations, pair
 ):
-    monkeypatch.setattr(noise, "DESTINATIONS", destinations)
-    x, labels, folds, parts, weights = world
+    monkeypatch.setattr(noise, "CONSTANTS", replace(CONSTANTS, destinations=destinations))
+    x, labels, folds, parts, weights = points
     model = fitted(x, folds, parts, weights)
     priors = Priors.of(torch.rand(COUNT) * 9, model.means[0], CLASSES, None)
-    evidence = model.evidence(priors, 15.0, x, folds, labels)
+    evidence = model.compare(priors, 15.0, x, folds, labels)
     uneven = labelling(torch.cat([labels, labels % 3]))
     twice = evidence.rows(torch.arange(2 * ROWS) % ROWS)
     errors = NoiseModel(uneven, model.means[0, :CLASSES], twice, CLUSTERS)
@@ -102,17 +106,17 @@ def test_some_other_class_flips_as_the_classes_that_are_no_candidates_do(
     assert got.numpy() == pytest.approx((rest * flips.T[labels]).sum(1).numpy(), rel=1e-6)
 
 
-def test_the_probe_sharpens_a_folds_classes_from_the_other_folds_alone(world):
-    x, labels, folds, parts, weights = world
-    model, shares = fitted(x, folds, parts, weights), Shares(parts, weights)
-    moved = sharpened(model, CLASSES, 3.0, x, folds, shares)
+def test_the_probe_sharpens_a_folds_classes_from_the_other_folds_alone(points):
+    x, labels, folds, parts, weights = points
+    model, shares = fitted(x, folds, parts, weights), Responsibilities(parts, weights)
+    moved = Probe().sharpen(model, Sample(x, folds, shares), CLASSES, 3.0)
     before, after = (
         cross_entropy(3 * own.cosines(x, folds)[:, :CLASSES], labels) for own in (model, moved)
     )
     assert after < 0.8 * before
     spoilt = torch.where(folds[:, None] == 0, -x, x)
     assert torch.equal(
-        sharpened(model, CLASSES, 3.0, spoilt, folds, shares).means[0], moved.means[0]
+        Probe().sharpen(model, Sample(spoilt, folds, shares), CLASSES, 3.0).means[0], moved.means[0]
     )
 
 
@@ -179,7 +183,7 @@ def test_a_chunk_takes_a_few_tiles_of_memory_however_many_classes(cuda, monkeypa
 
     def passes(x, folds, labels, shares):
         sums = components.sums_by_fold(torch.eye(8), count, x, folds, labels[:, None], shares)
-        return [*sums, *model.evidence(priors, 15.0, x, folds, labels)]
+        return [*sums, *model.compare(priors, 15.0, x, folds, labels)]
 
     wanted = passes(x, folds, labels, shares)
     monkeypatch.setattr("weakshot.core.ops.tiles.CUDA_TILE_VALUES", tile)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import join, open_pack, read_skipped
 from weakshot.data_pipes.packing import pack

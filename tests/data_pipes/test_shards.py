@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
-from weakshot.data_pipes.packing.pack import ImageFormat, repack
+from weakshot.data_pipes.packing.pack import ImageFormat, plan_repack
 from weakshot.data_pipes.packing.shard_index import Index, is_clumped
 from weakshot.data_pipes.sources.kinds import gather, open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
+from weakshot.distributed.tasks.packing import write_pack
 
 FORM = ImageFormat(256, 90)
 
@@ -165,7 +165,7 @@ def test_shards_sorted_by_class_are_recognised_and_shuffled(
         members |= {f"{n}.jpg": image + b"%d" % n, f"{n}.cls": str(n // 100 if clumped else n % 6)}
     images = index(write_tar(tmp_path / "s.tar", members)).images
     assert is_clumped(images) == clumped
-    repack(images, [], tmp_path / "pack", "identity", FORM, Crew())
+    write_pack(plan_repack(images, [], tmp_path / "pack", "identity", FORM))
     shuffled = open_pack(tmp_path / "pack")
     assert not is_clumped(shuffled)
     assert (contents(shuffled), labels(shuffled)) == (contents(images), labels(images))

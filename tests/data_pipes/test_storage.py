@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
 from weakshot.data_pipes.packing import pack
+from weakshot.data_pipes.packing.pack import plan_pack
 from weakshot.data_pipes.sources.kinds import open_source
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage import remote
 from weakshot.data_pipes.storage.cache import Cache, local_copy, node_cache
 from weakshot.data_pipes.storage.locations import locate, open_binary
+from weakshot.distributed.tasks.packing import write_pack
 
 
 def upload(folder, target):
@@ -34,7 +35,7 @@ def test_loose_objects_pack_to_a_bucket_as_their_folder_does(s3, task, packed, m
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     listing = open_source([parse_spec(upload(task / "web", s3.bucket / "my web"))])
     left = cut_replies(s3, 3)
-    pack.pack(listing, s3.bucket / "pack", pack.ImageFormat(256, 90), Crew())
+    write_pack(plan_pack(listing, s3.bucket / "pack", pack.ImageFormat(256, 90)))
     there = open_pack(s3.bucket / "pack")
     assert (there.table, there.fingerprint, left) == (packed.table, packed.fingerprint, [])
     assert there.shards[2].path.read_bytes() == packed.shards[2].path.read_bytes()

@@ -4,10 +4,10 @@ import zipfile
 import pytest
 
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.crew import Crew
 from weakshot.data_pipes.packing.pack import ImageFormat, load_listing
 from weakshot.data_pipes.sources.kinds import open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
+from weakshot.data_pipes.threads import DecodeThreads
 
 
 def zipped(members, method=zipfile.ZIP_DEFLATED):
@@ -21,7 +21,7 @@ def zipped(members, method=zipfile.ZIP_DEFLATED):
 def outcomes(path):
     """By source: the label of an image, or the reason why it is skipped."""
     listing = open_source([parse_spec(path)])
-    loaded = load_listing(listing.root, ImageFormat(256, 90), listing.entries, Crew())
+    loaded = load_listing(listing.root, ImageFormat(256, 90), listing.entries, DecodeThreads())
     return dict(listing.skipped) | {s: im if isinstance(im, str) else c for s, c, im in loaded}
 
 

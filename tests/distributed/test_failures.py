@@ -169,7 +169,8 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     from weakshot.distributed.workers.ray_workers import RayWorkers
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import execute, plan_run
+    from weakshot.jobs.run.plan import plan_run
+    from weakshot.jobs.run.run import execute
 
     support = str(Path(__file__).parents[1] / "support")
 

@@ -155,7 +155,8 @@ def test_a_map_runs_on_actors_then_on_the_training_group(workers):
 def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import execute, plan_run
+    from weakshot.jobs.run.plan import plan_run
+    from weakshot.jobs.run.run import execute
 
     rng, quiet, tables = np.random.default_rng(0), Display(quiet=True), []
     for role, sizes in (("web", [3000, 1500, 700, 60]), ("clean", [3] * 4)):
@@ -312,7 +313,8 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
 ):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import execute, plan_run
+    from weakshot.jobs.run.plan import plan_run
+    from weakshot.jobs.run.run import execute
 
     flags = {role: task / role for role in ("web", "base", "test")}
     settings = {
@@ -335,7 +337,8 @@ def test_a_whole_run_agrees_with_one_worker_and_counts_each_test_image_once(
 def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
     from weakshot.jobs.config.loading import load_config
     from weakshot.jobs.output.display import Display
-    from weakshot.jobs.run.run import execute, plan_run
+    from weakshot.jobs.run.plan import plan_run
+    from weakshot.jobs.run.run import execute
 
     monkeypatch.setattr("weakshot.distributed.tasks.auto.MIN_TASK_ROWS", 100)
     rng, sets = np.random.default_rng(0), {}

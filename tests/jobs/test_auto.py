@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import weakshot
 from weakshot.core.objectives.metrics import wilson_interval
-from weakshot.core.scoring.auto import hidden
+from weakshot.core.scoring.auto.evidence import gates
 from weakshot.distributed.tasks import auto
 
 CENTRES = np.random.default_rng(0).normal(size=(200, 32))
@@ -60,7 +60,7 @@ def test_flips_are_relabelled_and_outliers_named(classes, shots):
 
 
 def test_the_score_is_a_probability_where_classes_overlap(monkeypatch):
-    monkeypatch.setattr(hidden, "LOOK_ALIKES", 0)  # This noise is random, so none of it is hidden.
+    monkeypatch.setattr(gates, "LOOK_ALIKES", 0)  # This noise is random, so none of it is hidden.
     true, given = pools(10, 400, flips=0.15, outliers=0.1)
     score = scored(true, given, np.repeat(np.arange(10), 5), spread=2.2)["score"]
     gaps = np.bincount((score * 9.99).astype(int), score - (true == given))

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import weakshot
-from weakshot.jobs.run.finished import RECEIPT
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import weakshot
 from weakshot.core.errors import UsageError
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.run.run import open_job, plan_run, settle
+from weakshot.jobs.run.plan import plan_run
 from weakshot.jobs.stages.verdicts import Marks
 from weakshot.jobs.tune.space import read_space
 from weakshot.jobs.tune.validation import folds_of, read_classes

@@ -13,20 +13,13 @@ from torch.nn.functional import normalize, pad
 
 from weakshot.core.ops.matmul import linear
 from weakshot.core.ops.tiles import row_tiles
+from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.rows import FOLDS
 
-WIDTH = 384
-"""Wider features are reduced to this many principal components."""
-SHRINKAGE = 0.5
-"""Added to each variance within classes, as a share of their mean."""
-CANDIDATES, CLUSTERS = 10, 6
-"""The classes and the background components that a row keeps."""
-OVERLAP, OVERLAP_LOGITS = 0.65, 25.0
-"""A cluster past this cosine to a class loses this many logits a unit: it would mimic flips."""
 NEVER = -1e4
 
 
-class Shares(NamedTuple):
+class Responsibilities(NamedTuple):
     """How each row is divided among a few components: both [n, S]."""
 
     components: Tensor
@@ -37,7 +30,7 @@ class Shares(NamedTuple):
         return self.components[:rows].flatten().bincount(self.weights[:rows].flatten(), count)
 
 
-class Evidence(NamedTuple):
+class Candidates(NamedTuple):
     """All that later steps know of a row. Its first candidate is its label."""
 
     classes: Tensor
@@ -52,8 +45,8 @@ class Evidence(NamedTuple):
     """[n, B]."""
     cluster_cosines: Tensor
 
-    def rows(self, rows: Tensor | slice) -> "Evidence":
-        return Evidence(*(part[rows] for part in self))
+    def rows(self, rows: Tensor | slice) -> "Candidates":
+        return Candidates(*(part[rows] for part in self))
 
 
 class Priors(NamedTuple):
@@ -74,16 +67,16 @@ class Priors(NamedTuple):
         overlaps = means[2 * classes :] @ means[:classes].T
         if other is not None:
             shares[other], overlaps[:, other] = NEVER, 0
-        penalties = OVERLAP_LOGITS * (overlaps.amax(1) - OVERLAP).relu()
+        penalties = CONSTANTS.overlap_logits * (overlaps.amax(1) - CONSTANTS.overlap).relu()
         clusters = (clusters / clusters.sum()).log() - penalties
         return cls(shares, (meanings / both).log().flatten(), clusters)
 
 
 def principal_axes(sample: Tensor) -> Tensor:
     """[P, D]."""
-    if sample.shape[1] <= WIDTH:
+    if sample.shape[1] <= CONSTANTS.width:
         return torch.eye(sample.shape[1])
-    return torch.svd_lowrank(sample, min(WIDTH, len(sample)))[2].T.contiguous()
+    return torch.svd_lowrank(sample, min(CONSTANTS.width, len(sample)))[2].T.contiguous()
 
 
 def scatter_by_fold(axes: Tensor, features: Tensor, folds: Tensor, weights: Tensor) -> list[Tensor]:
@@ -125,7 +118,7 @@ class Components:
         # The floor serves classes of identical rows, whose variance is rounding error.
         variance = within.diagonal(dim1=1, dim2=2).mean(1).clamp_min(1e-5)[:, None, None]
         identity = torch.eye(len(axes), dtype=within.dtype)
-        root = torch.linalg.cholesky(within + SHRINKAGE * variance * identity)
+        root = torch.linalg.cholesky(within + CONSTANTS.shrinkage * variance * identity)
         inverse = torch.linalg.solve_triangular(root, identity, upper=False)
         return cls(inverse.float() @ axes, normalize(means @ inverse.mT, dim=2).float())
 
@@ -138,31 +131,35 @@ class Components:
             result[own] = linear(whitened, means.to(features))
         return result
 
-    def evidence(
+    def compare(
         self, priors: Priors, sharpness: float, features: Tensor, folds: Tensor, labels: Tensor
-    ) -> Evidence:
+    ) -> Candidates:
         """In tiles, since each row is first compared with all M components, several times over."""
         near = Components(self.whitening.to(features), self.means.to(features))
         priors = Priors(*(part.to(features) for part in priors))
         parts = [
-            near._evidence(priors, sharpness, features[tile], folds[tile], labels[tile])
+            near._compare(priors, sharpness, features[tile], folds[tile], labels[tile])
             for tile in row_tiles(len(features), self.means.shape[1], features.device)
         ]
-        return Evidence(*map(torch.cat, zip(*parts, strict=True)))
+        return Candidates(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _evidence(
+    def _compare(
         self, priors: Priors, sharpness: float, features: Tensor, folds: Tensor, labels: Tensor
-    ) -> Evidence:
+    ) -> Candidates:
         shares, meanings, clusters = priors
         count, labels = len(shares), labels[:, None]
         cosines, of_clusters = self.cosines(features, folds).tensor_split([2 * count], 1)
         meant, unmeant = (sharpness * cosines + meanings).chunk(2, 1)
         both = torch.logaddexp(meant, unmeant)
         logits = (both + shares).scatter_(1, labels, -torch.inf)
-        chosen = torch.cat([labels, logits.topk(min(CANDIDATES, count) - 1).indices], 1)
+        chosen = torch.cat([labels, logits.topk(min(CONSTANTS.candidates, count) - 1).indices], 1)
         rest = _parabola(logits.scatter_(1, chosen, NEVER), both / sharpness, sharpness)
-        nearest = (sharpness * of_clusters + clusters).topk(min(CLUSTERS, len(clusters))).indices
-        return Evidence(
+        nearest = (
+            (sharpness * of_clusters + clusters)
+            .topk(min(CONSTANTS.candidate_clusters, len(clusters)))
+            .indices
+        )
+        return Candidates(
             chosen.int(),
             both.gather(1, chosen) / sharpness,
             meant.gather(1, chosen) - unmeant.gather(1, chosen),

@@ -12,36 +12,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
 from weakshot.core.ops.tiles import row_tiles
-from weakshot.core.scoring.auto.components import NEVER, Evidence, Priors
+from weakshot.core.scoring.auto.components import NEVER, Candidates, Priors
+from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.rows import Labelling
-
-DESTINATIONS = 24
-"""The labels that a class flips to at rates of their own. It flips to others by their size."""
-MAX_FLIPPED = 0.6
-OUTLIER_COST = 0.1
-"""In nats, for two classes: among few labels, outliers would also explain an honest overlap."""
-GUESSES, MAX_GUESSED = 4.0, 0.25
-"""The share of labels that were guessed from the picture, as a multiple of the mutual flips.
-
-Such labels are distributed as right ones are, so no fit can find their share.
-"""
-STEPS = 15
-_FAR = 8.0  # In logits below a usual best match: where a row starts to resemble nothing.
-
-_PRIORS = {
-    "log_sharpness": (2.7, 3.0),
-    "flips": (-2.0, 3.0),
-    "class_flips": (0.0, 0.7),
-    "pair": (0.0, 0.7),
-    "look_alike": (0.0, 5.0),
-    "bias": (0.0, 0.5),
-    "background": (-1.0, 3.0),
-    "cluster": (0.0, 2.0),
-    "far": (0.0, 4.0),
-    "outlier_label": (0.0, 0.5),
-    "catch_all": (0.0, 5.0),
-}
-"""The mean and the standard deviation of each parameter's Gaussian prior."""
 
 
 class Posterior(NamedTuple):
@@ -73,18 +46,20 @@ def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: in
 
 
 class NoiseModel:
-    def __init__(self, data: Labelling, means: Tensor, evidence: Evidence, clusters: int) -> None:
-        """`means` [C, P] and `evidence` only choose each class's destinations."""
+    def __init__(
+        self, data: Labelling, means: Tensor, candidates: Candidates, clusters: int
+    ) -> None:
+        """`means` [C, P] and `candidates` only choose each class's destinations."""
         count = data.classes
         self._other = torch.arange(count) == (-1 if data.other is None else data.other)
         sizes = data.by_class(data.noisy.double()) + 0.5
         self._sizes = sizes / sizes.sum()
-        self._near, self._likeness = _destinations(data, normalize(means, dim=1), evidence)
+        self._near, self._likeness = _destinations(data, normalize(means, dim=1), candidates)
         shapes: dict[str, tuple[int, ...]] = {"pair": self._near.shape, "cluster": (clusters,)}
         shapes |= dict.fromkeys(("class_flips", "bias", "outlier_label"), (count,))
         self._values = {
             name: nn.Parameter(torch.full(shapes.get(name, ()), mean, dtype=torch.float64))
-            for name, (mean, _) in _PRIORS.items()
+            for name, (mean, _) in CONSTANTS.priors.items()
         }
 
     @property
@@ -92,12 +67,12 @@ class NoiseModel:
         """The logits that a unit of cosine is worth."""
         return self._values["log_sharpness"].exp().item()
 
-    def fit(self, data: Labelling, evidence: Evidence, priors: Priors, rows: Tensor) -> None:
+    def fit(self, data: Labelling, candidates: Candidates, priors: Priors, rows: Tensor) -> None:
         """On these web rows and on the shots, going on from the last fit."""
-        usual, web, shots = _usual(evidence), evidence.rows(rows), evidence.rows(data.shots)
+        usual, web, shots = _usual(candidates), candidates.rows(rows), candidates.rows(data.shots)
         positions, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
 
-        costs = OUTLIER_COST / (data.classes - 1) ** 2 * (data.other is None)
+        costs = CONSTANTS.outlier_cost / (data.classes - 1) ** 2 * (data.other is None)
 
         def loss() -> Tensor:
             joint = torch.mul(*self._factors(web, positions, priors, usual))
@@ -105,19 +80,19 @@ class NoiseModel:
             total = (costs * joint[:, -1] / chances - chances.log()).sum()
             # Shots were drawn by class, so the web's shares do not apply to them.
             total -= self._class_logits(shots, equal).log_softmax(1)[:, 0].sum()
-            for name, (mean, deviation) in _PRIORS.items():
+            for name, (mean, deviation) in CONSTANTS.priors.items():
                 total += ((self._values[name] - mean) / deviation).square().sum() / 2
             return total / max(1, len(rows)) ** 0.5
 
-        minimise(loss, self._values.values(), STEPS)
+        minimise(loss, self._values.values(), CONSTANTS.noise_steps)
 
     @torch.no_grad()
-    def posterior(self, evidence: Evidence, priors: Priors) -> Posterior:
+    def posterior(self, candidates: Candidates, priors: Priors) -> Posterior:
         """With nothing under `unmeant`, since labels cannot tell the meanings apart."""
-        usual, parts = _usual(evidence), []
-        guessed = min(MAX_GUESSED, GUESSES * self._mutual_flips())
-        for rows in row_tiles(len(evidence.rest), 64):
-            own = evidence.rows(rows)
+        usual, parts = _usual(candidates), []
+        guessed = min(CONSTANTS.max_guessed, CONSTANTS.guesses * self._mutual_flips())
+        for rows in row_tiles(len(candidates.rest), 64):
+            own = candidates.rows(rows)
             truth, given = self._factors(own, self._to_labels(own), priors, usual)
             joint = truth * given
             # Someone who guesses from the picture gives the label as often as it is right.
@@ -127,19 +102,19 @@ class NoiseModel:
         joint = torch.cat(parts)
         return Posterior(joint[:, :-2], torch.zeros_like(joint[:, :-2]), joint[:, -2])
 
-    def _class_logits(self, evidence: Evidence, shares: Tensor) -> Tensor:
+    def _class_logits(self, candidates: Candidates, shares: Tensor) -> Tensor:
         """Of [candidates; other classes]."""
         sharpness, bias = self._values["log_sharpness"].exp(), self._values["bias"]
         # The label is always a candidate, so a bias that they all shared would give it away.
         offsets = bias - bias @ shares.exp().double() + shares
-        rest = evidence.rest.double() @ sharpness ** torch.arange(3)
-        own = sharpness * evidence.cosines.double() + _at(offsets, evidence.classes)
+        rest = candidates.rest.double() @ sharpness ** torch.arange(3)
+        own = sharpness * candidates.cosines.double() + _at(offsets, candidates.classes)
         return torch.cat([own, rest[:, None]], 1)
 
     def _flips(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each class's rate [C], its destinations' pulls [C, K], and what scales those [C]."""
         v, near = self._values, self._sizes[self._near]
-        rates = MAX_FLIPPED * (v["flips"] + v["class_flips"]).sigmoid()
+        rates = CONSTANTS.max_flipped * (v["flips"] + v["class_flips"]).sigmoid()
         pulls = (v["pair"] + v["look_alike"] * self._likeness).exp()
         unlisted = (1 - self._sizes - near.sum(1)).clamp_min(0)
         return rates, pulls, rates / ((near * pulls).sum(1) + unlisted)
@@ -153,26 +128,26 @@ class NoiseModel:
         return float((flows * _at(pad(flows, (0, 1)).flatten(), back)).sqrt().sum())
 
     def _factors(
-        self, evidence: Evidence, positions: Tensor, priors: Priors, usual: float
+        self, candidates: Candidates, positions: Tensor, priors: Priors, usual: float
     ) -> tuple[Tensor, Tensor]:
         """P(z | x) and P(label | z), for z among [candidates; other classes; background]."""
-        v, labels = self._values, evidence.classes[:, :1]
+        v, labels = self._values, candidates.classes[:, :1]
         sharpness = v["log_sharpness"].exp()
-        clusters = sharpness * evidence.cluster_cosines.double() + v["background"]
-        clusters = clusters + _at(v["cluster"] + priors.clusters, evidence.clusters)
-        far = sharpness * usual - _FAR + v["far"]
+        clusters = sharpness * candidates.cluster_cosines.double() + v["background"]
+        clusters = clusters + _at(v["cluster"] + priors.clusters, candidates.clusters)
+        far = sharpness * usual - CONSTANTS.far + v["far"]
         background = torch.logaddexp(clusters.logsumexp(1, keepdim=True), far)
-        truth = torch.cat([self._class_logits(evidence, priors.classes), background], 1)
+        truth = torch.cat([self._class_logits(candidates, priors.classes), background], 1)
 
         rates, pulls, scales = self._flips()
         flips = pad(pulls, (0, 1), value=1) * scales[:, None]
         flips = _at(flips.flatten(), positions)
-        strays = self._from_the_rest(evidence.classes, flips, pulls, scales)
+        strays = self._from_the_rest(candidates.classes, flips, pulls, scales)
         outliers = self._sizes.log() + v["outlier_label"] + v["catch_all"] * self._other
         given = [
             1 - _at(rates, labels),
             flips * self._sizes[labels],
-            (strays * self._sizes[labels]).clamp(0, MAX_FLIPPED),
+            (strays * self._sizes[labels]).clamp(0, CONSTANTS.max_flipped),
             _at(outliers.softmax(0), labels),
         ]
         return truth.softmax(1), torch.cat(given, 1)
@@ -190,22 +165,24 @@ class NoiseModel:
         rest = _at(inflows, classes[:, 0]) - (sizes[:, 1:] * flips).sum(1)
         return (rest / (1 - sizes.sum(1)).clamp_min(1e-9))[:, None]
 
-    def _to_labels(self, evidence: Evidence) -> Tensor:
+    def _to_labels(self, candidates: Candidates) -> Tensor:
         """[n, T - 1]: the place of each candidate's flip to the label."""
-        return self._positions(evidence.classes[:, 1:].long(), evidence.classes[:, :1])
+        return self._positions(candidates.classes[:, 1:].long(), candidates.classes[:, :1])
 
     def _positions(self, sources: Tensor, labels: Tensor) -> Tensor:
         """Where these flips lie in [C, destinations + 1]."""
         count, width = self._near.shape
         keys = (torch.arange(count)[:, None] * count + self._near).flatten()
         wanted = sources * count + labels
-        found = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
-        return sources * (width + 1) + torch.where(keys[found] == wanted, found % width, width)
+        posterior = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
+        return sources * (width + 1) + torch.where(
+            keys[posterior] == wanted, posterior % width, width
+        )
 
 
-def _destinations(data: Labelling, means: Tensor, evidence: Evidence) -> tuple[Tensor, Tensor]:
+def _destinations(data: Labelling, means: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
     """For each class, the labels that its look-alikes most often carry, in rising order."""
-    best = evidence.classes.gather(1, evidence.cosines.argmax(1, keepdim=True))[:, 0].long()
+    best = candidates.classes.gather(1, candidates.cosines.argmax(1, keepdim=True))[:, 0].long()
     near, likeness, numbers = [], [], torch.arange(data.classes)
     for tile in row_tiles(data.classes, data.classes):
         own, cosines = numbers[tile], means[tile] @ means.T
@@ -213,13 +190,13 @@ def _destinations(data: Labelling, means: Tensor, evidence: Evidence) -> tuple[T
         pairs = (best[seen] - own[0]) * data.classes + data.labels[seen]
         counts = torch.bincount(pairs, minlength=cosines.numel()).view_as(cosines)
         ranks = (counts + cosines).scatter_(1, own[:, None], -torch.inf)
-        near.append(ranks.topk(min(DESTINATIONS, data.classes - 1)).indices.sort().values)
+        near.append(ranks.topk(min(CONSTANTS.destinations, data.classes - 1)).indices.sort().values)
         likeness.append(cosines.gather(1, near[-1]))
     return torch.cat(near), torch.cat(likeness).double()
 
 
-def _usual(evidence: Evidence) -> float:
-    return evidence.cosines.amax(1).median().item()
+def _usual(candidates: Candidates) -> float:
+    return candidates.cosines.amax(1).median().item()
 
 
 def _at(values: Tensor, index: Tensor) -> Tensor:

@@ -76,13 +76,3 @@ class Labelling:
         folds = np.empty(len(order), np.int64)
         folds[order] = deal(self.groups.numpy()[order], FOLDS)
         return torch.from_numpy(folds)
-
-
-@dataclass(frozen=True)
-class Base:
-    """Clean rows of other classes, which show how the images of one class vary."""
-
-    rows: Rows
-    labels: Tensor
-    foreign: Tensor
-    """For each of its classes, whether that is no class of the web's."""

@@ -79,6 +79,8 @@ class Scorer(NamedTuple):
     needs_graph: bool
     rescaled: bool
     """Whether the relevance is stretched over 0 to 1 in each class by default."""
+    is_constant: bool = False
+    """Whether it ignores the images."""
 
 
 SCORERS = {
@@ -87,7 +89,7 @@ SCORERS = {
     "mlp": Scorer(_gcn, needs_graph=False, rescaled=False),
     "label-propagation": Scorer(_propagation, needs_graph=True, rescaled=True),
     "similarity": Scorer(_similarity, needs_graph=False, rescaled=False),
-    "beta-weighting": Scorer(_constant, needs_graph=False, rescaled=False),
+    "beta-weighting": Scorer(_constant, needs_graph=False, rescaled=False, is_constant=True),
     "clean-prototype": Scorer(_similarity, needs_graph=False, rescaled=False),
 }
 

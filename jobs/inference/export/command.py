@@ -37,12 +37,12 @@ def export(
     cleaned = open_cleaned(run, min_score, web)
     sources = [spec.location for specs in cleaned.config.sources().values() for spec in specs]
     check_target("--out", out, sources)
-    with display.bar("export", len(cleaned)) as advance:
+    with display.bar("export", len(cleaned)) as report:
         if form == "table":
-            writers.write_list(cleaned, out, lambda: advance(1, False))
+            writers.write_list(cleaned, out, report)
         else:
             with staged(out) as folder:
-                FOLDER_FORMATS[form](cleaned, folder, lambda: advance(1, False))
+                FOLDER_FORMATS[form](cleaned, folder, report)
     return f"{cleaned.summary()}: {out}"
 
 

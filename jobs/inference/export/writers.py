@@ -3,13 +3,14 @@
 import io
 import json
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image
 
+from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.images.normalise import FORMATS
 from weakshot.data_pipes.packing.pack import SHARD_IMAGES
 from weakshot.data_pipes.packing.shard_writer import TAR_END, tar_member
@@ -23,7 +24,7 @@ from weakshot.jobs.output.tables import write_csv
 _EXTENSIONS = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 
 
-def write_folders(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+def write_folders(cleaned: Cleaned, out: Location, report: Listener) -> None:
     """labels.csv beside the folders holds the weights, and the names that no folder can have."""
     taken = {"labels.csv"}
     folders = {name: fresh_path("", name, "", taken) for name in _classes(cleaned)}
@@ -35,19 +36,19 @@ def write_folders(cleaned: Cleaned, out: Location, advance: Callable[[], None]) 
             extension = _extension(row["source"], image.data) if image.is_file else ".jpg"
             path = fresh_path(f"{folders[row['label']]}/", stem, extension, taken)
             write_file(out / path, image.data)
-            advance()
+            report(Event(1))
             yield [path, *row.values()]
 
     write_csv(out / "labels.csv", ("path", *COLUMNS), rows())
 
 
-def write_list(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+def write_list(cleaned: Cleaned, out: Location, report: Listener) -> None:
     """`path` is empty for an image that is no file of its own, as in a zip or a shard."""
     paths: list[str | None] = [None] * len(cleaned)
     if cleaned.config.sources()["web"][0].location.suffix.lower() != ".npz":
         for image in find_images(cleaned, originals=False):
             paths[image.number] = image.path
-            advance()
+            report(Event(1))
     table = cleaned.table.add_column(0, "path", pa.array(paths, pa.large_string()))
     if out.suffix.lower() == ".parquet":
         write_table(out, table)
@@ -56,7 +57,7 @@ def write_list(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> 
         write_csv(out, table.column_names, map(list, rows))
 
 
-def write_shards(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -> None:
+def write_shards(cleaned: Cleaned, out: Location, report: Listener) -> None:
     """WebDataset samples of `jpg`, `cls` and `json`. classes.txt names each `cls`."""
     numbers = {name: number for number, name in enumerate(_classes(cleaned))}
     images = enumerate(find_images(cleaned, originals=False))
@@ -66,7 +67,7 @@ def write_shards(cleaned: Cleaned, out: Location, advance: Callable[[], None]) -
                 members = {"jpg": image.data, "cls": b"%d" % numbers[image.row["label"]]}
                 members["json"] = json.dumps(image.row).encode()
                 tar.writelines(tar_member(f"{key:09d}.{k}", v) for k, v in members.items())
-                advance()
+                report(Event(1))
             tar.write(TAR_END)
     write_text(out / "classes.txt", "".join(f"{name}\n" for name in numbers))
 

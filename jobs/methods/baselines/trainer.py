@@ -1,4 +1,4 @@
-"""What a baseline works with: a job's sets, and training and reading networks as stages."""
+"""What a baseline works with: the sets, and training and reading networks as stages."""
 
 import hashlib
 import math
@@ -17,12 +17,13 @@ from weakshot.data_pipes.loader.samplers import Epochs, Sampler, steps_for
 from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.storage.weights import load_head, load_spec
+from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
 from weakshot.jobs.methods.baselines.objective import Baseline, Head, Setup, Shape
-from weakshot.jobs.pipeline.context import Job
+from weakshot.jobs.pipeline.context import RunContext
 from weakshot.jobs.pipeline.schedules import MIN_HEAD_STEPS
+from weakshot.jobs.pipeline.splits import Splits, training_roles
 from weakshot.jobs.pipeline.store import Artifact
-from weakshot.jobs.run.checks import training_roles
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
 
@@ -31,10 +32,10 @@ VERSION = 1
 
 
 class Data:
-    """Some of a job's sets, laid end to end."""
+    """Some of the sets, laid end to end."""
 
-    def __init__(self, job: Job, *roles: str) -> None:
-        self.sets = {role: job.sets[role] for role in roles}
+    def __init__(self, splits: Splits, *roles: str) -> None:
+        self.sets = {role: splits[role] for role in roles}
         self.classes = sorted({name for own in self.sets.values() for name in own.classes})
         self.labels = np.concatenate([own.labels(self.classes) for own in self.sets.values()])
         self.trusted = np.repeat([role != "web" for role in roles], [*map(len, self.sets.values())])
@@ -55,14 +56,17 @@ class Model(NamedTuple):
 
 
 class BaselineTrainer:
-    def __init__(self, job: Job) -> None:
-        """The job withholds no web image, and its test set has only classes that it trains."""
-        self.job, self.test = job, Data(job, "test")
-        self.train = Data(job, *training_roles(job.config, job.sets))
+    """Trains and reads a baseline's networks."""
+
+    def __init__(self, context: RunContext, splits: Splits, config: Config) -> None:
+        """`splits` withhold no web image, and their test set has only classes that train."""
+        self.context, self.splits, self.config = context, splits, config
+        self.test = Data(splits, "test")
+        self.train = Data(splits, *training_roles(config, splits))
 
     @cached_property
     def base(self) -> Data:
-        return Data(self.job, "base")
+        return Data(self.splits, "base")
 
     def fit(
         self,
@@ -78,9 +82,9 @@ class BaselineTrainer:
 
         With a `layout`, a batch is episodes. `extras` has a value for each row.
         """
-        job, data = self.job, data or self.train
-        config, shape = job.config, self._shape(objective, data)
-        begin = (start.backbone if start else job.backbone) if config.finetune else None
+        context, splits, config, data = self.context, self.splits, self.config, data or self.train
+        shape = self._shape(objective, data)
+        begin = (start.backbone if start else splits.backbone) if config.finetune else None
         inputs, sampler = self._inputs(data, objective.VIEWS)
         sampler = sampler if layout is None else Episodes(data.class_rows(), layout, config.seed)
         columns = {"weights": self._weights(data), **extras}
@@ -106,7 +110,8 @@ class BaselineTrainer:
             start and start.fingerprint,
         )
         trained = training_stage(
-            job,
+            context,
+            config,
             f"train {objective.__name__}",
             depends,
             build=build,
@@ -126,9 +131,9 @@ class BaselineTrainer:
     @torch.no_grad()
     def represent(self, model: Model, data: Data) -> Tensor:
         """[N, D], on the device."""
-        parts, device = [], self.job.workers.device
+        parts, device = [], self.context.workers.device
         for role, samples in data.sets.items():
-            store = embed(self.job, role, model.backbone, "baseline")
+            store = embed(self.context, self.splits, self.config, role, model.backbone, "baseline")
             chunks = (torch.from_numpy(chunk).to(device) for _, chunk in store.chunks())
             parts.append(torch.cat([*map(model.head.represent, chunks)])[store.rows_of(samples)])
         return torch.cat(parts)
@@ -138,41 +143,43 @@ class BaselineTrainer:
 
     def _model(self, trained: Artifact, head: Head, data: Data) -> Model:
         head.load_state_dict(load_head(trained.path))
-        head.requires_grad_(False).eval().to(self.job.workers.device)
-        backbone = trained if self.job.config.finetune else self.job.backbone
+        head.requires_grad_(False).eval().to(self.context.workers.device)
+        backbone = trained if self.config.finetune else self.splits.backbone
         return Model(backbone, head, data.classes, trained.fingerprint)
 
     def _read(self, data: Data) -> Sequence[Manifest | FeatureStore]:
-        finetune = self.job.config.finetune
+        finetune = self.config.finetune
         return (
-            [manifest_of(self.job, role) for role in data.sets] if finetune else self._stores(data)
+            [manifest_of(self.splits, role) for role in data.sets]
+            if finetune
+            else self._stores(data)
         )
 
     def _stores(self, data: Data) -> list[FeatureStore]:
-        return [embed(self.job, role, self.job.backbone) for role in data.sets]
+        return [embed(self.context, self.splits, self.config, role) for role in data.sets]
 
     def _shape(self, objective: type[Baseline], data: Data) -> Shape:
-        job, classes = self.job, len(data.classes)
-        base = len(job.sets["base"].classes) if "base" in job.sets else 0
-        if job.config.finetune:
-            assert job.backbone is not None
-            return Shape(load_spec(job.backbone.path).width, classes, base_classes=base)
-        centre = pooled_mean(self._stores(self.train)) * job.config.features.centre
+        splits, config, classes = self.splits, self.config, len(data.classes)
+        base = len(splits["base"].classes) if "base" in splits else 0
+        if config.finetune:
+            assert splits.backbone is not None
+            return Shape(load_spec(splits.backbone.path).width, classes, base_classes=base)
+        centre = pooled_mean(self._stores(self.train)) * config.features.centre
         return Shape(len(centre), classes, torch.from_numpy(centre), objective.ADAPTS, base)
 
     def _inputs(self, data: Data, views: int) -> tuple[list[Images | Column], Sampler]:
-        job, size = self.job, self.job.config.train.batch_size
+        splits, config, size = self.splits, self.config, self.config.train.batch_size
         assert size is not None
-        if not job.config.finetune:
+        if not config.finetune:
             features = JoinedFeatures([*zip(self._stores(data), data.sets.values(), strict=True)])
-            return [features] * views, Epochs(len(data), size, job.config.seed)
-        images = join([manifest_of(job, role) for role in data.sets])
-        sampler = epochs_over(images, size, job.config.seed)
-        return [augmented(job, images, f"view {n}") for n in range(views)], sampler
+            return [features] * views, Epochs(len(data), size, config.seed)
+        images = join([manifest_of(splits, role) for role in data.sets])
+        sampler = epochs_over(images, size, config.seed)
+        return [augmented(config, images, f"view {n}") for n in range(views)], sampler
 
     def _steps(self, sampler: Sampler) -> int:
         """On frozen features, a small base set gets as many steps as the training set would."""
-        config = self.job.config
+        config = self.config
         assert config.epochs is not None
         usual = config.epochs * len(self.train) // (config.train.batch_size or 1)
         minimum = 0 if config.finetune else min(usual, MIN_HEAD_STEPS)

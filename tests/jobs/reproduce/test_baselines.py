@@ -38,7 +38,7 @@ from weakshot.jobs.methods.baselines.web import (
     somnet,
 )
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.run.run import open_job, plan_run, settle
+from weakshot.jobs.run.plan import plan_run
 from weakshot.jobs.stages.verdicts import Marks
 
 CENTRES = 4 * torch.eye(16)
@@ -282,7 +282,7 @@ def test_distillation_learns_the_base_classifiers_answers_too(trainer):
 
 
 def test_finetune_goes_on_from_a_classifier_of_both_sets(trainer):
-    (both,) = trainer.fit(Adapting, finetune.Data(trainer.job, "web", "base"))
+    (both,) = trainer.fit(Adapting, finetune.Data(trainer.splits, "web", "base"))
     (started,) = trainer.fit(Adapting, start=both, share=0)
     assert len(both.classes) == 24
     kept = [both.classes.index(name) for name in trainer.train.classes]

@@ -10,7 +10,7 @@ SHARE = 0.5
 
 
 def run(trainer: BaselineTrainer) -> Tensor:
-    both = Data(trainer.job, *dict.fromkeys([*trainer.train.sets, "base"]))
+    both = Data(trainer.splits, *dict.fromkeys([*trainer.train.sets, "base"]))
     (start,) = trainer.fit(Transferring, both, share=SHARE, extras={"trusted": both.trusted})
     return trainer.logits(
         trainer.fit(

@@ -64,7 +64,7 @@ def euclidean(trainer: BaselineTrainer) -> Tensor:
 
 
 def _run(trainer: BaselineTrainer, objective: type[CosineSource]) -> Tensor:
-    (source,), settings = trainer.fit(Adapting, trainer.base), trainer.job.config.simtrans
+    (source,), settings = trainer.fit(Adapting, trainer.base), trainer.config.simtrans
     x, trust = trainer.represent(source, trainer.train), np.ones(len(trainer.train), np.float32)
     x = normalize(x - x.mean(0))
     for rows in trainer.train.class_rows():

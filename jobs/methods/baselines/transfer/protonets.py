@@ -24,7 +24,7 @@ class ProtoNets(Adapting):
 def run(trainer: BaselineTrainer) -> Tensor:
     """The web images are ignored, unless some class has no clean one."""
     (model,), shots = trainer.fit(ProtoNets, trainer.base, layout=LAYOUT), trainer.train
-    if "clean" in trainer.job.sets and trainer.job.sets["clean"].classes == shots.classes:
-        shots = Data(trainer.job, "clean")
+    if "clean" in trainer.splits and trainer.splits["clean"].classes == shots.classes:
+        shots = Data(trainer.splits, "clean")
     means = class_means(trainer.represent(model, shots), shots.class_rows())
     return nearness(trainer.represent(model, trainer.test), means)

@@ -54,7 +54,7 @@ def run(trainer: BaselineTrainer) -> Tensor:
     (start,) = trainer.fit(Adapting, trainer.base)
     (model,) = trainer.fit(SNAIL, trainer.base, start=start, layout=LAYOUT)
     assert isinstance(model.head, AttendingHead)
-    x, seed = trainer.represent(model, trainer.train), trainer.job.config.seed
+    x, seed = trainer.represent(model, trainer.train), trainer.config.seed
     centres = (kmeans(x[rows], SHOTS, seed)[1] for rows in trainer.train.class_rows())
     keys = model.head.keys(torch.stack([own.repeat(SHOTS, 1)[:SHOTS] for own in centres]))
     parts = trainer.represent(model, trainer.test).split(1024)

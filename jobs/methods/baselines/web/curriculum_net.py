@@ -39,5 +39,5 @@ def run(trainer: BaselineTrainer) -> Tensor:
     x = normalize(trainer.represent(trainer.fit(Baseline)[0], trainer.train))
     tier = np.zeros(len(x), np.int64)
     for rows in trainer.train.class_rows():
-        tier[rows] = tiers_of(x[rows], trainer.job.config.seed).cpu().numpy()
+        tier[rows] = tiers_of(x[rows], trainer.config.seed).cpu().numpy()
     return trainer.logits(trainer.fit(CurriculumNet, extras={"tier": tier})[0])

@@ -35,7 +35,7 @@ class MetaCleaner(Baseline):
 
 
 def bag_layout(trainer: BaselineTrainer) -> Layout:
-    return Layout(max(1, (trainer.job.config.train.batch_size or 0) // BAG), 1, BAG)
+    return Layout(max(1, (trainer.config.train.batch_size or 0) // BAG), 1, BAG)
 
 
 def run(trainer: BaselineTrainer) -> Tensor:

@@ -44,7 +44,7 @@ def run(trainer: BaselineTrainer) -> Tensor:
     (model,) = trainer.fit(Adapting, share=1 / ROUNDS)
     for _ in range(ROUNDS - 1):
         x = trainer.represent(model, trainer.train)
-        pseudo = pseudo_labels(x, trainer.train.class_rows(), trainer.job.config.seed).cpu().numpy()
+        pseudo = pseudo_labels(x, trainer.train.class_rows(), trainer.config.seed).cpu().numpy()
         (model,) = trainer.fit(
             SelfLearning, start=model, share=1 / ROUNDS, extras={"pseudo": pseudo}
         )

@@ -6,15 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.noise import Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 
 ISSUES = ("ok", "mislabeled", "outlier", "ambiguous")
 OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
-MIN_KEPT = 5
-"""The images, with its clean ones, that a class keeps whatever the evidence."""
-MAX_FLAGGED_SCORE = 2 / 3
-_CONVERGED = 0.9
 
 
 class Decisions(NamedTuple):
@@ -28,13 +25,13 @@ class Decisions(NamedTuple):
     """For training as the suggested class or, without one, as labelled."""
 
 
-def decide(candidates: Tensor, found: Posterior, data: Labelling) -> Decisions:
-    flips = found.meant[:, 1:].sum(1) + found.stray
-    nothing = (1 - found.meant[:, 0] - flips).clamp(0, 1)
+def decide(candidates: Tensor, posterior: Posterior, data: Labelling) -> Decisions:
+    flips = posterior.meant[:, 1:].sum(1) + posterior.stray
+    nothing = (1 - posterior.meant[:, 0] - flips).clamp(0, 1)
     score, unsure = _share_among_copies(
-        torch.where(data.is_other, nothing, found.meant[:, 0]), data
+        torch.where(data.is_other, nothing, posterior.meant[:, 0]), data
     )
-    chance, best = found.meant[:, 1:].max(1)
+    chance, best = posterior.meant[:, 1:].max(1)
     rival = candidates.gather(1, best[:, None] + 1)[:, 0].long()
     wrong, flipped = score < _threshold(score[data.noisy]), (flips > nothing) | data.is_other
     issue = torch.where(wrong, torch.where(flipped, MISLABELED, OUTLIER), OK)
@@ -55,7 +52,7 @@ def _threshold(scores: Tensor) -> float:
     """The score below which flags have the best expected F1, were the scores calibrated."""
     wrong = (1 - scores.double()).sort(descending=True).values
     f1 = 2 * wrong.cumsum(0) / (torch.arange(1, len(wrong) + 1) + wrong.sum())
-    return min(MAX_FLAGGED_SCORE, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
+    return min(CONSTANTS.max_flagged_score, 1 - float(f1.max()) / 2) if len(wrong) else 0.5
 
 
 def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]:
@@ -70,7 +67,9 @@ def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]
     several, total = over_group(torch.ones_like(odds)) > 1.5, over_group(odds)
     shared = (odds / (1 + total)).float()
     best = torch.zeros_like(shared).scatter_reduce_(0, groups, shared, "amax")[groups]
-    return torch.where(several, shared, score), several & (best < _CONVERGED) & (total > 1)
+    return torch.where(several, shared, score), several & (best < CONSTANTS.decisive_score) & (
+        total > 1
+    )
 
 
 def _hold(decisions: Decisions, data: Labelling, rows: Tensor, weights: Tensor) -> None:
@@ -92,7 +91,7 @@ def _take_known(decisions: Decisions, data: Labelling) -> None:
 def _last_of_their_class(decisions: Decisions, data: Labelling) -> Tensor:
     """The best of the rejected rows, in classes with too few others to judge them by."""
     kept = (decisions.suggested == data.labels) & ~data.silent
-    lacking = MIN_KEPT - data.by_class(kept.long())
+    lacking = CONSTANTS.min_class_size - data.by_class(kept.long())
     rejected = ~kept & data.noisy & (data.known == UNKNOWN)
     rows = (rejected & (lacking[data.labels] > 0)).nonzero()[:, 0]
     rows = rows[np.lexsort((-decisions.score[rows], data.labels[rows]))]

@@ -5,26 +5,27 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 from weakshot.core.ops.graphs.search import Neighbours, search_between
-
-NEIGHBOURS, HOPS, SPREAD = 10, 2, 0.6
-_ROWS_PER_NEIGHBOUR = 8  # In a small pool, ten neighbours would blur its clusters.
+from weakshot.core.scoring.auto.constants import CONSTANTS
 
 
-def closeness(web: Tensor, found: Neighbours, clean: Tensor, verified: Tensor) -> Tensor:
+def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tensor) -> Tensor:
     """A value for the rows [web; clean] of one class. `verified` [web] marks more shots.
 
     Shots link to web images and never the reverse, and each is compared with the others only. So
     a shot's value is what a right web image would get. That of a lone shot is NaN.
     """
     count = len(web)
-    k = max(1, min(NEIGHBOURS, count // _ROWS_PER_NEIGHBOUR, found.index.shape[1]))
-    lists = [found, search_between(clean, web, k)[0]]
+    k = max(
+        1,
+        min(CONSTANTS.neighbours, count // CONSTANTS.rows_per_neighbour, neighbours.index.shape[1]),
+    )
+    lists = [neighbours, search_between(clean, web, k)[0]]
     index = torch.cat([own.index[:, :k] for own in lists]).clamp_min(0)
     weights = normalize(torch.cat([own.similarity[:, :k] for own in lists]).clamp_min(0), 1, 1)
     smooth = rows = torch.cat([web, clean])
-    for _ in range(HOPS):
+    for _ in range(CONSTANTS.hops):
         around = embedding_bag(index, smooth[:count], mode="sum", per_sample_weights=weights)
-        smooth = around.lerp_(rows, 1 - SPREAD)
+        smooth = around.lerp_(rows, 1 - CONSTANTS.spread)
     smooth = normalize(smooth, dim=1, out=smooth)
     is_shot = torch.cat([verified, verified.new_ones(len(clean))])
 

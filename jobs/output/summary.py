@@ -1,6 +1,6 @@
 """The lines that a finished run prints."""
 
-from weakshot.jobs.run.finished import Run
+from weakshot.jobs.output.run_files import Run
 
 
 def summarise(run: Run) -> str:

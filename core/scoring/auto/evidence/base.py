@@ -1,0 +1,49 @@
+"""The three points at which a kind of evidence can add to `auto`'s model."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from weakshot.core.scoring.auto.components import Candidates, Components, Priors, Responsibilities
+from weakshot.core.scoring.auto.noise import Posterior
+from weakshot.core.scoring.auto.rows import Labelling
+
+
+class Sample(NamedTuple):
+    """The rows whose features the driver holds."""
+
+    features: Tensor
+    """[n, D]."""
+    folds: Tensor
+    responsibilities: Responsibilities
+
+
+class Round(NamedTuple):
+    """What a round has fitted so far."""
+
+    is_first: bool
+    data: Labelling
+    candidates: Candidates
+    priors: Priors
+    sharpness: float
+
+
+class Evidence:
+    """Override whichever apply. Kinds take their turns in the order of the list."""
+
+    def clean_components(self, axes: Tensor, web_rows: int) -> tuple[Tensor, Tensor] | None:
+        """Before the rounds: further background components, from rows of no web class.
+
+        Returns their sums and masses [K, P + 1] and their rows' scatter [P, P], on `axes` [P, D].
+        """
+        return None
+
+    def sharpen(
+        self, components: Components, sample: Sample, classes: int, sharpness: float
+    ) -> Components:
+        """In the last round: better means, before the rows are compared with them."""
+        return components
+
+    def revise(self, posterior: Posterior, state: Round) -> Posterior:
+        """At the end of each round: a better posterior."""
+        return posterior

@@ -1,0 +1,68 @@
+"""Outliers that resemble their class, so that their labels are no surprise.
+
+The least typical rows of each class pass through a gate, whose position is averaged over a prior
+and any verified rows. What the gate takes from a row goes to the background.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.evidence.base import Evidence, Round
+from weakshot.core.scoring.auto.evidence.gates import TINY, expected_share, log_likelihood
+from weakshot.core.scoring.auto.noise import Posterior
+
+
+@dataclass(frozen=True)
+class LookAlikes(Evidence):
+    closeness: Tensor
+    """[N]: to the shots of the row's class, and NaN where there are none."""
+
+    def revise(self, posterior: Posterior, state: Round) -> Posterior:
+        """Move the least typical members of each class to the background."""
+        _, data, candidates, priors, sharpness = state
+        right = posterior.meant[:, 0]
+        weights = right * data.noisy + 1e-9
+        clusters = sharpness * candidates.cluster_cosines + priors.clusters[candidates.clusters]
+        margins = candidates.cosines - clusters.logsumexp(1, keepdim=True) / sharpness
+
+        def standard(values: Tensor) -> Tensor:
+            """[N, T or 1], by the mean of each candidate's right rows and the spread of all."""
+            means = data.by_class(weights * values[:, 0]) / data.by_class(weights).clamp_min(1e-9)
+            values = values - means[candidates.classes[:, : values.shape[1]]]
+            return values / _mean(values[:, 0].square(), weights).sqrt().clamp_min(TINY)
+
+        typical = standard(standard(candidates.cosines) + standard(margins))
+        own = standard(typical[:, :1] + standard(self.closeness.nan_to_num()[:, None]) / 2)
+        gates = (
+            CONSTANTS.min_kept
+            + (1 - CONSTANTS.min_kept)
+            * (CONSTANTS.gate_slope * (own + torch.tensor(CONSTANTS.gate_shifts))).sigmoid()
+        )
+        hidden = 1 - _mean(gates, weights)
+        prior = (torch.gradient(hidden)[0] + 1e-9).log() - hidden / expected_share(
+            CONSTANTS.look_alikes, right, data
+        )
+        kept = gates @ (prior + log_likelihood(gates, right, data).sum(0)).softmax(0)
+        moved = _flips_kept(typical, posterior.meant * data.noisy[:, None])
+        return posterior._replace(meant=posterior.meant * torch.cat([kept[:, None], moved], 1))
+
+
+def _flips_kept(typical: Tensor, weights: Tensor) -> Tensor:
+    """Flipped images are as typical as right ones, so a surplus of untypical ones is outliers."""
+    own, others = typical[:, 0], typical[:, 1:]
+    right, flipped = weights[:, 0] + 1e-9, weights[:, 1:].flatten() + 1e-9
+    usual = _mean((own > 0).float(), right).clamp_min(TINY)
+    ratio = _mean((others > 0).flatten().float(), flipped) / usual
+    wanted = ratio.sqrt()  # Halfway, since it is the untypical images that people confuse.
+    gates = (
+        (CONSTANTS.gate_slope * (others + shift)).sigmoid()
+        for shift in torch.tensor(CONSTANTS.gate_shifts) - 1
+    )
+    return min(gates, key=lambda gate: abs(float(_mean(gate.flatten(), flipped) - wanted)))
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return weights @ values / weights.sum()

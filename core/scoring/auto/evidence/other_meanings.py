@@ -1,0 +1,64 @@
+"""Another meaning of a class's name, such as the car in a search for jaguars.
+
+If a class's shots crowd into one part of its pool, the rest of the pool gets a mean of its own.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
+
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.evidence.base import Evidence, Round
+from weakshot.core.scoring.auto.evidence.gates import TINY, expected_share, log_likelihood
+from weakshot.core.scoring.auto.noise import Posterior, minimise
+
+
+@dataclass(frozen=True)
+class OtherMeanings(Evidence):
+    closeness: Tensor
+    """[N]: to the shots of the row's class, and NaN where there are none."""
+
+    def revise(self, posterior: Posterior, state: Round) -> Posterior:
+        """Split each class that has shots from what else its name means, if the shots call for it."""
+        data, candidates, closeness = state.data, state.candidates, self.closeness
+        right, judged = posterior.meant[:, 0], closeness.isfinite()
+        if not (judged & data.noisy).any():
+            return posterior
+        values = closeness.nan_to_num()
+        values = values / values[judged & data.noisy].square().mean().sqrt().clamp_min(TINY)
+        centre = torch.tensor([0, 2, expected_share(CONSTANTS.other_meanings, right, data).logit()])
+        fitted = centre.clone().requires_grad_()
+
+        def hypotheses() -> tuple[Tensor, Tensor]:
+            """A gate for each offset [N, H], and each class's log-odds of those and of none."""
+            level, slope, share = fitted
+            gates = (
+                level + torch.tensor(CONSTANTS.gate_offsets) + slope * values[:, None]
+            ).sigmoid()
+            odds = log_likelihood(pad(gates, (0, 1), value=1), right, data, judged)
+            each = logsigmoid(share) - torch.tensor(float(len(CONSTANTS.gate_offsets))).log()
+            return gates, CONSTANTS.shot_trust * odds + torch.stack(
+                [*[each] * len(CONSTANTS.gate_offsets), logsigmoid(-share)]
+            )
+
+        minimise(
+            lambda: (fitted - centre).square().sum() / 2 - hypotheses()[1].logsumexp(1).sum(),
+            [fitted],
+            20,
+        )
+        with torch.no_grad():
+            gates, odds = hypotheses()
+        split = (1 - odds.softmax(1)[:, -1]) * (data.by_class(judged.float()) > 0)
+        gate = (gates * odds[:, :-1].softmax(1)[data.labels]).sum(1)
+        if state.is_first:  # The other meanings have no means yet.
+            kept = 1 - split[candidates.classes] / 2
+        else:
+            kept = candidates.meant.sigmoid()
+            from_means = CONSTANTS.from_means * candidates.meant[:, 0].clamp(-8, 8)
+            gate = ((1 - CONSTANTS.from_means / 2) * gate.logit(0.02) + from_means).sigmoid()
+        kept[:, 0] = 1 - split[data.labels] * (1 - gate)
+        return posterior._replace(
+            meant=posterior.meant * kept, unmeant=posterior.meant * (1 - kept)
+        )

@@ -1,0 +1,28 @@
+"""`weakshot predict`."""
+
+from typing import Annotated
+
+import typer
+
+from weakshot.jobs.cli.options import VerboseOption, option, path_of, source_of
+from weakshot.jobs.inputs.path_use import INPUT, OUTPUT, SOURCE
+
+
+def predict(
+    model: Annotated[str, typer.Argument(metavar="RUN/model"), INPUT],
+    source: Annotated[
+        list[str], typer.Argument(metavar="SRC", help="Any source of a run, or one image."), SOURCE
+    ],
+    out: Annotated[str, option("FILE.csv", "Gets source, label and probability."), OUTPUT],
+    top_k: Annotated[int, typer.Option(metavar="K", help="Labels to give for an image.")] = 1,
+    threshold: Annotated[
+        float, typer.Option(metavar="P", help="Below this probability, the label is `unknown`.")
+    ] = 0,
+    verbose: VerboseOption = False,
+) -> None:
+    """Label images with a trained model."""
+    from weakshot.jobs.inference.predict import predict
+    from weakshot.jobs.output.display import Display
+
+    where = (path_of(model), source_of(source), path_of(out))
+    typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold))

@@ -1,0 +1,82 @@
+"""`Splits`: a run's data. Each stage that changes it returns a new one."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from weakshot.data_pipes.samples import Samples
+from weakshot.jobs.config.schema import ROLES, Config
+from weakshot.jobs.pipeline.store import Artifact
+
+
+class SkippedFile(NamedTuple):
+    source: str
+    reason: str
+    input: str
+    """The SRC that holds it."""
+
+
+EVALUATION_ROLES = ("val", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Splits(Mapping[str, Samples]):
+    """The sets of images by role (web, base, clean, val or test), and what is known about them."""
+
+    sets: Mapping[str, Samples]
+    """Each is a `Manifest` of images, or a `FeatureStore` if it needs no embedding."""
+    backbone: Artifact | None = None
+    """The network that embeds them, as it was given. None if the sources are features."""
+    origins: Mapping[str, Samples] = field(default_factory=dict)
+    """By role: the `input`, that is the SRC, that each `id` comes from."""
+    skipped: tuple[SkippedFile, ...] = ()
+    groups: Mapping[str, Samples] = field(default_factory=dict)
+    """By role: the `duplicate_group` of each `id`."""
+    withheld: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """The ids of the web images that are scored but never trained on."""
+    verified: Mapping[int, str | None] = field(default_factory=dict)
+    """From a reviewed web image's id to its true class, or to None if it has none."""
+
+    def __getitem__(self, role: str) -> Samples:
+        return self.sets[role]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sets)
+
+    def __len__(self) -> int:
+        return len(self.sets)
+
+    def with_set(self, role: str, samples: Samples) -> "Splits":
+        return replace(self, sets={**self.sets, role: samples})
+
+    def only(self, roles: Collection[str]) -> "Splits":
+        return replace(self, sets={role: self[role] for role in self if role in roles})
+
+    def withholding(self, ids: np.ndarray) -> "Splits":
+        """The same, with these web images kept from training too."""
+        return replace(self, withheld=np.union1d(self.withheld, ids))
+
+    def class_counts(self) -> dict[str, Counter[str]]:
+        return {role: samples.class_counts() for role, samples in self.items()}
+
+    def groups_of(self, role: str, samples: Samples) -> np.ndarray:
+        """[N]: a number for each of a role's samples, which only its copies in any set share."""
+        known = self.groups[role]
+        numbers = known.table["duplicate_group"].fill_null(0).to_numpy()
+        alone = -(np.arange(1, len(known) + 1) * len(ROLES) + ROLES.index(role))
+        return np.where(numbers > 0, numbers, alone)[known.rows_of(samples)]
+
+
+def training_roles(config: Config, given: Collection[str]) -> list[str]:
+    """Those of the `given` roles that the classifier trains on."""
+    wanted = ("web", "clean", "base") if config.generalized else ("web", "clean")
+    return [role for role in wanted if role in given]
+
+
+def trained_classes(config: Config, splits: Splits) -> list[str]:
+    """The classifier's classes, in the order of its outputs."""
+    roles = training_roles(config, splits)
+    return sorted({name for role in roles for name in splits[role].classes})
