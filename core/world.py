@@ -37,9 +37,9 @@ class World:
         """Every rank's share of `total` rows, in order: [m, D] -> [total, D]. Differentiable."""
         if self.size == 1:
             return rows
-        own = self.share(total)
+        local = self.share(total)
         # A sum of zero-padded shares, unlike all_gather, takes shares of unequal length.
-        return self.sum(torch.nn.functional.pad(rows, (0, 0, own.start, total - own.stop)))
+        return self.sum(torch.nn.functional.pad(rows, (0, 0, local.start, total - local.stop)))
 
 
 class _Sum(torch.autograd.Function):

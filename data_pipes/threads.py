@@ -45,7 +45,9 @@ def _quotas() -> Iterator[float]:
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             with suppress(OSError):
-                quota, period = " ".join((root / folder / own).read_text() for own in files).split()
+                quota, period = " ".join(
+                    (root / folder / file).read_text() for file in files
+                ).split()
                 if quota not in ("max", "-1"):
                     yield int(quota) / int(period)
 

@@ -83,7 +83,7 @@ def _environment(wheels: Path | None, scratch: Path) -> dict[str, str]:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(scratch / "wheels")
     paths = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(scratch / "wheels")]
-    path = os.pathsep.join(str(Path(own).resolve()) for own in paths if own)
+    path = os.pathsep.join(str(Path(path).resolve()) for path in paths if path)
     return os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(scratch), "PYTHONPATH": path}
 
 

@@ -69,7 +69,9 @@ def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -
     options += (random := _random_weights(job, folder / "backbone"))
     sides = {"gpu": (on_gpu, {}), "cpu": (["-m", "weakshot"], {"CUDA_VISIBLE_DEVICES": ""})}
     with ThreadPoolExecutor() as pool:
-        gpu, cpu = pool.map(lambda own: _run(*sides[own], options, task, folder / own), sides)
+        gpu, cpu = pool.map(
+            lambda side_name: _run(*sides[side_name], options, task, folder / side_name), sides
+        )
     checks = [
         Check("Sides on the wrong device", (not gpu.used_gpu) + cpu.used_gpu, 0),
         Check("The gap in top-1", abs(gpu.top1 - cpu.top1), 1),
@@ -77,8 +79,8 @@ def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -
         Check("The mean gap in scores", float(np.abs(gpu.scores - cpu.scores).mean()), 0.03),
     ]
     found = {"name": name, "weights": "random" if random else "pretrained"}
-    for side, own in (("gpu", gpu), ("cpu", cpu)):
-        found |= {f"{side}_top1": own.top1, f"{side}_seconds": own.seconds}  # type: ignore[dict-item]
+    for side, outcome in (("gpu", gpu), ("cpu", cpu)):
+        found |= {f"{side}_top1": outcome.top1, f"{side}_seconds": outcome.seconds}  # type: ignore[dict-item]
     return {
         "jobs": [found | {"checks": [check._asdict() for check in checks]}],
         "failed": [
@@ -128,11 +130,11 @@ def _made_up_task(folder: Path) -> Path:
     colours = [colours[number] for number in rng.permutation(len(colours))]
     for role, classes in _CLASSES.items():
         for label in classes:
-            (own := folder / role / f"class{label}").mkdir(parents=True)
+            (class_folder := folder / role / f"class{label}").mkdir(parents=True)
             for number in range(_PER_CLASS[role]):
                 is_wrong = role == "web" and rng.random() < _WRONG
                 tint = Image.new("RGB", size, colours[rng.integers(27) if is_wrong else label])
                 Image.blend(photo(int(rng.integers(1 << 31)), size), tint, 0.7).save(
-                    own / f"{number}.jpg"
+                    class_folder / f"{number}.jpg"
                 )
     return folder

@@ -29,10 +29,10 @@ def pages(results: Path, page: Path) -> dict[Path, str]:
     for case, device in sorted(found, key=lambda pair: GROUPS.index(pair[0]["group"])):
         cases[device][case["name"]] = case
     parts = [_overview(cases)]
-    for device, own in cases.items():
-        if own:
+    for device, measured in cases.items():
+        if measured:
             machines = _machines(r for r in records if _device(r) == device)
-            parts += [f"### On the {device}", machines, _details(own.values())]
+            parts += [f"### On the {device}", machines, _details(measured.values())]
     text = _GENERATED.sub(lambda _: "\n\n".join(parts) + "\n", page.read_text(encoding="utf-8"))
     return {page: text, page.with_suffix(".svg"): _plot(cases)}
 
@@ -48,16 +48,16 @@ def _machines(records: Iterable[Record]) -> str:
         about = record["machine"]
         threads = f"{about['cores']} thread{'s' * (about['cores'] > 1)} a process"
         cores = f"{about['cpu']}, with {about['vectors']} and {threads}"
-        own = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
-        own |= {f"`{case['group']}`": None for case in record["cases"]}
-    return "\n".join(f"- {', '.join(own)}: {machine}." for machine, own in groups.items())
+        by_machine = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
+        by_machine |= {f"`{case['group']}`": None for case in record["cases"]}
+    return "\n".join(f"- {', '.join(group)}: {machine}." for machine, group in groups.items())
 
 
 def _overview(cases: Cases) -> str:
     rows = []
     for name in cases["CPU"] | cases["GPU"]:
         rows.append([name])
-        for case in (own.get(name) for own in cases.values()):
+        for case in (case.get(name) for case in cases.values()):
             rows[-1] += [ratio_of(case), share_of(case)] if case else [MISSING, ""]
     header = [title for device in cases for title in (f"{device}: ratio", "Of the ceiling")]
     return "\n".join(table_lines(["Case", *header], rows))
@@ -76,7 +76,9 @@ def _details(cases: Iterable[Result]) -> str:
 
 def _plot(cases: Cases) -> str:
     """A bar for each ratio, from 1 on a logarithmic axis."""
-    bars = [(d, case) for d, own in cases.items() for case in own.values() if case["ratio"]]
+    bars = [
+        (d, case) for d, measured in cases.items() for case in measured.values() if case["ratio"]
+    ]
     height, shapes = 24 * len(bars) + 40, []
 
     def x(ratio: float) -> float:

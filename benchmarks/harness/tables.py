@@ -11,9 +11,9 @@ _EXTRAS = {"data_wait_percent": "{:.1f}% data wait", "efficiency_percent": "{:.0
 
 def speed_of(case: Result, side: str) -> str:
     """The median, and the range of the turns as a share of it."""
-    own = case["sides"][side]
-    seconds, spread = own["seconds"], f"±{50 * own['spread']:.0f}%"
-    if images := own.get("images", case["images"]):
+    timing = case["sides"][side]
+    seconds, spread = timing["seconds"], f"±{50 * timing['spread']:.0f}%"
+    if images := timing.get("images", case["images"]):
         return f"{_figure(images / seconds)} images/s {spread}"
     return (
         f"{_figure(seconds)} s {spread}"

@@ -40,19 +40,25 @@ def main(folder: Path, planted: int = 500, largest: int = 1_000_000) -> None:
             print(f"Joined: {files[first]} and {files[row]}")
     confirmed = {
         name: np.array(
-            [_are_copies(originals[at], jpeg) for at, jpeg in zip(chosen, own, strict=True)]
+            [_are_copies(originals[at], jpeg) for at, jpeg in zip(chosen, copy, strict=True)]
         )
-        for name, own in copies.items()
+        for name, copy in copies.items()
     }
     rows = []
     for total in (len(real), largest // 10, largest):
         strangers = _strangers(real, max(0, total - len(real)), rng)
         found, seconds = [], []
-        for name, own in copies.items():  # One kind at a time, so no copy is reached by another.
-            sketches, began = np.concatenate([_sketches(own), real, strangers]), time.perf_counter()
+        for (
+            name,
+            planted_copies,
+        ) in copies.items():  # One kind at a time, so no copy is reached by another.
+            sketches, began = (
+                np.concatenate([_sketches(planted_copies), real, strangers]),
+                time.perf_counter(),
+            )
             groups = look_alikes(sketches)
             seconds.append(time.perf_counter() - began)
-            proposed = groups[: len(own)] == groups[len(own) + chosen]
+            proposed = groups[: len(planted_copies)] == groups[len(planted_copies) + chosen]
             found.append(f"{np.mean(proposed & confirmed[name]):.1%}")
         rows.append([f"{len(real) + len(strangers):,}", *found, f"{np.median(seconds):.1f} s"])
     print_table(["Among", *CHANGES, "Time to propose"], rows)

@@ -28,7 +28,9 @@ def run_peers(
 ) -> dict[str, dict[str, float]]:
     """All work on centred unit features, and train on the clean images too."""
     centre = sets["web"].features.mean(0)
-    unit = {role: Labelled(normalize(own[0] - centre), own[1]) for role, own in sets.items()}
+    unit = {
+        role: Labelled(normalize(samples[0] - centre), samples[1]) for role, samples in sets.items()
+    }
     web, shots = unit["web"], [unit["clean"]] if "clean" in unit else []
 
     def fitted(*parts: Labelled) -> LogisticRegressionCV:

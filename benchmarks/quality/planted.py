@@ -63,10 +63,10 @@ def plant(features: np.ndarray, true: np.ndarray, noise: Noise, seed: int) -> Pl
     classes, foreign = np.split(order, [max(2, len(order) // 3)])
     free, web, given, shots = np.isin(true, foreign), [], [], []
     for at, number in enumerate(classes):
-        own, others = rng.permutation(np.flatnonzero(true == number)), np.delete(classes, at)
-        shots.append(own[:SHOTS])
-        own, pull = own[SHOTS:], rng.gumbel(size=len(true))
-        wanted = int(len(own) * noise.outliers / (1 - noise.outliers) * rng.uniform(0.6, 1.4))
+        members, others = rng.permutation(np.flatnonzero(true == number)), np.delete(classes, at)
+        shots.append(members[:SHOTS])
+        members, pull = members[SHOTS:], rng.gumbel(size=len(true))
+        wanted = int(len(members) * noise.outliers / (1 - noise.outliers) * rng.uniform(0.6, 1.4))
         if noise.kind == "look-alike":
             others = others[np.argsort(-means[others] @ means[number])[:LOOK_ALIKES]]
             pull += 10 * unit @ means[number]
@@ -74,14 +74,14 @@ def plant(features: np.ndarray, true: np.ndarray, noise: Noise, seed: int) -> Pl
             pull[np.flatnonzero(true == foreign[at % len(foreign)])[: wanted // 2]] += 100
         outliers = np.flatnonzero(free)[np.argsort(-pull[free])[:wanted]]
         free[outliers] = False
-        flipped = rng.random(len(own)) < noise.flips * rng.uniform(0.6, 1.4)
-        rivals = rng.choice(others, len(own))
+        flipped = rng.random(len(members)) < noise.flips * rng.uniform(0.6, 1.4)
+        rivals = rng.choice(others, len(members))
         if noise.kind == "guess":
-            seen = 10 * unit[own] @ (means[others] - means[number]).T
-            seen += rng.gumbel(size=seen.shape) + 2 * rng.gumbel(size=(len(own), 1))
+            seen = 10 * unit[members] @ (means[others] - means[number]).T
+            seen += rng.gumbel(size=seen.shape) + 2 * rng.gumbel(size=(len(members), 1))
             rivals = others[seen.argmax(1)]
             flipped = (-seen.max(1)).argsort().argsort() < flipped.sum()
-        web += [own, outliers]
+        web += [members, outliers]
         given += [np.where(flipped, rivals, number), np.full(len(outliers), number)]
     return Planted(np.concatenate(web), np.concatenate(given).astype(int), np.concatenate(shots))
 

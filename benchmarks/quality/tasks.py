@@ -84,15 +84,15 @@ def _features(settings: dict[str, Any]) -> tuple[dict[str, Labelled], list[str]]
     ):
         stores = {role: embed(context, splits, config, role) for role in splits}
     sets = {
-        role: Labelled(own.file.read(range(len(own))), own.column("label").astype(str))
-        for role, own in stores.items()
+        role: Labelled(store.file.read(range(len(store))), store.column("label").astype(str))
+        for role, store in stores.items()
     }
     return sets, stores["web"].column("source").tolist()
 
 
 def _saved(folder: Path, sets: dict[str, Labelled]) -> dict[str, Path]:
-    for role, own in sets.items():
-        np.savez(folder / f"{role}.npz", features=own.features, labels=own.labels)
+    for role, labelled in sets.items():
+        np.savez(folder / f"{role}.npz", features=labelled.features, labels=labelled.labels)
     return {role: folder / f"{role}.npz" for role in sets}
 
 

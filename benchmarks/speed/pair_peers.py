@@ -31,8 +31,8 @@ class TiledConcatenation:
         for first in range(0, len(g), step):
             rows = slice(first, first + step)
             with torch.autocast(kind, torch.bfloat16, enabled=self._mixed):
-                own = x.bfloat16() if self._mixed else x
-                pairs = torch.cat(torch.broadcast_tensors(own[rows, None], own[None]), dim=2)
+                cast = x.bfloat16() if self._mixed else x
+                pairs = torch.cat(torch.broadcast_tensors(cast[rows, None], cast[None]), dim=2)
                 hidden = head.norm(linear(pairs.flatten(0, 1), head.weight)).relu_()
                 tile = head.out(hidden).view(-1, len(g)).float()
             tile.backward(g[rows])
@@ -58,7 +58,7 @@ class AdversarialStep:
         mixed = torch.autocast(base.rows.device.type, torch.bfloat16, self._judge.in_bfloat16)
         with mixed:
             relations = self._head.relations(base.inputs, novel.inputs)
-            told_apart = self._domain_loss(*(own.detach() for own in relations))
+            told_apart = self._domain_loss(*(relation.detach() for relation in relations))
         self._update(self._judge, told_apart)
         same = (base.labels[:, None] == base.labels).flatten().float()
         with frozen(self._judge), mixed:
@@ -110,8 +110,8 @@ def _keops(a: Tensor, b: Tensor, w: Tensor, g: Tensor) -> tuple[Tensor, ...]:
     """KeOps reduces over one index of two, so the third is a batch dimension."""
     from pykeops.torch import LazyTensor
 
-    def side(own: Tensor, other: Tensor, slopes: Tensor) -> Tensor:
-        sums = LazyTensor(own[:, None, None]) + LazyTensor(other[None, None])
+    def side(mine: Tensor, other: Tensor, slopes: Tensor) -> Tensor:
+        sums = LazyTensor(mine[:, None, None]) + LazyTensor(other[None, None])
         return (sums.step() * LazyTensor(slopes[:, None, :, None].contiguous())).sum(dim=2)[:, 0]
 
     sums = LazyTensor(a[:, None, None]) + LazyTensor(b[None, :, None])

@@ -115,7 +115,9 @@ def _stepper(
     objective: Similarity, batches: dict[str, Batch], world: World
 ) -> Callable[[], tuple[Tensor, ...]]:
     trained, steps = objective.optimizers().items(), count()
-    engines = {name: Engine(objective.get_submodule(name), own) for name, own in trained}
+    engines = {
+        name: Engine(objective.get_submodule(name), optimizer) for name, optimizer in trained
+    }
 
     def step() -> tuple[Tensor, ...]:
         losses = []

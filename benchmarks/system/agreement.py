@@ -71,13 +71,13 @@ def _rows(task: Path, out: Path, simulator: Path | None) -> Iterator[list[str]]:
     with cloud({"CPU": 1}) as hosts:
         upload(task, BUCKET / "data")
         for job, side in product(JOBS, sides):
-            if not ((own := out / f"{job}-{side}") / "metrics.json").exists():
+            if not ((run_folder := out / f"{job}-{side}") / "metrics.json").exists():
                 if side == "hosts":
-                    _on_hosts(hosts, job, own)
+                    _on_hosts(hosts, job, run_folder)
                 else:
-                    command = [sys.executable, *commands[side], *_options(job, task, own)]
+                    command = [sys.executable, *commands[side], *_options(job, task, run_folder)]
                     subprocess.run(command, check=True, stdout=sys.stderr)
-            (top1, scores), (wanted, its) = map(_result, (own, out / f"{job}-one-process"))
+            (top1, scores), (wanted, its) = map(_result, (run_folder, out / f"{job}-one-process"))
             verdict = "pass" if abs(top1 - wanted) <= MAX_TOP1_GAP else "FAIL"
             yield [job, side, f"{top1:.1f}", f"{np.abs(scores - its).mean():.1g}", verdict]
 

@@ -63,13 +63,13 @@ def run_options(data: Location, out: Location) -> list[str]:
     options += [f"--{role}={data / role}" for role in ("web", "clean", "test")]
     options += ["--backbone=resnet18.a1_in1k", f"--image-size={IMAGE_SIZE}"]
     settings = ["engine.checkpoint_seconds=2", "engine.precision=float32", "train.batch_size=100"]
-    return [*options, *(f"--set={own}" for own in (*settings, "report.baselines=false"))]
+    return [*options, *(f"--set={setting}" for setting in (*settings, "report.baselines=false"))]
 
 
 def _largest(out: Location, stage: str) -> tuple[str, dict[str, Any]]:
     """The fingerprint and the facts of that stage for the web images."""
     folders = (out / "store" / STAGES[stage]).glob("*")
-    found = {own.name: json.loads((own / "done.json").read_bytes()) for own in folders}
+    found = {folder.name: json.loads((folder / "done.json").read_bytes()) for folder in folders}
     return max(found.items(), key=lambda pair: pair[1]["timing"]["images"])
 
 
@@ -254,11 +254,11 @@ class Bench:
 def sample(task: Path, folder: Path) -> Path:
     """Whole classes, until there are IMAGES."""
     count = 0
-    for own in sorted((task / "web").iterdir()):
+    for class_folder in sorted((task / "web").iterdir()):
         if count < IMAGES:
-            count += len([*own.iterdir()])
+            count += len([*class_folder.iterdir()])
             for role in ("web", "clean", "test"):
-                shutil.copytree(task / role / own.name, folder / role / own.name)
+                shutil.copytree(task / role / class_folder.name, folder / role / class_folder.name)
     return folder
 
 

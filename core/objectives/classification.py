@@ -37,10 +37,13 @@ class Classification(Objective):
     def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         batch = batches["train"]
         size = len(batch.labels)
-        own = world.share(size)
+        local = world.share(size)
         features = self.classifier.features(batch.inputs)
         logits = self.classifier.head(features)
-        fit = weighted_cross_entropy(logits, batch.labels[own], batch.extras["weights"][own]) / size
+        fit = (
+            weighted_cross_entropy(logits, batch.labels[local], batch.extras["weights"][local])
+            / size
+        )
         if self.simnet is None:
             yield Phase("classifier", fit, {"classification": fit})
             return
@@ -49,7 +52,7 @@ class Classification(Objective):
         if self.graph.unit_features:
             # On raw features Eq. 3 is least when they all collapse, and AdamW goes straight there.
             columns = torch.nn.functional.normalize(columns - columns.mean(0), dim=1, eps=1e-6)
-        graph = graph_regulariser(similarity, columns[own], columns) / size**2
+        graph = graph_regulariser(similarity, columns[local], columns) / size**2
         yield Phase(
             "classifier", fit + self.graph.alpha * graph, {"classification": fit, "graph": graph}
         )

@@ -22,15 +22,15 @@ def graph_regulariser(similarity: Tensor, rows: Tensor, columns: Tensor) -> Tens
     return (similarity * (lengths - 2 * rows @ columns.T)).sum()
 
 
-def relation_loss(head: SimNetHead, factors: Factors, labels: Tensor, own: slice) -> Tensor:
+def relation_loss(head: SimNetHead, factors: Factors, labels: Tensor, local: slice) -> Tensor:
     """Appendix Eq. 4, second term: the cross-entropy of "same class" for `own` rows × M columns."""
 
     def tile(a: Tensor, rows: slice) -> Tensor:
         logits = head.logits(a, factors.b)
-        same = (labels[own][rows, None] == labels).to(logits.dtype)
+        same = (labels[local][rows, None] == labels).to(logits.dtype)
         return binary_cross_entropy_with_logits(logits, same, reduction="sum")
 
-    return sum_over_rows(tile, factors.a[own], len(labels), (factors.b, *head.out.parameters()))
+    return sum_over_rows(tile, factors.a[local], len(labels), (factors.b, *head.out.parameters()))
 
 
 def domain_loss(

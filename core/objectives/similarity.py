@@ -50,8 +50,8 @@ class Similarity(Objective):
         """This rank's share of the pairs that the discriminator sees, and their number in all."""
         wanted = self.settings.adversarial_pairs
         if wanted == "all" or wanted >= size**2:
-            own = world.share(size**2)
-            return torch.arange(own.start, own.stop, device=world.device), size**2
+            local = world.share(size**2)
+            return torch.arange(local.start, local.stop, device=world.device), size**2
         drawn = generator(self.seed, "pairs", step).choice(size**2, wanted, replace=False)
         return to_device(drawn[world.share(wanted)], world.device), wanted
 

@@ -136,8 +136,8 @@ def add_outer(typing: Any, total: Any, array: Any, start: Any, stride: Any, vect
             at = builder.add(args[2], builder.mul(args[3], args[3].type(row)))
             scalar = builder.load(_element(context, builder, array, args[1], at))
             factor = _splat(builder, scalar, vector.width)
-            own = _lanes(builder, args[0], args[0], row * vector.width, vector.width)
-            rows.append(_multiply_add(builder, vector, factor, args[4], own))
+            lane_values = _lanes(builder, args[0], args[0], row * vector.width, vector.width)
+            rows.append(_multiply_add(builder, vector, factor, args[4], lane_values))
         while len(rows) > 1:
             pairs = zip(rows[::2], rows[1::2], strict=True)
             rows = [_lanes(builder, low, high, 0, 2 * low.type.count) for low, high in pairs]

@@ -29,11 +29,11 @@ class TorchvisionDecoder:
         device, consumer = self._spec.device, torch.cuda.current_stream(self._spec.device)
         if not hasattr(self._threads, "stream"):
             self._threads.stream = torch.cuda.Stream(device)
-        with torch.cuda.stream(own := self._threads.stream):
+        with torch.cuda.stream(stream := self._threads.stream):
             decoded = decode_jpeg(encoded, ImageReadMode.RGB, device=device)
             crops = [_crop(image, *box) for image, box in zip(decoded, boxes, strict=True)]
             batch = render_with_torch(crops, views, self._spec.image_size, warps=self._warps)
-            own.synchronize()
+            stream.synchronize()
         batch.record_stream(consumer)
         return batch
 

@@ -171,8 +171,8 @@ class JoinedFeatures:
         owners = np.searchsorted(self._stops, rows, "right")
         values = np.empty((len(rows), self._width), np.float16)
         for index, file in enumerate(self._files):
-            own = owners == index
-            values[own] = file[self._rows[rows[own]]]
+            in_file = owners == index
+            values[in_file] = file[self._rows[rows[in_file]]]
         return values
 
 

@@ -78,10 +78,10 @@ class Lanes(Epochs):
         windows = np.repeat(np.arange(len(blocks)) // WINDOW_BLOCKS, np.diff(bounds)[blocks])
         order, start = np.empty_like(dealt), 0
         for lane in range(self.lanes):
-            own = slice(start, start + len(order[lane :: self.lanes]))
-            shuffled = np.argsort(windows[own] + rng.random(own.stop - own.start))
-            order[lane :: self.lanes] = dealt[own][shuffled]
-            start = own.stop
+            span = slice(start, start + len(order[lane :: self.lanes]))
+            shuffled = np.argsort(windows[span] + rng.random(span.stop - span.start))
+            order[lane :: self.lanes] = dealt[span][shuffled]
+            start = span.stop
         return order
 
 

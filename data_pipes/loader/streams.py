@@ -56,11 +56,11 @@ class Stream:
         self, steps: range, world: World, decoder: DecoderSpec | None = None
     ) -> Generator[Batch, None, None]:
         """The given steps' batches on `world.device`. Close the generator to stop early."""
-        own = world.share(self.sampler.size)
+        local = world.share(self.sampler.size)
         plan = ((step, self.sampler.rows(step)) for step in steps)
         if not isinstance(self.inputs, Images):
             for _, rows in plan:
-                yield self._batch(_tensor(self.inputs[rows[own]], world), rows, world)
+                yield self._batch(_tensor(self.inputs[rows[local]], world), rows, world)
             return
         assert decoder is not None
         images, sizes = self.inputs, _sizes(self.inputs.manifest)
@@ -71,10 +71,14 @@ class Stream:
         def read(item: tuple[int, np.ndarray]) -> tuple[list[np.ndarray], Views, np.ndarray]:
             step, rows = item
             rng = generator(images.seed, f"{images.purpose} views", step)
-            return reader.read(rows[own]), random_views(sizes[rows], images.augment, rng)[own], rows
+            return (
+                reader.read(rows[local]),
+                random_views(sizes[rows], images.augment, rng)[local],
+                rows,
+            )
 
         warps = bool(images.augment.rotation or images.augment.flip)
-        decode = build_decoder(decoder, own.stop - own.start, warps=warps)
+        decode = build_decoder(decoder, local.stop - local.start, warps=warps)
 
         def finish(item: tuple[list[np.ndarray], Views, np.ndarray]) -> Batch:
             encoded, views, rows = item

@@ -82,7 +82,7 @@ class Index:
         in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
         with (
             replacing(self._extra_tar(tar)) as scratch,
-            scratch.open("wb") as own,
+            scratch.open("wb") as extra_tar,
             closing(load_tar(tar, self.labels, self.form, threads, self.slack)) as loaded,
         ):
             for (source, label, image), offset in loaded:
@@ -90,11 +90,11 @@ class Index:
                     skipped.append(Skipped(source, image))
                     damaged |= source == tar.name
                 elif offset is None:
-                    stored.write(own, source, label, image, None)
+                    stored.write(extra_tar, source, label, image, None)
                 else:
                     in_place.record(source, label, image, offset)
                 report(Event(1))
-            own.write(TAR_END)
+            extra_tar.write(TAR_END)
         layout = fingerprint([row[4] for row in in_place.values])
         write_part(
             self._part(tar), [in_place, stored], skipped, {"damaged": damaged, "layout": layout}

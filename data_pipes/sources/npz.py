@@ -49,9 +49,9 @@ class Archive(Samples):
         kept, first = np.zeros(self.count, bool), 0
         kept[self.table["source"].cast(pa.int64()).to_numpy()] = True
         for chunk in self._all_chunks():
-            own, first = kept[first : first + len(chunk)], first + len(chunk)
-            if own.any():
-                yield chunk if own.all() else chunk[own]
+            mask, first = kept[first : first + len(chunk)], first + len(chunk)
+            if mask.any():
+                yield chunk if mask.all() else chunk[mask]
 
     def _all_chunks(self) -> Iterator[np.ndarray]:
         step = min(_CHUNK_ROWS, _CHUNK_VALUES // self.width)

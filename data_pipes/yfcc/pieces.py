@@ -41,11 +41,11 @@ def read_lines(piece: Piece) -> Iterator[bytes]:
     try:
         with open_binary(piece.file) as file:
             rest, begun = b"", piece.start == 0
-            for data, own in _chunks(piece, file):
+            for data, is_inside in _chunks(piece, file):
                 *lines, rest = (rest + data).split(b"\n")
-                if not (own or begun):
+                if not (is_inside or begun):
                     return
-                if lines and not own:
+                if lines and not is_inside:
                     yield lines[0]
                     return
                 yield from lines[not begun :]
@@ -68,9 +68,9 @@ def _chunks(piece: Piece, file: BinaryIO) -> Iterator[tuple[bytes, bool]]:
         text = gzip.GzipFile(fileobj=file)
         return ((data, True) for data in iter(lambda: text.read(_READ_BYTES), b""))
     file.seek(piece.start)
-    own = iter(lambda: file.read(min(_READ_BYTES, piece.stop - file.tell())), b"")
+    blocks = iter(lambda: file.read(min(_READ_BYTES, piece.stop - file.tell())), b"")
     after = iter(lambda: file.read(_READ_BYTES), b"")
-    return chain(((data, True) for data in own), ((data, False) for data in after))
+    return chain(((data, True) for data in blocks), ((data, False) for data in after))
 
 
 def _blocks(file: BinaryIO, start: int) -> Iterator[tuple[int, bytes]]:

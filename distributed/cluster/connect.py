@@ -154,7 +154,7 @@ def _shut_down_embedded() -> None:
     """Its processes ignore SIGTERM and hold nothing of value, so they are killed, to the last."""
     family: list[psutil.Process] = []
     if node := ray._private.worker._global_node:
-        for daemon in (own for group in node.all_processes.values() for own in group):
+        for daemon in (process for group in node.all_processes.values() for process in group):
             with suppress(psutil.NoSuchProcess):
                 family += psutil.Process(daemon.process.pid).children(recursive=True)
         kill = node.kill_all_processes

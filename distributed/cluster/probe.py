@@ -99,7 +99,9 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _look(node: dict[str, Any], inputs: list[str]) -> Node:
     # Of two copies on the path, the first is the one that is imported.
-    packages = {own.name: own.version for own in reversed([*metadata.distributions()]) if own.name}
+    packages = {
+        dist.name: dist.version for dist in reversed([*metadata.distributions()]) if dist.name
+    }
     return {
         "id": node["NodeID"],
         "address": node["NodeManagerAddress"],
@@ -121,7 +123,7 @@ def _is_shared(path: Path, nodes: list[str]) -> bool:
 
 def _leave_witness(path: Path) -> Path | None:
     try:
-        folder = next(own for own in (path, *path.parents) if own.is_dir())
+        folder = next(ancestor for ancestor in (path, *path.parents) if ancestor.is_dir())
         (witness := folder / f".weakshot-{secrets.token_hex(8)}").touch()
     except OSError:
         return None

@@ -12,7 +12,7 @@ def signature(path: Path) -> str | None:
     try:
         if path.is_dir():
             below = sorted(path.iterdir())
-            below += (own for folder in below[:32] if folder.is_dir() for own in folder.iterdir())
+            below += (path for folder in below[:32] if folder.is_dir() for path in folder.iterdir())
             return hashlib.sha256(b"\0".join(sorted(map(os.fsencode, below)))).hexdigest()
         with path.open("rb") as file:
             return f"{path.stat().st_size}:{hashlib.sha256(file.read(_READ_BYTES)).hexdigest()}"

@@ -48,10 +48,14 @@ class ShardedRows:
         for features, count in self.files:
             parts = max(1, min(self.workers.count, count // MIN_TASK_ROWS))
             for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
-                own = [column[first + start : first + stop] for column in columns]
+                piece_columns = [column[first + start : first + stop] for column in columns]
                 # A view would be sent along with all of its base.
-                own = [column.clone() for column in own] if parts > 1 or first else own
-                pieces.append(_Piece(features, range(start, stop), own))
+                piece_columns = (
+                    [column.clone() for column in piece_columns]
+                    if parts > 1 or first
+                    else piece_columns
+                )
+                pieces.append(_Piece(features, range(start, stop), piece_columns))
             first += count
         workers = self.workers if first >= MIN_TASK_ROWS else self.workers.in_process
         return workers.map(task, pieces, self.listener)
@@ -61,9 +65,9 @@ def _over_chunks(work: Work, add: bool, piece: _Piece, worker: WorkerContext) ->
     device = worker.world.device
 
     def result(start: int) -> Sequence[Tensor]:
-        own = slice(start, start + CHUNK_ROWS[device.type])
-        features = piece.features.read(piece.rows[own], device)
-        found = work(features, *(column[own].to(device) for column in piece.columns))
+        chunk = slice(start, start + CHUNK_ROWS[device.type])
+        features = piece.features.read(piece.rows[chunk], device)
+        found = work(features, *(column[chunk].to(device) for column in piece.columns))
         worker.report(Event(len(features)))
         return found
 
@@ -93,9 +97,9 @@ class ClosenessTask:
         workers = workers if web >= MIN_TASK_ROWS else workers.in_process
         results = workers.map(self._of_classes, packs)
         for pack, result in zip(packs, results, strict=True):
-            for rows, own in zip(pack, result, strict=True):
-                values[rows.start : rows.stop] = own[: len(rows)]
-                values[web + self.shots[rows][0]] = own[len(rows) :]
+            for rows, class_values in zip(pack, result, strict=True):
+                values[rows.start : rows.stop] = class_values[: len(rows)]
+                values[web + self.shots[rows][0]] = class_values[len(rows) :]
         return values
 
     def _of_classes(self, classes: list[range], worker: WorkerContext) -> list[Tensor]:

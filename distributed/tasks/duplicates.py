@@ -147,7 +147,7 @@ def find_overlaps(
     listener: Listener,
 ) -> np.ndarray:
     """The OVERLAPS of the images of `sets` with those of `held_out`. `name` is unique to those."""
-    rows = np.concatenate([own.rows for own in held_out])
+    rows = np.concatenate([embedded.rows for embedded in held_out])
     references, tasks = _References(name, held_out, rows, images[rows]), []
     for features, rows in sets:
         for start in range(0, len(rows), TASK_IMAGES):
@@ -160,7 +160,9 @@ def find_overlaps(
 
 @lru_cache(maxsize=1)
 def _indexes(references: _References, device: torch.device) -> tuple[InvertedFile, InvertedFile]:
-    features = [own.features.read(range(len(own.rows)), device) for own in references.sets]
+    features = [
+        samples.features.read(range(len(samples.rows)), device) for samples in references.sets
+    ]
     by_outline = InvertedFile(outlines(references.images.grey).to(device))
     return InvertedFile(torch.cat(features)), by_outline
 

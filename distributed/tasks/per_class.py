@@ -45,8 +45,8 @@ def map_classes(
     values = np.empty(sum(map(len, classes)), np.float32)
     results = workers.map(partial(_score, scorer), tasks, listener)
     for task, result in zip(tasks, results, strict=True):
-        for rows, own in zip(task, result, strict=True):
-            values[rows.start : rows.stop] = own
+        for rows, class_values in zip(task, result, strict=True):
+            values[rows.start : rows.stop] = class_values
     return values
 
 

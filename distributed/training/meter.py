@@ -58,6 +58,6 @@ class Meter:
 
     def seen(self, before: int) -> int:
         """Add to a sum of hashes, which changes if any sample comes more or less often."""
-        rows = [torch.cat(own) + (number << 40) for number, own in self._rows.items()]
+        rows = [torch.cat(row) + (number << 40) for number, row in self._rows.items()]
         mixed = (torch.cat(rows) + 1) * 0x2545F4914F6CDD1D
         return (before + int(((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85).sum())) % 2**64

@@ -38,7 +38,7 @@ def join(world: World, scratch: Path | None, seconds: int) -> World:
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # Or its errors give a category, but no cause.
     # gloo would use the host name's address, which Debian maps to loopback.
     for name, addresses in psutil.net_if_addrs().items():
-        if any(own.address == ray.util.get_node_ip_address() for own in addresses):
+        if any(address.address == ray.util.get_node_ip_address() for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     rendezvous = broadcast_from_rank_zero(_rendezvous(scratch) if world.rank == 0 else None)
     backend = "nccl" if on_gpu else "gloo"

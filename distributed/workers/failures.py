@@ -68,13 +68,15 @@ class Diagnosis(NamedTuple):
 
     @property
     def lost_nodes(self) -> list[str]:
-        return sorted({own.process.address for own in self.findings if own.state == NODE_LOST})
+        return sorted(
+            {finding.process.address for finding in self.findings if finding.state == NODE_LOST}
+        )
 
     @property
     def is_collective(self) -> bool:
         """Whether the workers could not reach one another, though none of them was lost."""
-        states = {own.state for own in self.findings}
-        aborted = any(_NCCL_ABORT.search(own.log) for own in self.findings)
+        states = {finding.state for finding in self.findings}
+        aborted = any(_NCCL_ABORT.search(finding.log) for finding in self.findings)
         broken = isinstance(self.error, CollectiveFailed) and DEAD not in states
         return not self.lost_nodes and (broken or aborted or UNREACHABLE in states)
 
@@ -89,9 +91,9 @@ class Diagnosis(NamedTuple):
 
     def evidence(self) -> str:
         """The line that says most: NCCL's or CUDA's own, or else the error's."""
-        for own in self.findings:
-            for line in filter(_TELLING.search, own.log.splitlines()):
-                return f"{own.process.name} at {own.process.address}: {line.strip()}"
+        for finding in self.findings:
+            for line in filter(_TELLING.search, finding.log.splitlines()):
+                return f"{finding.process.name} at {finding.process.address}: {line.strip()}"
         return str(self.error).strip().rpartition("\n")[2]
 
     def save(self, folder: Location) -> Location:
@@ -106,14 +108,18 @@ class Diagnosis(NamedTuple):
 
 def diagnose(error: Exception, processes: Sequence[WorkerProcess]) -> Diagnosis:
     """Ask each process's node about it. Call this before the processes that live are ended."""
-    asked = [on_node(own.node, _inspect, own.pid, own.logs) for own in processes]
+    asked = [on_node(process.node, _inspect, process.pid, process.logs) for process in processes]
     deadline, alive = time.monotonic() + _ANSWER_SECONDS, set()
     while asked and time.monotonic() < deadline:
         signals.check()
         time.sleep(0.5)
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         # A request may also fail before Ray has given its node up, so failures are waited out too.
-        silent = (own.node for own, answer in zip(processes, asked, strict=True) if not _of(answer))
+        silent = (
+            process.node
+            for process, answer in zip(processes, asked, strict=True)
+            if not _of(answer)
+        )
         if alive.isdisjoint(silent):
             break
     findings = []

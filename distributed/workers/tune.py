@@ -88,7 +88,7 @@ def run_trials(
         budgets = BUDGETS if asha else BUDGETS[-1:]
         body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster, held_leases()))
         # A trial that has workers of its own takes nothing, or it would starve them.
-        own: dict[str, float] = cluster.bundle if where.each == 1 else {"memory": 1}
+        resources: dict[str, float] = cluster.bundle if where.each == 1 else {"memory": 1}
         space, search = _search(points)
         scheduler = ASHAScheduler("budget", max_t=BUDGETS[-1], reduction_factor=REDUCTION)
         settings = tune.TuneConfig(
@@ -97,7 +97,7 @@ def run_trials(
             scheduler=scheduler if asha else None,
             max_concurrent_trials=where.workers // where.each,
             reuse_actors=True,
-            trial_dirname_creator=lambda own: own.trial_id,
+            trial_dirname_creator=lambda trial: trial.trial_id,
             **search,
         )
         run = tune.RunConfig(
@@ -107,7 +107,7 @@ def run_trials(
             verbose=0,
             callbacks=[_Relay(listen)],
         )
-        trainable = tune.with_resources(body, tune.PlacementGroupFactory([own]))
+        trainable = tune.with_resources(body, tune.PlacementGroupFactory([resources]))
         with signals.deferred(), redirect_stdout(io.StringIO()):  # It prints a banner.
             results = tune.Tuner(
                 trainable, param_space=space, tune_config=settings, run_config=run

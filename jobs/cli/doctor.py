@@ -17,7 +17,7 @@ def doctor(
     """Check versions, GPUs, the decoder, the kernel and storage, here or on each node."""
     locations = [path_of(value) for value in storage or ()]
     if address and address.startswith(("http://", "https://")):
-        submit(context, address, ["doctor", *(f"--storage={own}" for own in locations)])
+        submit(context, address, ["doctor", *(f"--storage={location}" for location in locations)])
     from weakshot.jobs.tools.doctor import doctor
 
     report, healthy = doctor(address, locations)

@@ -12,9 +12,9 @@ from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, SOURCE
 
 def _with_the_options_of_run(command: Any) -> Any:
     """They arrive as its keyword arguments."""
-    own = [*inspect.signature(command).parameters.values()][:-1]
+    parameters = [*inspect.signature(command).parameters.values()][:-1]
     shared = [*inspect.signature(run).parameters.values()][1:]
-    command.__signature__ = inspect.Signature([*own, *shared])
+    command.__signature__ = inspect.Signature([*parameters, *shared])
     command.__annotations__ |= run.__annotations__
     return command
 

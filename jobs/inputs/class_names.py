@@ -20,11 +20,11 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
     known: dict[str, set[str]] = {}
     matched = Matched([], [])
     for title, classes in sources:
-        own: dict[str, set[str]] = {}
+        by_key: dict[str, set[str]] = {}
         for name in classes:
-            own.setdefault(folded(name), set()).add(name)
+            by_key.setdefault(folded(name), set()).add(name)
         renames = {}
-        for key, names in own.items():
+        for key, names in by_key.items():
             earlier = known.setdefault(key, set(names))
             if len(names) > 1:
                 earlier |= names
@@ -44,7 +44,7 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
                 f"{title} has class names that are not UTF-8, as old Windows zips do: "
                 f"{some(garbled)}. They match no other source's; unpack it and give the folder."
             )
-        if twins := [" / ".join(sorted(names)) for names in own.values() if len(names) > 1]:
+        if twins := [" / ".join(sorted(names)) for names in by_key.values() if len(names) > 1]:
             matched.notes.append(
                 f"{title} has classes that differ only in case or spacing: {some(twins)}. They "
                 "are kept apart; if they are one class, give them one name."

@@ -20,9 +20,9 @@ def group_numbers(classes: Sequence[str], groups: Mapping[str, str] | None) -> n
     if groups is None:
         return np.zeros(len(classes), np.int64)
     found = {name: spellings(name, groups) for name in classes}
-    if lost := [name for name, own in found.items() if len(own) != 1]:
+    if lost := [name for name, matches in found.items() if len(matches) != 1]:
         raise UsageError(f"The groups must have one row for each class, and lack {some(lost)}.")
-    return np.unique([groups[own[0]] for own in found.values()], return_inverse=True)[1]
+    return np.unique([groups[matches[0]] for matches in found.values()], return_inverse=True)[1]
 
 
 def flipped(
@@ -39,8 +39,8 @@ def flipped(
         mates = np.flatnonzero(groups == group)
         if share and len(mates) < 2:
             raise UsageError("A group has one novel class only, so its labels cannot flip.")
-        own = labels == number
-        moved = own & (ranks < round(share * own.sum()))
+        members = labels == number
+        moved = members & (ranks < round(share * members.sum()))
         steps = 1 if circular else rng.integers(1, max(2, len(mates)), moved.sum())
         given[moved] = mates[(np.searchsorted(mates, number) + steps) % len(mates)]
     return given

@@ -75,7 +75,7 @@ def score(
         *sorted(without),
     )
     scores = score_stage(context, config, web, depends, compute)
-    if names := [name for name, own in scores.per_class.items() if own["other_meaning"]]:
+    if names := [name for name, figures in scores.per_class.items() if figures["other_meaning"]]:
         context.note(
             f"Another meaning of the name seems to dominate the web images of {some(names)}. "
             "Look at them in the report; a more specific search may help."
@@ -111,9 +111,12 @@ def _closeness_task(
     verified = (data.shots | (data.reviewed & (data.known == data.labels))).nonzero()[:, 0]
     labels = data.labels[verified]
     for rows in web.class_rows():
-        own = verified[labels == data.labels[rows.start]]
-        if len(own) and len(rows) > 1:
-            shots[rows] = (own[own >= data.web] - data.web, own[own < data.web])
+        class_shots = verified[labels == data.labels[rows.start]]
+        if len(class_shots) and len(rows) > 1:
+            shots[rows] = (
+                class_shots[class_shots >= data.web] - data.web,
+                class_shots[class_shots < data.web],
+            )
     if not shots:
         return None
     clean = unit_rows(config, stores["clean"], web) if "clean" in stores else None
@@ -173,7 +176,7 @@ def _per_class(
     ):
         confusions[given][classes[true]] += 1
     right, other = (
-        labels.bincount(own, len(classes)).tolist() for own in (decisions.score, unmeant)
+        labels.bincount(values, len(classes)).tolist() for values in (decisions.score, unmeant)
     )
     return {
         classes[at]: {

@@ -38,10 +38,10 @@ def histogram(scores: np.ndarray, bins: int) -> Histogram:
 def training_curves(points: Mapping[tuple[str, str], Sequence[tuple[int, float]]]) -> list[Curve]:
     """The losses, from points by stage and name."""
     curves = []
-    for (stage, name), own in points.items():
-        if name.startswith("loss/") and len(own) > 1:
-            steps, values = np.array(own[:: -(-len(own) // _MAX_POINTS)]).T
-            low, high, last = min(0, values.min()), values.max(), own[-1][0]
+    for (stage, name), series in points.items():
+        if name.startswith("loss/") and len(series) > 1:
+            steps, values = np.array(series[:: -(-len(series) // _MAX_POINTS)]).T
+            low, high, last = min(0, values.min()), values.max(), series[-1][0]
             heights = 100 - 100 * (values - low) / (high - low or 1)
             line = " ".join(
                 f"{100 * x / last:.1f} {y:.1f}" for x, y in zip(steps, heights, strict=True)
@@ -51,10 +51,12 @@ def training_curves(points: Mapping[tuple[str, str], Sequence[tuple[int, float]]
 
 
 def accuracy_bars(metrics: Mapping[str, Any]) -> Bars | None:
-    own = {"test": metrics, "val": metrics.get("val", {}), "clean": metrics.get("estimate", {})}
-    on = next((role for role, figures in own.items() if "top1" in figures), None)
+    by_role = {"test": metrics, "val": metrics.get("val", {}), "clean": metrics.get("estimate", {})}
+    on = next((role for role, figures in by_role.items() if "top1" in figures), None)
     if on is None:
         return None
     baselines, titles = metrics.get("baselines", {}), {"plain": "plain", "clean_only": "clean only"}
     top1 = {title: baselines[key] for key, title in titles.items() if key in baselines}
-    return Bars(f"{own[on]['images']:,} {_MEASURED_ON[on]}", {"this run": own[on]["top1"], **top1})
+    return Bars(
+        f"{by_role[on]['images']:,} {_MEASURED_ON[on]}", {"this run": by_role[on]["top1"], **top1}
+    )

@@ -54,8 +54,8 @@ def class_sheets(splits: Splits, scores: Samples, figures: Mapping[str, Any]) ->
         if name in shown:
             chosen = zip(ROWS, _choose(rows[unseen[rows]], values, maximum), strict=True)
             pictures = {
-                title: [Picture(**row) for row in table.take(own).to_pylist()]
-                for title, own in chosen
+                title: [Picture(**row) for row in table.take(chosen_rows).to_pylist()]
+                for title, chosen_rows in chosen
             }
             sheets[name] = Sheet(len(sheets), histogram(values[rows], 20), pictures)
     return sheets
@@ -72,8 +72,8 @@ def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndar
 def duplicate_sheets(splits: Splits, copies: Copies) -> list[Group]:
     """The largest groups that hold a web image."""
     web = copies.sets["web"]
-    own = web.table["duplicate_group"].fill_null(0).to_numpy()
-    numbers, firsts, sizes = np.unique(own, return_index=True, return_counts=True)
+    group_numbers = web.table["duplicate_group"].fill_null(0).to_numpy()
+    numbers, firsts, sizes = np.unique(group_numbers, return_index=True, return_counts=True)
     largest = [at for at in np.argsort(-sizes, kind="stable") if numbers[at]][:MAX_GROUPS]
     members: dict[int, list[dict[str, Any]]] = {int(numbers[at]): [] for at in largest}
     for row in copies.rows(splits.origins, list(members)):

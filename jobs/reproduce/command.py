@@ -38,7 +38,7 @@ def reproduce(
 ) -> bool:
     """Returns whether no run failed."""
     library = Library(request.data)
-    tables = [plan_table(name, own, request, library) for name, own in recipes.items()]
+    tables = [plan_table(name, recipe, request, library) for name, recipe in recipes.items()]
     if not any(table.runs for table in tables):
         reasons = {cell.obstacle: None for table in tables for cell in table.cells.values()}
         raise UsageError(

@@ -62,8 +62,11 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
             new: list[Cost] = []
             for run in runs:
                 costs = {fingerprint(c.stage): c for c in _costs(run, library[run.dataset], rate)}
-                own = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
-                longest, new = max(longest, sum(c.seconds for c in own if not c.spread)), new + own
+                added = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
+                longest, new = (
+                    max(longest, sum(c.seconds for c in added if not c.spread)),
+                    new + added,
+                )
             noun = "run" if len(runs) == 1 else "runs"
             figures = f"{len(runs):4} {noun:4}{_time(_seconds(new)):>10}{_size(new):>10}"
             lines.append(f"  {f'{row} | {column}':52}{cell.obstacle or figures}")
@@ -88,8 +91,8 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     sizes = {role: dataset.counts(role) for role in dataset.roles & {*run.roles}}
     limits = {"web": data.web_images, "base": data.base_images, "clean": data.shots}
     rows = {
-        role: sum(min(n, limits.get(role) or n) for n in own.values())
-        for role, own in sizes.items()
+        role: sum(min(n, limits.get(role) or n) for n in size.values())
+        for role, size in sizes.items()
     }
     if dataset.known.phases:
         rows = {role: count // (1 if role == "base" else 2) for role, count in rows.items()}
@@ -106,8 +109,8 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     content = dataset.source("web")[0].content
     net = Network(0, 0, content.width) if isinstance(content, Archive) else _network(config)
 
-    def passes(images: float, own: Network = net) -> float:
-        return images * max(own.multiply_adds / rate, bool(own.multiply_adds) / MAX_IMAGES)
+    def passes(images: float, network: Network = net) -> float:
+        return images * max(network.multiply_adds / rate, bool(network.multiply_adds) / MAX_IMAGES)
 
     def training(stage: object, count: int, times: float, epochs: int | None) -> Cost:
         size = config.train.batch_size or BATCH_SIZE
@@ -121,8 +124,8 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
             4 * net.width * len(sizes["web"]),
         )
 
-    for role, own in sizes.items():
-        total = own.total()
+    for role, network in sizes.items():
+        total = network.total()
         if not dataset.is_features:
             yield Cost(
                 (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES, True
@@ -182,7 +185,7 @@ def _measured(name: str, image_size: int | None) -> Network:
     backbone = Backbone(spec := locate_backbone(config).spec)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         features = backbone(torch.zeros(1, 3, spec.image_size, spec.image_size))
-    weights = sum(own.numel() for own in backbone.parameters())
+    weights = sum(parameter.numel() for parameter in backbone.parameters())
     return Network(counter.get_total_flops() / 2, weights, features.shape[1])
 
 

@@ -67,8 +67,8 @@ def windows(relevance: np.ndarray, count: int) -> np.ndarray:
 def _histograms(title: str, classes: list[str], values: list[np.ndarray], file: Location) -> None:
     with canvas(file, title, 3 * len(values), 2.6) as figure:
         panels = figure.subplots(1, len(values), squeeze=False)[0]
-        for axes, name, own in zip(panels, classes, values, strict=False):
-            counts = np.bincount(windows(own, BINS), minlength=BINS)
+        for axes, name, relevance in zip(panels, classes, values, strict=False):
+            counts = np.bincount(windows(relevance, BINS), minlength=BINS)
             axes.bar(np.arange(BINS) * 100 / BINS, counts, 90 / BINS, align="edge")
             axes.set(
                 title=inert(name), xlabel="% of the way from least to most", ylabel="web images"

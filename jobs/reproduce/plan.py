@@ -117,11 +117,11 @@ class Table:
 def plan_table(name: str, recipe: Recipe, request: Request, library: Library) -> Table:
     planner, columns = _Planner(recipe, request, library), _columns(recipe, request)
     ours = [recipe.paper, "auto"] if recipe.ours is None else recipe.ours
-    rows = recipe.rows | {f"{own}, our defaults": {"method": own, "ours": "true"} for own in ours}
+    rows = recipe.rows | {f"{our}, our defaults": {"method": our, "ours": "true"} for our in ours}
     given = [*recipe.columns.values()]
     cells = {
-        (row, column): planner.cell(own, given[position])
-        for row, own in rows.items()
+        (row, column): planner.cell(row_settings, given[position])
+        for row, row_settings in rows.items()
         for column, position in columns.items()
     }
     return Table(name, recipe, [*rows], columns, cells, _chosen([*rows], request.only))
@@ -144,8 +144,8 @@ def _columns(recipe: Recipe, request: Request) -> dict[str, int]:
     positions = {name: position for position, name in enumerate(recipe.columns)}
     if not request.is_task:
         return positions
-    sets = {name: own.get("dataset") for name, own in recipe.columns.items()}
-    kept = [name for name, own in sets.items() if own in (None, recipe.dataset)]
+    sets = {name: column.get("dataset") for name, column in recipe.columns.items()}
+    kept = [name for name, samples in sets.items() if samples in (None, recipe.dataset)]
     lone = len(kept) == 1 and sets[kept[0]]
     return {(request.data.name if lone else name): positions[name] for name in kept}
 
@@ -157,43 +157,43 @@ class _Planner:
         self.asked = checked(request.settings, Path.cwd(), "")
         if reserved := self.asked.keys() & {*_RESERVED, "method"}:
             raise UsageError(f"A recipe decides {some(reserved)} itself. Leave that out of --set.")
-        for own in (recipe.set, *recipe.rows.values(), *recipe.columns.values()):
-            if reserved := own.keys() & {*_RESERVED}:
+        for layer in (recipe.set, *recipe.rows.values(), *recipe.columns.values()):
+            if reserved := layer.keys() & {*_RESERVED}:
                 raise UsageError(f"A recipe cannot set {some(reserved)}. The command does that.")
         usual = recipe.trials or self.paper.trials
         self.trials = request.trials or (min(usual, QUICK_TRIALS) if request.quick else usual)
 
     def cell(self, row: Mapping[str, Any], column: Mapping[str, Any]) -> Cell:
         ours = str(row.get("ours")).lower() == "true"
-        own = _problem_of(column) | dict(row) if ours else {**column, **row}
+        cell_settings = _problem_of(column) | dict(row) if ours else {**column, **row}
         usual = "top1" if self.request.is_task else self.paper.metric
         named = ".".join(
-            filter(None, (own.get("metric") for own in (self.recipe.set, row, column)))
+            filter(None, (layer.get("metric") for layer in (self.recipe.set, row, column)))
         )
         try:
-            run = self._run(own, ours=ours)
+            run = self._run(cell_settings, ours=ours)
         except Missing as error:
             return Cell([], obstacle=error.brief)
         if obstacle := _obstacle(run, self.library[run.dataset]):
             return Cell([], obstacle=obstacle)
-        if self.request.is_task and own.get("backbone") and not run.config.backbone:
+        if self.request.is_task and cell_settings.get("backbone") and not run.config.backbone:
             return Cell([], obstacle="this task cannot have that backbone")
         remark = ""
         if not ours and (space := self.paper.search.get(run.method)):
-            plain = self._run(_problem_of(own) | {"method": run.method}, ours=False)
-            run = replace(run, search=self._search(plain, space, own, usual))
-            if run.search is None and (unset := space.keys() - {*own, *self.asked}):
+            plain = self._run(_problem_of(cell_settings) | {"method": run.method}, ours=False)
+            run = replace(run, search=self._search(plain, space, cell_settings, usual))
+            if run.search is None and (unset := space.keys() - {*cell_settings, *self.asked}):
                 remark = f"nothing was searched, so our defaults stand for {some(unset)}."
         runs = [replace(run, config=replace(run.config, seed=n)) for n in range(self.trials)]
         if self.trials > (fixed := len(self.library[run.dataset].known.shots) or self.trials):
             raise UsageError(f"This benchmark has the shots of {fixed} trials. Lower --trials.")
         return Cell(runs, named or usual, "", named or self.paper.metric, remark)
 
-    def _run(self, own: Mapping[str, Any], *, ours: bool) -> Run:
+    def _run(self, cell_settings: Mapping[str, Any], *, ours: bool) -> Run:
         """Later layers win: the paper, its rules, the recipe, --quick, the user, the cell."""
         recipe, paper, request = self.recipe, self.paper, self.request
         shared = {"dataset": recipe.dataset} | (_problem_of(recipe.set) if ours else recipe.set)
-        above = shared | (paper.quick if request.quick else {}) | self.asked | dict(own)
+        above = shared | (paper.quick if request.quick else {}) | self.asked | dict(cell_settings)
         values = paper.problem | above
         method = values.get("method") or recipe.paper
         if method not in (known := [*METHODS, *BASELINES, *PROBES]):
@@ -227,12 +227,16 @@ class _Planner:
                 yield from rule.set.items()
 
     def _search(
-        self, run: Run, space: Mapping[str, list[float]], own: Mapping[str, Any], metric: str
+        self,
+        run: Run,
+        space: Mapping[str, list[float]],
+        cell_settings: Mapping[str, Any],
+        metric: str,
     ) -> Search | None:
         free = {name: values for name, values in space.items() if name not in self.asked}
         usual = QUICK_POINTS if self.request.quick else SEARCH_POINTS
         count = usual if self.request.search is None else self.request.search
-        taken = tuple(name for name in free if name not in own)
+        taken = tuple(name for name in free if name not in cell_settings)
         if not (count and taken and self.library[run.dataset].can_validate):
             return None
         grid = [dict(zip(free, values, strict=True)) for values in product(*free.values())]

@@ -46,9 +46,9 @@ def _lines(figure: Figure, table: Table, means: Means, published: Published) -> 
     axes, columns, handles = figure.subplots(), [*table.columns], []
     for number, row in enumerate(table.rows):
         look: Any = {"color": f"C{number}", "marker": "osD"[number // 10 % 3]}
-        own = {x: means[row, c] for x, c in enumerate(columns) if (row, c) in means}
-        values, reaches = [m.value for m in own.values()], [m.reach or 0 for m in own.values()]
-        handles.append(axes.errorbar([*own], values, reaches, capsize=2, **look)[0])
+        by_x = {x: means[row, c] for x, c in enumerate(columns) if (row, c) in means}
+        values, reaches = [m.value for m in by_x.values()], [m.reach or 0 for m in by_x.values()]
+        handles.append(axes.errorbar([*by_x], values, reaches, capsize=2, **look)[0])
         given = {x: published[row, c] for x, c in enumerate(columns) if (row, c) in published}
         axes.plot([*given], [*given.values()], linestyle=":", fillstyle="none", **look)
     axes.set_xticks(range(len(columns)), [*map(inert, columns)])
@@ -60,8 +60,8 @@ def _dots(figure: Figure, table: Table, means: Means, published: Published) -> N
     panels = figure.subplots(1, len(table.columns), sharey=True, squeeze=False)[0]
     for axes, column in zip(panels, table.columns, strict=True):
         for y, row in enumerate(table.rows):
-            if own := means.get((row, column)):
-                axes.errorbar(own.value, y, xerr=own.reach, color="C0", marker="o", capsize=2)
+            if mean := means.get((row, column)):
+                axes.errorbar(mean.value, y, xerr=mean.reach, color="C0", marker="o", capsize=2)
             if (row, column) in published:
                 axes.plot(published[row, column], y, color="C1", marker="o", fillstyle="none")
         axes.set_title(inert(column))

@@ -91,7 +91,9 @@ def prepare(
         backbone = _pretrain(context, pretraining, dataset.source("base"), address)
         config = with_settings(config, {"backbone": backbone, "network.pretrained": True})
     sources = [
-        own for role in sorted({*roles, "val"} & dataset.roles) for own in dataset.source(role)
+        source
+        for role in sorted({*roles, "val"} & dataset.roles)
+        for source in dataset.source(role)
     ]
     with _opened(context, config, sources, address) as (context, splits, config):
         images = {role: splits[role] for role in ("web", "test")}
@@ -130,7 +132,7 @@ def _opened(
 ) -> Iterator[tuple[RunContext, Splits, Config]]:
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         # The sources are open already, so their roles need only be named.
-        named = {own.role: str(Path(scratch, own.role)) for own in sources}
+        named = {source.role: str(Path(scratch, source.role)) for source in sources}
         where = {
             "out": str(Path(scratch, "run")),
             "store": str(context.store.root),

@@ -82,7 +82,7 @@ def find_recipes(words: Sequence[str]) -> dict[str, Recipe]:
         elif found := {k: v for k, v in known.items() if name in (k, k.partition("/")[0])}:
             files |= found
         else:
-            near = [own for own in known if own.endswith(f"/{name}")]
+            near = [candidate for candidate in known if candidate.endswith(f"/{name}")]
             near = near or difflib.get_close_matches(name, known, 2)
             hint = (
                 f"Did you mean {' or '.join(near)}?" if near else "`weakshot reproduce` lists them."
@@ -96,7 +96,7 @@ def paper_of(recipe: Recipe) -> Paper:
 
 
 def catalogue() -> str:
-    return "\n".join(f"{name:30}{own.title}" for name, own in find_recipes(PAPERS).items())
+    return "\n".join(f"{name:30}{recipe.title}" for name, recipe in find_recipes(PAPERS).items())
 
 
 def _built_in() -> dict[str, Path]:

@@ -45,7 +45,7 @@ class Results:
     def best(self, search: Search) -> Point | None:
         """A tie goes to the earlier point. None if every run failed."""
         found = [self.value(run, search.metric) for run in search.runs]
-        if max(scores := [-1 if own is None else own for own in found]) < 0:
+        if max(scores := [-1 if value is None else value for value in found]) < 0:
             return None
         return {name: search.points[scores.index(max(scores))][name] for name in search.taken}
 

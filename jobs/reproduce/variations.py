@@ -108,7 +108,7 @@ def true_numbers(context: RunContext, web: Samples, known: Known) -> np.ndarray:
         )
     found = {name: spellings(name, web.classes) for name in {*names} if name}
     numbers: dict[str | None, int] = {
-        name: web.classes.index(own[0]) for name, own in found.items() if own
+        name: web.classes.index(matches[0]) for name, matches in found.items() if matches
     }
     return np.array([numbers.get(name, UNKNOWN if name is None else OUTLIER) for name in names])
 

@@ -49,7 +49,7 @@ def write_plot(table: Table, results: Results) -> None:
     found = {key: [*results.values(cell).values()] for key, cell in table.cells.items()}
     means = {key: Mean.of(values) for key, values in found.items() if values}
     alike = (key for key, cell in table.cells.items() if cell.metric == cell.published_metric)
-    figures = {key: own for key in alike if (own := _published(table, key)) is not None}
+    figures = {key: published for key in alike if (published := _published(table, key)) is not None}
     plots.plot_table(table, means, figures, results.folder / "plot.svg")
 
 
@@ -75,7 +75,7 @@ def _state(cell: Cell, results: Results) -> str:
 
 def _record(table: Table, key: tuple[str, str], results: Results) -> list[object]:
     cell = table.cells[key]
-    values, aurocs = ([*results.values(cell, own).values()] for own in ("", "auroc"))
+    values, aurocs = ([*results.values(cell, metric).values()] for metric in ("", "auroc"))
     mean, reach = Mean.of(values) if values else (None, None)
     bounds = [None, None] if mean is None or reach is None else [mean - reach, mean + reach]
     numbers = [mean, *bounds, len(values), _published(table, key)]
@@ -132,24 +132,29 @@ def _aurocs(table: Table, results: Results) -> str:
     for row in table.rows:
         found = [[*results.values(table.cells[row, c], "auroc").values()] for c in table.columns]
         if any(found):
-            rows.append([row, *(f"{Mean.of(own).value:.3f}" if own else "" for own in found)])
+            rows.append(
+                [row, *(f"{Mean.of(aurocs).value:.3f}" if aurocs else "" for aurocs in found)]
+            )
     return _markdown(["", *table.columns], rows) if rows else ""
 
 
 def _claims(table: Table, results: Results) -> str:
-    def gap(own: Comparison) -> str:
-        where = f" at {own.where}" * (min(len(table.columns), len(table.recipe.rows)) > 1)
-        clearly = ", clearly" * own.is_clear
-        return f"{own.higher} {own.gap.value:+.1f} against {own.lower}{where}{clearly}"
+    def gap(comparison: Comparison) -> str:
+        where = f" at {comparison.where}" * (min(len(table.columns), len(table.recipe.rows)) > 1)
+        clearly = ", clearly" * comparison.is_clear
+        return f"{comparison.higher} {comparison.gap.value:+.1f} against {comparison.lower}{where}{clearly}"
 
     rows = []
     for claim in table.recipe.claims:
         wanted = [*comparisons(claim, table, results)]
-        found = [own for own in wanted if own]
-        held = [own for own in found if own.gap.value > 0]
-        broken = sorted((own for own in found if own not in held), key=lambda own: own.gap.value)
+        found = [comparison for comparison in wanted if comparison]
+        held = [comparison for comparison in found if comparison.gap.value > 0]
+        broken = sorted(
+            (comparison for comparison in found if comparison not in held),
+            key=lambda comparison: comparison.gap.value,
+        )
         verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
-        counts = f"{len(held)} of {len(found)}, {sum(own.is_clear for own in held)} clearly"
+        counts = f"{len(held)} of {len(found)}, {sum(comparison.is_clear for comparison in held)} clearly"
         if 0 < len(found) < len(wanted):
             verdict, counts = (
                 f"{verdict}, so far",
@@ -167,18 +172,20 @@ def _notes(table: Table, results: Results) -> Iterator[str]:
     reasons: dict[str, list[tuple[str, str]]] = {}
     for key, cell in table.cells.items():
         found = [results[run] for run in cell.runs]
-        own = [f"failed: {result['failed']}" for result in found if "failed" in result][:1]
+        remarks = [f"failed: {result['failed']}" for result in found if "failed" in result][:1]
         if cell.obstacle:
-            own.append(f"{NOT_RUN}, since {cell.obstacle}.")
+            remarks.append(f"{NOT_RUN}, since {cell.obstacle}.")
         elif any("metrics" in result for result in found) and not results.values(cell):
-            own.append(f"{NOT_RUN}, since this data gives no such figure.")
+            remarks.append(f"{NOT_RUN}, since this data gives no such figure.")
         for chosen in [result["chosen"] for result in found if "chosen" in result][:1]:
             values = ", ".join(f"{name}={value}" for name, value in chosen.items())
-            own.append(f"{values}, chosen on validation data.")
+            remarks.append(f"{values}, chosen on validation data.")
         # Trials repeat a note with other names and counts, and one example is enough.
         said = [note for result in found for note in result.get("notes", ())]
-        own += {re.split(r"['\d]", note.lstrip("0123456789,"))[0]: note for note in said}.values()
-        for reason in dict.fromkeys([*own, *filter(None, [cell.remark])]):
+        remarks += {
+            re.split(r"['\d]", note.lstrip("0123456789,"))[0]: note for note in said
+        }.values()
+        for reason in dict.fromkeys([*remarks, *filter(None, [cell.remark])]):
             reasons.setdefault(reason, []).append(key)
     for reason, keys in reasons.items():
         yield f"{_cells_named(table, keys)}: {reason}"

@@ -50,7 +50,7 @@ def compare(
         counted = target.labels(classifier.classes) >= 0
         baselines = _baselines(context.silent(), frozen, config)
         hits = {name: _hits(context, head, target)[counted] for name, head in baselines.items()}
-        return {"top1": {name: 100 * float(own.mean()) for name, own in hits.items()}}
+        return {"top1": {name: 100 * float(hit.mean()) for name, hit in hits.items()}}
 
     depends = (_identity(frozen, _as_plain(frozen, config)), target.fingerprint)
     top1 = context.stage("train baselines", "baselines", 1, depends, build).facts["top1"]

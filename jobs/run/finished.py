@@ -76,7 +76,9 @@ def _asked(config: Config) -> str:
 
 
 def _read(sources: Sequence[Source]) -> str:
-    return fingerprint([(own.role, own.name, own.content.fingerprint) for own in sources])
+    return fingerprint(
+        [(source.role, source.name, source.content.fingerprint) for source in sources]
+    )
 
 
 def _stamps(location: Location, depth: int) -> Iterator[object]:

@@ -65,9 +65,9 @@ def score_images(context: RunContext, splits: Splits, config: Config, method: Me
 
 def _spare_catch_all(scores: Scores, other: str) -> Scores:
     """Its images need not look alike, so likeness says nothing about them."""
-    table, own = scores.table, scores.labels([other]) == 0
+    table, is_other = scores.table, scores.labels([other]) == 0
     for name, value in (("score", UNJUDGED), ("weight", 1)):
-        table = with_column(table, name, np.where(own, np.float32(value), scores.column(name)))
+        table = with_column(table, name, np.where(is_other, np.float32(value), scores.column(name)))
     return replace(scores, table=table, fingerprint=fingerprint(scores.fingerprint, other))
 
 

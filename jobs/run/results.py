@@ -80,6 +80,6 @@ def class_figures(scores: Samples, *others: Mapping[str, Any]) -> dict[str, dict
         for at, name in enumerate(scores.classes)
     }
     for more in others:
-        for name, own in more.items():
-            figures.setdefault(name, {"images": 0}).update(own)
+        for name, figures_of_class in more.items():
+            figures.setdefault(name, {"images": 0}).update(figures_of_class)
     return dict(sorted(figures.items()))

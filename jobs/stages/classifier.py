@@ -95,8 +95,10 @@ class _Recipe:
         scores = self.guidance.weights
         labels = np.concatenate(
             [
-                scores.labels_of(own, classes) if scores and role == "web" else own.labels(classes)
-                for role, own in zip(self.roles, sets, strict=True)
+                scores.labels_of(samples, classes)
+                if scores and role == "web"
+                else samples.labels(classes)
+                for role, samples in zip(self.roles, sets, strict=True)
             ]
         )
         weights = np.concatenate(
@@ -160,8 +162,8 @@ def _chunks(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[Any]:
     first = 0
     for store in stores:
         for _, chunk in store.chunks():
-            own = (column[first : first + len(chunk)] for column in columns)
-            yield tuple(map(torch.from_numpy, (chunk, *own)))
+            chunk_columns = (column[first : first + len(chunk)] for column in columns)
+            yield tuple(map(torch.from_numpy, (chunk, *chunk_columns)))
             first += len(chunk)
 
 

@@ -58,7 +58,7 @@ def evaluate_classifier(
             for name, rows in zip(store.classes, store.class_rows(), strict=True)
             if counted[rows.start]
         }
-        metrics["balanced_top1"] = fmean(own["top1"] for own in per_class.values())
+        metrics["balanced_top1"] = fmean(figures["top1"] for figures in per_class.values())
         return {"metrics": metrics | {"images": int(counted.sum()), "per_class": per_class}}
 
     if not counted.all():
@@ -84,7 +84,11 @@ def evaluate_pairs(
         chosen = {
             name: np.where(members, labels, -1) for name, members in _groups(splits, store).items()
         }
-        return {"metrics": {name: measure_pairs(head, store, own) for name, own in chosen.items()}}
+        return {
+            "metrics": {
+                name: measure_pairs(head, store, members) for name, members in chosen.items()
+            }
+        }
 
     depends = (simnet.head.fingerprint, store.fingerprint, _novel_classes(splits))
     return context.stage("evaluate pairs", "pairs", 1, depends, build).facts["metrics"]

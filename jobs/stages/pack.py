@@ -123,7 +123,7 @@ def read_sources(context: RunContext, sources: list[Source]) -> Splits:
     sets, inputs = {}, {}
     renames = match_names([(source.name, source.counts) for source in sources]).renames
     for role in dict.fromkeys(source.role for source in sources):
-        own = [source for source in sources if source.role == role]
+        of_role = [source for source in sources if source.role == role]
         archives = [
             source.content.renamed(changes)
             for source, changes in zip(sources, renames, strict=True)
@@ -131,7 +131,7 @@ def read_sources(context: RunContext, sources: list[Source]) -> Splits:
         ]
         samples = Samples(with_distinct_ids(pa.concat_tables(a.table for a in archives)))
         sets[role] = _read(context, role, archives, samples)
-        inputs[role] = origins(samples, own, [*map(len, archives)])
+        inputs[role] = origins(samples, of_role, [*map(len, archives)])
     return Splits(sets, origins=inputs)
 
 

@@ -66,8 +66,10 @@ def score_stage(
                 f"{config.method} diverged: {lost:,} of {len(web):,} images got no finite "
                 "score. Lower any rate that you raised, or choose another --method."
             )
-        own = {name: pa.array(getattr(scored, name), pa.float32()) for name in ("score", "weight")}
-        for name, values in (own | dict(scored.more)).items():
+        columns = {
+            name: pa.array(getattr(scored, name), pa.float32()) for name in ("score", "weight")
+        }
+        for name, values in (columns | dict(scored.more)).items():
             table = table.append_column(name, values)
         write_scores(table, folder / "scores.parquet")
         return {"per_class": scored.per_class}

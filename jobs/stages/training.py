@@ -98,7 +98,7 @@ def _with_samples(
 ) -> UsageError:
     rows = []
     for name, stream in streams.items():
-        table = pa.concat_tables(own.table.select(IDENTITY) for own in samples[name])
+        table = pa.concat_tables(part.table.select(IDENTITY) for part in samples[name])
         rows += table.take(stream.sampler.rows(error.step)).to_pylist()
     write_csv(file, IDENTITY, ([*row.values()] for row in rows))
     return UsageError(

@@ -167,11 +167,11 @@ def keep_verdicts(folder: Location, out: Location, marks: Marks, review: Review)
         if sorted(rows) == sorted(before):
             return
         header = read_rows(out / VERDICTS, ["source"]).header
-        if own := [
+        if extra := [
             name for name in header if column_key(name) not in map(column_key, KEPT_COLUMNS)
         ]:
             raise UsageError(
-                f"{out / VERDICTS} has a column of your own, `{own[0]}`, which would be lost. "
+                f"{out / VERDICTS} has a column of your own, `{extra[0]}`, which would be lost. "
                 "Rename the file, and give it as --reviewed."
             )
     elif not rows:

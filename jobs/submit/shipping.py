@@ -47,8 +47,8 @@ class InputBundle:
                 )
         root = Path(os.path.commonpath([path.parent for path in (*anchors(spec), *files)]))
         names = {str(file.relative_to(root)): file for file in sorted(files)}
-        folder = fingerprint([(own, file_digest(file)) for own, file in names.items()])
-        self._files |= {f"{folder}/{own}": file for own, file in names.items()}
+        folder = fingerprint([(name, file_digest(file)) for name, file in names.items()])
+        self._files |= {f"{folder}/{name}": file for name, file in names.items()}
 
         def moved(location: Location) -> Location:
             is_local = isinstance(location, Path)
@@ -76,9 +76,13 @@ def unpack(archive: Path, folder: Location) -> None:
             with replacing(folder / str(file.relative_to(scratch))) as target:
                 target.write_bytes(file.read_bytes())
 
-        for own in Path(scratch).iterdir():
-            if not (marker := folder / f"{own.name}.done").exists():
-                list(prefetch_map(copy, filter(Path.is_file, own.rglob("*")), threads=8, depth=32))
+        for folder_of_input in Path(scratch).iterdir():
+            if not (marker := folder / f"{folder_of_input.name}.done").exists():
+                list(
+                    prefetch_map(
+                        copy, filter(Path.is_file, folder_of_input.rglob("*")), threads=8, depth=32
+                    )
+                )
                 write_text(marker, "")
 
 
@@ -88,11 +92,11 @@ def _path_options(spec: Spec) -> list[str]:
 
 def _anchor(path: Path) -> Path:
     """The zip that holds it, or the folder that its pattern looks in."""
-    for own in (*reversed(path.parents), path):
-        if own.suffix.lower() == ".zip":
-            return own
-        if is_pattern(own):
-            return own.parent
+    for ancestor in (*reversed(path.parents), path):
+        if ancestor.suffix.lower() == ".zip":
+            return ancestor
+        if is_pattern(ancestor):
+            return ancestor.parent
     return path
 
 
@@ -110,7 +114,7 @@ def _files(spec: Spec, is_source: bool) -> Iterator[Path]:
                         f"{anchor} nests more than {MAX_DEPTH} folders deep, so it cannot go with "
                         "a job. Use `weakshot pack SRC --out s3://...`."
                     )
-                yield from filter(Path.is_file, (Path(folder, own) for own in names))
+                yield from filter(Path.is_file, (Path(folder, name) for name in names))
     if table and isinstance((listing := tables.list_table(spec, labelled=False)).root, Path):
         for entry in listing.entries:
             if entry.source.startswith(("/", "file://")):

@@ -59,7 +59,7 @@ def doctor(address: str | None, storage: Sequence[Location]) -> tuple[str, bool]
         for topic, text, remedy, fatal in findings:
             lines.append(f"  {'FAIL' if fatal else 'warn' if remedy else 'ok':5}{topic:10}{text}")
             lines += [f"{'':17}{remedy}"] * bool(remedy)
-    return inert("\n".join(lines)), not any(f.fatal for own in nodes.values() for f in own)
+    return inert("\n".join(lines)), not any(f.fatal for node in nodes.values() for f in node)
 
 
 def examine(storage: Sequence[Location]) -> Examined:
@@ -162,7 +162,7 @@ def _cache() -> tuple[str, str]:
 def _storage(location: Location) -> tuple[str, str]:
     if not location.exists() and not location.parent.exists():
         raise FileNotFoundError(f"{location} does not exist")
-    folder = next(own for own in lineage(location) if own.is_dir())
+    folder = next(ancestor for ancestor in lineage(location) if ancestor.is_dir())
     children(folder)
     witness = folder / f".weakshot-{secrets.token_hex(8)}"
     try:

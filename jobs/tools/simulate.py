@@ -183,9 +183,9 @@ def _write_features(
 ) -> dict[int, str]:
     features = np.concatenate([*archive.chunks()])
     rows = {role: order[task.roles[order] == role] for role in {*task.roles.tolist()} - {""}}
-    for role, own in rows.items():
+    for role, role_rows in rows.items():
         with replacing(folder / f"{role}.npz") as scratch, scratch.open("wb") as file:
-            np.savez(file, features=features[own], labels=classes[task.given[own]])
+            np.savez(file, features=features[role_rows], labels=classes[task.given[role_rows]])
     return {row: f"web/{number}" for number, row in enumerate(rows["web"].tolist())}
 
 

@@ -15,11 +15,13 @@ _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#888"
 
 
 def plot(space: Space, reports: Sequence[Report], metric: str) -> str:
-    numbered = [(number, own) for number, own in enumerate(reports, 1) if not own.error]
-    scored = [own for _, own in numbered]
+    numbered = [(number, report) for number, report in enumerate(reports, 1) if not report.error]
+    scored = [report for _, report in numbered]
     order = Range(0, len(reports) + 1, False, True)
     axes: dict[str, tuple[Any, list[Any]]] = {"trial": (order, [n for n, _ in numbered])}
-    axes |= {name: (d, [own.point[name] for own in scored]) for name, d in space.domains.items()}
+    axes |= {
+        name: (d, [report.point[name] for report in scored]) for name, d in space.domains.items()
+    }
     size = _WIDTH * min(_COLUMNS, len(axes)), _HEIGHT * math.ceil(len(axes) / _COLUMNS) + 20
     style = {"font-family": "sans-serif", "font-size": "11", "text-anchor": "middle"}
     svg = Element("svg", style, xmlns="http://www.w3.org/2000/svg")
@@ -37,7 +39,7 @@ def _panel(
     group: Element, name: str, domain: Range | list[Any], values: list[Any], scored: list[Report]
 ) -> None:
     width, height = _WIDTH - _MARGIN - 25, _HEIGHT - _MARGIN - 25
-    scores = [own.score for own in scored] or [0]
+    scores = [report.score for report in scored] or [0]
     low, high = math.floor(min(scores) - 0.2), math.ceil(max(scores) + 0.2)
     SubElement(group, "path", d=f"M0 0V{height}H{width}", fill="none", stroke=_GREY)
     _text(group, width / 2, height + 32, name)
@@ -49,18 +51,18 @@ def _panel(
         ticks = domain[:: math.ceil(len(domain) / _MAX_TICKS)]
     for tick in ticks:
         _text(group, width * _share(domain, tick), height + 15, str(tick)[-20:])
-    best = max(scored, key=lambda own: (own.budget, own.score), default=None)
-    for value, own in sorted(zip(values, scored, strict=True), key=lambda pair: pair[1] is best):
-        x, y = width * _share(domain, value), height * (high - own.score) / (high - low)
-        colour = _ORANGE if own is best else _BLUE
-        fill = colour if own.budget == BUDGETS[-1] else "none"
+    best = max(scored, key=lambda report: (report.budget, report.score), default=None)
+    for value, report in sorted(zip(values, scored, strict=True), key=lambda pair: pair[1] is best):
+        x, y = width * _share(domain, value), height * (high - report.score) / (high - low)
+        colour = _ORANGE if report is best else _BLUE
+        fill = colour if report.budget == BUDGETS[-1] else "none"
         SubElement(group, "circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r="4", fill=fill, stroke=colour)
 
 
 def _share(domain: Range | list[Any], value: Any) -> float:
     if not isinstance(domain, Range):
         return (domain.index(value) + 0.5) / len(domain)
-    low, high, value = (math.log(own) if domain.log else own for own in (*domain[:2], value))
+    low, high, value = (math.log(end) if domain.log else end for end in (*domain[:2], value))
     return (value - low) / (high - low)
 
 

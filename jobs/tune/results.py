@@ -43,7 +43,10 @@ class Results:
         self._display.say(
             f"trial {number}/{self._count}: {describe(report.point)}: {outcome}{rung}"
         )
-        points = [*self.earlier, *(own.point for own in reports if own.point not in self.earlier)]
+        points = [
+            *self.earlier,
+            *(report.point for report in reports if report.point not in self.earlier),
+        ]
         about = {"identity": self._identity, "points": points}
         write_json(self._out / "search.json", SEARCH_VERSION, about)
         self._write_table(reports)
@@ -52,14 +55,14 @@ class Results:
     def best(self) -> Report:
         """Of the finished trials. A tie goes to the earlier one."""
         reports = [*self._reports.values()]
-        if not (finished := [own for own in reports if _state(own) == "finished"]):
-            first = next((own.error for own in reports if own.error), "")
+        if not (finished := [report for report in reports if _state(report) == "finished"]):
+            first = next((report.error for report in reports if report.error), "")
             raise UsageError(f"No trial finished. The first failure: {first}")
-        return max(finished, key=lambda own: own.score)
+        return max(finished, key=lambda report: report.score)
 
     def _write_table(self, reports: Sequence[Report]) -> None:
         ranked = sorted(enumerate(reports, 1), key=lambda pair: _rank(pair[1]))
-        rows = ([number, *_cells(own)] for number, own in ranked)
+        rows = ([number, *_cells(report)] for number, report in ranked)
         header = [
             "trial",
             "state",

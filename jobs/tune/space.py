@@ -60,7 +60,9 @@ class Space:
                 ends = [value_of(with_settings(config, {name: end}), name) for end in domain[:2]]
                 domains[name] = domain._replace(whole=isinstance(ends[0], int))
             elif name not in single:
-                values = (value_of(with_settings(config, {name: own}), name) for own in domain)
+                values = (
+                    value_of(with_settings(config, {name: choice}), name) for choice in domain
+                )
                 domains[name] = list(dict.fromkeys(values))
         if not domains:
             raise UsageError("The space has nothing to vary. Give a setting two or more values.")
@@ -122,10 +124,10 @@ def _domains(tree: dict[str, Any], origin: Path, where: str) -> dict[str, Range 
             domains[name] = _range(name, match)
             continue
         listed = given if isinstance(given, list) else (given or "").strip("[]").split(",")
-        texts = [own.strip() if isinstance(own, str) else own for own in listed]
-        if not texts or "" in texts or not all(isinstance(own, str | None) for own in texts):
+        texts = [item.strip() if isinstance(item, str) else item for item in listed]
+        if not texts or "" in texts or not all(isinstance(text, str | None) for text in texts):
             raise UsageError(f"`{name}`{where} needs values, such as 1,2,5 or a range 0.1..1.")
-        domains[name] = [checked({name: own}, origin, where)[name] for own in texts]
+        domains[name] = [checked({name: text}, origin, where)[name] for text in texts]
     return domains
 
 

@@ -55,7 +55,7 @@ class Trial:
             folds, share = folds[: BUDGETS.index(budget) + 1], 1
         context = RunContext(Store(config.store_folder()), workers)
         results = [_accuracy(context, fold, config, share) for fold in folds]
-        scores, images = ([own[name] for own in results] for name in (self.metric, "images"))
+        scores, images = ([result[name] for result in results] for name in (self.metric, "images"))
         return float(np.average(scores, weights=images))
 
     def _folds_for(self, config: Config, workers: Workers) -> list[Splits]:

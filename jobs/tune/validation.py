@@ -147,8 +147,8 @@ def _on_base_classes(
         if len(pictures) < 4:
             raise UsageError(f"The validation class {name!r} needs at least 4 images in --base.")
         cuts = np.cumsum([len(pictures) // 2, min(shots, len(pictures) // 4)])
-        for role, own in zip(("val", "clean", "web"), np.split(pictures, cuts), strict=True):
-            roles[(labels == number) & np.isin(groups, own)] = role
+        for role, chosen in zip(("val", "clean", "web"), np.split(pictures, cuts), strict=True):
+            roles[(labels == number) & np.isin(groups, chosen)] = role
     held = groups[roles == "val"]
     roles[(roles != "val") & np.isin(groups, held)] = ""
     splits = splits.withholding(web.column("id")[np.isin(splits.groups_of("web", web), held)])

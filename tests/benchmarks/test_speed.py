@@ -97,7 +97,7 @@ def test_gpu_check_records_every_test_around_a_crash_and_takes_wheels(tmp_path, 
     found = record(200)
     assert found["tests_passed"] == 2
     assert "absent_package" in found["skipped"][0]["why"]
-    failed = [own["what"].partition("::")[2] for own in found["failed"]]
+    failed = [failure["what"].partition("::")[2] for failure in found["failed"]]
     assert failed == ["test_crash", "test_bad"]
     assert "stopped" in record(0)["failed"][0]["why"]
 

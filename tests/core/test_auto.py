@@ -56,11 +56,11 @@ def test_cosines_equal_a_literal_fit_on_the_other_folds(points, device):
         within = torch.einsum("nm,nma,nmb->ab", shares[:, used], gaps, gaps) / len(rows)
         within += CONSTANTS.shrinkage * within.trace() / WIDTH * torch.eye(WIDTH)
         values, vectors = torch.linalg.eigh(within)
-        own, theirs = (
+        whitened, theirs = (
             normalize(v @ vectors / values.sqrt()) for v in (x[folds == fold].double(), means)
         )
         assert got[folds == fold][:, used].numpy() == pytest.approx(
-            (own @ theirs.T).numpy(), abs=1e-4
+            (whitened @ theirs.T).numpy(), abs=1e-4
         )
 
 
@@ -76,8 +76,8 @@ def test_the_labels_of_any_row_have_a_total_probability_of_one(points, monkeypat
         value.data += 0.3 * torch.randn_like(value)
     total = 0
     for label in range(CLASSES):
-        own = model.compare(priors, 15.0, x, folds, torch.full_like(labels, label))
-        truth, given = errors._factors(own, errors._to_labels(own), priors, 0.5)
+        compared = model.compare(priors, 15.0, x, folds, torch.full_like(labels, label))
+        truth, given = errors._factors(compared, errors._to_labels(compared), priors, 0.5)
         total += (truth * given).sum(1).detach()
     assert total.numpy() == pytest.approx(1, abs=1e-6)
 
@@ -111,7 +111,8 @@ def test_the_probe_sharpens_a_folds_classes_from_the_other_folds_alone(points):
     model, shares = fitted(x, folds, parts, weights), Responsibilities(parts, weights)
     moved = Probe().sharpen(model, Sample(x, folds, shares), CLASSES, 3.0)
     before, after = (
-        cross_entropy(3 * own.cosines(x, folds)[:, :CLASSES], labels) for own in (model, moved)
+        cross_entropy(3 * fitted_model.cosines(x, folds)[:, :CLASSES], labels)
+        for fitted_model in (model, moved)
     )
     assert after < 0.8 * before
     spoilt = torch.where(folds[:, None] == 0, -x, x)
@@ -187,9 +188,9 @@ def test_a_chunk_takes_a_few_tiles_of_memory_however_many_classes(cuda, monkeypa
 
     wanted = passes(x, folds, labels, shares)
     monkeypatch.setattr("weakshot.core.ops.tiles.CUDA_TILE_VALUES", tile)
-    inputs = [own.to(device) for own in (x, folds, labels, shares)]
+    inputs = [tensor.to(device) for tensor in (x, folds, labels, shares)]
     passes(*inputs)  # cuBLAS allocates its workspace at first.
     torch.cuda.reset_peak_memory_stats()
     before, found = torch.cuda.memory_allocated(), passes(*inputs)
     assert torch.cuda.max_memory_allocated() - before < 4 * rows * count / 5
-    torch.testing.assert_close([own.cpu() for own in found], wanted, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close([tensor.cpu() for tensor in found], wanted, atol=1e-3, rtol=1e-3)

@@ -84,8 +84,8 @@ def transformers_folder(folder, name, options):
 def test_a_transformers_folder_gives_the_models_own_features_and_is_stored_whole(name, tmp_path):
     options, features = TRANSFORMERS[name]
     model = transformers_folder(tmp_path, name, options)
-    own = find_backbone(str(tmp_path), image_size=None, pretrained=True).spec
-    assert (own.image_size, own.crop) == (32, 0.8)
+    loaded_spec = find_backbone(str(tmp_path), image_size=None, pretrained=True).spec
+    assert (loaded_spec.image_size, loaded_spec.crop) == (32, 0.8)
     backbone = build_backbone(find_backbone(str(tmp_path), image_size=48, pretrained=True))
     save_network(tmp_path / "kept", backbone.state_dict(prefix="backbone."), backbone.spec)
     images = torch.randint(256, (2, 3, 48, 48), dtype=torch.uint8)

@@ -47,7 +47,7 @@ def test_resized_and_reencoded_copies_join_their_originals_and_nothing_else(phot
         packed([image.resize((107, 80)) for image in originals], "JPEG"),
         packed([image.resize((500, 500)) for image in originals], "WEBP", method=0),
     ]
-    assert groups([jpeg for own in versions for jpeg in own]) == list(range(40)) * 4
+    assert groups([jpeg for version in versions for jpeg in version]) == list(range(40)) * 4
 
 
 def test_the_search_finds_what_comparing_all_pairs_finds():

@@ -17,9 +17,9 @@ def overlap_of(*images):
     for image in images:
         image.save(buffer := io.BytesIO(), "JPEG", quality=85)
         packed.append(normalise(buffer.getvalue(), short_side=256, quality=90))
-    grey = (np.frombuffer(own.sketch, np.uint8)[:256].reshape(1, 16, 16) for own in packed)
+    grey = (np.frombuffer(jpeg.sketch, np.uint8)[:256].reshape(1, 16, 16) for jpeg in packed)
     (start,) = best_placements(*grey)
-    return overlap(*(Image.open(io.BytesIO(own.data)) for own in packed), start)
+    return overlap(*(Image.open(io.BytesIO(jpeg.data)) for jpeg in packed), start)
 
 
 @pytest.mark.parametrize("edit", EDITS)

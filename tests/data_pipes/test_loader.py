@@ -159,8 +159,8 @@ def test_what_a_gpu_renders_with_gives_the_cpus_views(packed):
     views = random_views(np.array([[36, 42]] * 8), AugmentSettings(), np.random.default_rng(0))
     ours, dalis = (DaliDecoder(spec, 8, True, renders)(data, views) for renders in (False, True))
     crops = [
-        torch.from_numpy(np.array(Image.open(io.BytesIO(own)))[y : y + h, x : x + w])
-        for own, (y, x, h, w) in zip(data, views.boxes, strict=True)
+        torch.from_numpy(np.array(Image.open(io.BytesIO(jpeg)))[y : y + h, x : x + w])
+        for jpeg, (y, x, h, w) in zip(data, views.boxes, strict=True)
     ]
     for other in (dalis, render_with_torch(crops, views, 32, warps=True)):
         assert (other.float() - ours).abs().mean() < 1.5

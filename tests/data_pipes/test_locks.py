@@ -108,7 +108,7 @@ def test_a_lost_lease_forbids_every_change_under_it_and_none_elsewhere(bucket, t
 
 def test_a_write_on_a_condition_fails_once_the_object_has_changed(bucket):
     file = bucket / "file"
-    assert [file.write_if(None, own) for own in (b"first", b"second")] == [True, False]
+    assert [file.write_if(None, content) for content in (b"first", b"second")] == [True, False]
     version = file.stat().version
-    assert [file.write_if(version, own) for own in (b"third", b"fourth")] == [True, False]
+    assert [file.write_if(version, content) for content in (b"third", b"fourth")] == [True, False]
     assert file.read_bytes() == b"third"

@@ -56,7 +56,9 @@ def lose_a_node(task, folder, *options):
             stages = (out / "store" / "classifier").glob("*")
             ranks = [node.processes("ray::RayTrainWorker") for node in hosts.nodes]
             return job.poll() is not None or (
-                len(ranks) == 2 and all(ranks) and any(own.glob("checkpoint-*") for own in stages)
+                len(ranks) == 2
+                and all(ranks)
+                and any(stage.glob("checkpoint-*") for stage in stages)
             )
 
         wait_until(both_have_trained, "a checkpoint")

@@ -35,9 +35,11 @@ def workers(with_gpus, tmp_path):
     from weakshot.distributed.workers.ray_workers import RayWorkers
 
     cluster, said = replace(with_gpus, gpu=False, scratch=None), []
-    with closing(RayWorkers(2, None, 10, said.append, tmp_path / "logs", cluster=cluster)) as own:
-        own.said = said
-        yield own
+    with closing(
+        RayWorkers(2, None, 10, said.append, tmp_path / "logs", cluster=cluster)
+    ) as ray_workers:
+        ray_workers.said = said
+        yield ray_workers
 
 
 @pytest.mark.parametrize("how", ["together", "alone", "map"])
@@ -151,7 +153,7 @@ def test_a_collective_times_out_is_tried_once_more_and_keeps_its_logs(
 def test_nccls_aborts_are_told_from_losses(states, log, headline):
     from weakshot.distributed.workers.failures import UNREACHABLE, Diagnosis, Finding, WorkerProcess
 
-    states = [own.replace("unreachable", UNREACHABLE) for own in states]
+    states = [state.replace("unreachable", UNREACHABLE) for state in states]
     findings = [
         Finding(WorkerProcess(f"rank {rank}", "", f"10.0.0.{rank}", 1, []), state, log)
         for rank, state in enumerate(states)
@@ -189,7 +191,7 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     config = load_config(None, sets | {"out": tmp_path / "run", "epochs": 2})
     with closing(RayWorkers(1, None, 0, cluster=with_gpus)) as workers:
         metrics = execute(plan_run(config, quiet), quiet, workers).metrics
-    on_gpu = {name for name, own in metrics["stages"].items() if "peak_gpu_memory_gib" in own}
+    on_gpu = {name for name, stage in metrics["stages"].items() if "peak_gpu_memory_gib" in stage}
     assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"train classifier"}, 0)
 
 

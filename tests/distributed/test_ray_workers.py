@@ -226,8 +226,8 @@ def test_bfloat16_follows_float32(workers, packed, tmp_path):
 
 def values_left_behind(training, worker):
     def held():
-        found = [own for own in gc.get_objects() if issubclass(type(own), torch.Tensor)]
-        return {id(own): own.numel() for own in found}
+        found = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+        return {id(tensor): tensor.numel() for tensor in found}
 
     before = held()
     train(training, worker)

@@ -103,12 +103,12 @@ def test_shots_reveal_another_meaning_that_outnumbers_the_right_one(run):
         web=(draw(true), given), clean=(draw(shots, 1), shots), settings={"report.estimate": False}
     )
     figures = result.metrics["per_class"]
-    assert [name for name, own in figures.items() if own["other_meaning"]] == ["2"]
+    assert [name for name, figure in figures.items() if figure["other_meaning"]] == ["2"]
     assert (
         "Another meaning of the name seems to dominate the web images of '2'"
         in result.metrics["notes"][0]
     )
-    noise = np.array([own["noise"] for own in figures.values()])
+    noise = np.array([figure["noise"] for figure in figures.values()])
     wanted = np.bincount(given, true != given) / 2
     assert (noise.argmax(), noise[2]) == (2, pytest.approx(wanted[2], abs=5))
 
@@ -165,11 +165,13 @@ def test_training_relabels_and_stands_beside_its_baselines(run):
     assert metrics["top1"] > max(
         97, metrics["baselines"]["plain"], metrics["baselines"]["clean_only"]
     )
-    assert [next(iter(own["confused_with"])) for own in metrics["per_class"].values()] == [*"1230"]
+    assert [next(iter(figures["confused_with"])) for figures in metrics["per_class"].values()] == [
+        *"1230"
+    ]
     plain = run({"method": "plain"}, **sets, test=(draw(test, 2), test)).metrics
     assert plain["top1"] == pytest.approx(metrics["baselines"]["plain"])
     assert plain["balanced_top1"] == pytest.approx(
-        np.mean([own["top1"] for own in plain["per_class"].values()])
+        np.mean([figures["top1"] for figures in plain["per_class"].values()])
     )
 
 

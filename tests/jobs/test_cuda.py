@@ -81,7 +81,9 @@ def test_every_method_gives_the_cpus_scores(run_task, features, tmp_path, steps,
     assert scores(found) == pytest.approx(scores(wanted), abs=0.02)
     assert found.metrics["top1"] == wanted.metrics["top1"]
     rows = np.load(features["test"])["features"]
-    on_cuda, on_cpu = (weakshot.load(found.out, device=own) for own in (None, "cpu"))
+    on_cuda, on_cpu = (
+        weakshot.load(found.out, device=device_name) for device_name in (None, "cpu")
+    )
     assert on_cuda.probabilities(rows) == pytest.approx(on_cpu.probabilities(rows), abs=1e-3)
 
 
@@ -115,7 +117,9 @@ def test_each_family_is_fine_tuned_through_a_checkpoint_and_predicts(
     got, wanted = (load_tensors(run.out / "model" / WEIGHTS) for run in (resumed, whole))
     torch.testing.assert_close(got, wanted, atol=2e-3, rtol=0)
     images = sorted(task.glob("test/*/*"))
-    on_cuda, on_cpu = (weakshot.load(whole.out, device=own) for own in (None, "cpu"))
+    on_cuda, on_cpu = (
+        weakshot.load(whole.out, device=device_name) for device_name in (None, "cpu")
+    )
     assert on_cuda.probabilities(images) == pytest.approx(on_cpu.probabilities(images), abs=0.02)
 
 

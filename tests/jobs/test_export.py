@@ -69,8 +69,8 @@ def test_every_exported_file_has_an_images_extension(command, run_task, task, tm
     (web / "kind0/right7.jpg").rename(web / "kind0/b.JPEG")
     Image.open(web / "kind0/right8.jpg").save(web / "kind0/c", "PNG")
     (web / "kind0/right8.jpg").unlink()
-    own = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
-    assert command("export", own.out, "--out", tmp_path / "set", "--min-score", 0)[0] == 0
+    other_run = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
+    assert command("export", other_run.out, "--out", tmp_path / "set", "--min-score", 0)[0] == 0
     names = sorted(path.name for path in tmp_path.glob("set/kind0/[abc]*"))
     assert names == ["a.jpg", "b.JPEG", "c.png"]
 
@@ -90,8 +90,11 @@ def test_shards_carry_the_weights_and_are_a_source(command, run, tmp_path):
 def test_a_run_on_shards_exports_its_images(command, run_task, task, tmp_path):
     command("pack", task / "web", "--out", tmp_path / "pack")
     for number, web in enumerate((tmp_path / "pack", tmp_path / "pack/*.tar")):
-        own = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
-        assert command("export", own.out, "--out", tmp_path / str(number), "--min-score", 0)[0] == 0
+        other_run = run_task(tmp_path / "run", web=web, method="plain", epochs=1)
+        assert (
+            command("export", other_run.out, "--out", tmp_path / str(number), "--min-score", 0)[0]
+            == 0
+        )
         assert len([Image.open(path) for path in tmp_path.glob(f"{number}/kind*/*.jpg")]) == 96
 
 
@@ -144,8 +147,8 @@ def test_prediction_needs_no_ray_deepspeed_or_dali_and_agrees_with_the_run(
 
 def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    own = run_task(tmp_path / "run", method="auto", features__pca=8, epochs=3)
-    assert command("export", own.out, "--out", tmp_path / "m.onnx")[0] == 0
+    other_run = run_task(tmp_path / "run", method="auto", features__pca=8, epochs=3)
+    assert command("export", other_run.out, "--out", tmp_path / "m.onnx")[0] == 0
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     paths, crops = sorted(task.glob("test/*/*"))[::4], []
@@ -155,7 +158,7 @@ def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
         square = image.crop((left, top, left + side, top + side))
         crops.append(np.asarray(square.resize((about["image_size"],) * 2, Image.BILINEAR)))
     (got,) = session.run(None, {"images": np.stack(crops).transpose(0, 3, 1, 2)})
-    model = weakshot.load(own.out)
+    model = weakshot.load(other_run.out)
     assert (got, about["classes"]) == (
         pytest.approx(model.probabilities(paths), abs=0.01),
         model.classes,
@@ -214,7 +217,9 @@ def test_an_out_inside_any_source_is_refused(export, movable, tmp_path, out):
 def test_an_image_that_two_sources_hold_is_exported_for_each_of_its_rows(
     export, run_task, task, tmp_path, write_tar, encoded
 ):
-    members = {f"{n}.{kind}": own for n in range(6) for kind, own in _large_sample(n, encoded)}
+    members = {
+        f"{n}.{kind}": content for n in range(6) for kind, content in _large_sample(n, encoded)
+    }
     web = [write_tar(tmp_path / name, members).parent for name in ("a/0.tar", "b/0.tar", "c/0.tgz")]
     options = {"method": "plain", "epochs": 1, "duplicates__collapse": False}
     run = run_task(tmp_path / "run", web=web, base=None, test=None, **options)

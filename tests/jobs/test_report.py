@@ -22,8 +22,8 @@ def settings(task, tmp_path_factory):
     (web / "kind1/right6.jpg").rename(web / ODD / "@flip, <b>.jpg")
     shutil.copy(web / "kind2/right6.jpg", web / "kind2/<i>copy.jpg")
     (web / "kind3/<script>.jpg").touch()
-    own = {"web": web, "test": folder / "test", "store": folder / "store", "base": None}
-    return own | {"report__baselines": True}
+    overrides = {"web": web, "test": folder / "test", "store": folder / "store", "base": None}
+    return overrides | {"report__baselines": True}
 
 
 @pytest.fixture(scope="module")

@@ -53,7 +53,7 @@ def test_a_relabelled_image_trains_as_its_new_class(reviewed):
     figures = reviewed("source,new_label,verdict\n" + "".join(rows), method="auto").metrics[
         "per_class"
     ]
-    assert [own["top1"] for own in figures.values()] == [0, 0, 100, 100]
+    assert [figure["top1"] for figure in figures.values()] == [0, 0, 100, 100]
 
 
 @pytest.mark.parametrize(

@@ -84,11 +84,11 @@ def test_a_rerun_that_fails_at_any_write_leaves_the_old_results_or_the_new(
 
 def test_a_rerun_keeps_the_files_that_a_user_put_there(run_task, tmp_path):
     run_task(tmp_path, **QUICK)
-    own = [tmp_path / name for name in ("notes.txt", "model/card.md", "tensorboard/plot.png")]
-    for file in own:
+    mine = [tmp_path / name for name in ("notes.txt", "model/card.md", "tensorboard/plot.png")]
+    for file in mine:
         file.write_text("mine")
     run_task(tmp_path, seed=1, **QUICK)
-    assert {file.read_text() for file in own} == {"mine"}
+    assert {file.read_text() for file in mine} == {"mine"}
     assert len([*tmp_path.glob("tensorboard/**/events*")]) == 1
 
 

@@ -234,8 +234,8 @@ def test_a_backbones_folder_at_a_url_is_the_same_backbone(timm_folder, s3):
     for file in folder.iterdir():
         (s3.bucket / "net" / file.name).upload(file)
     here, there = (
-        locate_backbone(load_config(None, {"backbone": str(own)}))
-        for own in (folder, s3.bucket / "net")
+        locate_backbone(load_config(None, {"backbone": str(location)}))
+        for location in (folder, s3.bucket / "net")
     )
     assert (there.spec, there.weights[0].name) == (here.spec, "model.safetensors")
     assert there.weights[0].read_bytes() == here.weights[0].read_bytes()

@@ -80,9 +80,11 @@ def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write
     assert (status, "Test top-1" in log, "Shipping" in said) == (0, True, True), log + said
     assert "on 2 Ray workers" in log
     local = weakshot.run(config="run.yaml", out=tmp_path, quiet=True)
-    there, here = (read_table(own / "scores.parquet").sort_by("id") for own in (out, tmp_path))
+    there, here = (
+        read_table(folder / "scores.parquet").sort_by("id") for folder in (out, tmp_path)
+    )
     assert there["score"].to_numpy() == pytest.approx(here["score"].to_numpy(), abs=1e-3)
-    there, here = (load_tensors(own / "model" / WEIGHTS) for own in (out, tmp_path))
+    there, here = (load_tensors(folder / "model" / WEIGHTS) for folder in (out, tmp_path))
     torch.testing.assert_close(there, here, atol=1e-5, rtol=1e-3)
     assert json.loads((out / "metrics.json").read_bytes())["top1"] == local.metrics["top1"]
     logs = b"".join(f.read_bytes() for f in world.cluster.home.glob("*/session_l*/logs/*.*"))
@@ -141,7 +143,7 @@ def test_a_stopped_job_leaves_a_checkpoint_and_ran_off_the_head(
         assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
         time.sleep(0.5)
     family = world.cluster.nodes[1].children(recursive=True)
-    assert any("submitted" in (own.as_dict(["cmdline"])["cmdline"] or ()) for own in family)
+    assert any("submitted" in (process.as_dict(["cmdline"])["cmdline"] or ()) for process in family)
     assert submit("--stop", job.strip())[1] == "STOPPED\n"
     assert len([*tmp_path.glob("store/classifier/*/checkpoint-*")]) == 1
 
@@ -152,7 +154,7 @@ def test_only_what_an_image_lacks_is_installed():
     from weakshot import UsageError
     from weakshot.jobs.submit.requirements import lacking
 
-    have = {own.name: own.version for own in metadata.distributions()}
+    have = {dist.name: dist.version for dist in metadata.distributions()}
     node = {"address": "n", "python": "3.11.7", "packages": have}
     older = {name: version for name, version in have.items() if name != "pandas"} | {"timm": "0.9"}
     found = lacking([node, node | {"packages": older}], ["numpy", "pebble"])

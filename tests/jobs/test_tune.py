@@ -99,7 +99,7 @@ def folds(way, classes=None, **settings):
 
 
 def ids(*sets):
-    return [key for own in sets for key in own.column("id").tolist()]
+    return [key for samples in sets for key in samples.column("id").tolist()]
 
 
 def test_each_shot_is_held_out_once(sets, tmp_path):
@@ -130,8 +130,12 @@ def test_the_first_base_classes_play_the_novel_ones_with_planted_noise(
 
 def test_web_copies_of_a_validation_class_never_train(sets, tmp_path):
     with np.load(sets["base"]) as base:
-        own = base["labels"] >= 12
-        np.savez(tmp_path / "more.npz", features=base["features"][own], labels=base["labels"][own])
+        is_extra = base["labels"] >= 12
+        np.savez(
+            tmp_path / "more.npz",
+            features=base["features"][is_extra],
+            labels=base["labels"][is_extra],
+        )
     web = [sets["web"], tmp_path / "more.npz"]
     _, (fold,) = folds("base", web=web, base=sets["base"], out=tmp_path / "out")
     web, val = fold.sets["web"], fold.sets["val"]
@@ -224,7 +228,7 @@ def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune, se
     assert {row["state"] for row in first} == {"finished", "stopped"}
     second = rows_of(tune(*options, "--trials=10"))
     before, after = (
-        {(r["trial"], r["train.lr"], r["top1"]) for r in own} for own in (first, second)
+        {(r["trial"], r["train.lr"], r["top1"]) for r in trials} for trials in (first, second)
     )
     assert (before < after, len(after)) == (True, 10)
     assert made == {file: file.stat().st_mtime_ns for file in made}

@@ -110,9 +110,13 @@ def local_cluster(
     """A head without cores, and a node for each of `cores`. It needs its token."""
     with tempfile.TemporaryDirectory(prefix="ws", dir="/tmp", ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        own = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": home}
-        own["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-        cluster = LocalCluster(Path(home), python, os.environ | QUIET | _QUICK_TO_NOTICE | own)
+        variables = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_TMPDIR": home}
+        variables["HF_HOME"] = os.environ.get(
+            "HF_HOME", str(Path.home() / ".cache" / "huggingface")
+        )
+        cluster = LocalCluster(
+            Path(home), python, os.environ | QUIET | _QUICK_TO_NOTICE | variables
+        )
         head = ["--head", f"--port={cluster.port}", f"--dashboard-port={cluster.dashboard_port}"]
         head += [f"--include-dashboard={dashboard}", f"--ray-client-server-port={free_port()}"]
         try:

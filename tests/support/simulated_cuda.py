@@ -62,8 +62,8 @@ class Simulation(TorchDispatchMode):
         result = operator(*args, **kwargs)
         given = [*map(_storage, inputs)]
         for tensor in _tensors(result if isinstance(result, tuple | list) else [result]):
-            if not any(_storage(tensor) is own for own in given) or _tag(tensor) is UNDECIDED:
-                self.position(tensor, device)
+            if not any(_storage(tensor) is other for other in given) or _tag(tensor) is UNDECIDED:
+                self.put_on(tensor, device)
         return result
 
     def _check(self, operator, args, inputs):
@@ -75,12 +75,14 @@ class Simulation(TorchDispatchMode):
             if HOST in tags:
                 self.transfer(args[1], non_blocking=args[2:] == (True,))
             return GPU
-        strays = [own for own, tag in zip(inputs, tags, strict=True) if tag == HOST and own.ndim]
+        strays = [
+            tensor for tensor, tag in zip(inputs, tags, strict=True) if tag == HOST and tensor.ndim
+        ]
         reads = bool(READS_VALUES & set(operator.tags))
         if kind in INDEXING:  # Indices may come from the host, at the cost of a wait.
             indices = _tensors(args[1])
-            reads = bool(strays) or any(own.dtype == torch.bool for own in indices)
-            strays = [own for own in strays if not any(own is index for index in indices)]
+            reads = bool(strays) or any(indice.dtype == torch.bool for indice in indices)
+            strays = [stray for stray in strays if not any(stray is index for index in indices)]
         if strays or (tags[0] == HOST and operator._schema.is_mutable):
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
@@ -92,7 +94,7 @@ class Simulation(TorchDispatchMode):
             self.wait(operator)
         return GPU
 
-    def position(self, tensor, device):
+    def put_on(self, tensor, device):
         storage = _storage(tensor)
         if device == GPU and _tag(tensor) != GPU:
             self._count(storage.nbytes())
@@ -183,7 +185,7 @@ def _patch_tensors(patch, simulation):
             ctx.origin = tensor.device
             simulation.transfer(tensor, non_blocking)
             with simulation.suspended():
-                return simulation.position(tensor.clone(), device)
+                return simulation.put_on(tensor.clone(), device)
 
         @staticmethod
         def backward(ctx, grad):
@@ -220,9 +222,9 @@ def _patch_tensors(patch, simulation):
     def deep_copy(tensor, memo, real=torch.Tensor.__deepcopy__):
         with simulation.suspended():
             copied = real(tensor, memo)
-        return simulation.position(copied, _tag(tensor))
+        return simulation.put_on(copied, _tag(tensor))
 
-    methods = {own.__name__: own for own in (to, numpy, tolist, pin_memory, new_tensor)}
+    methods = {method.__name__: method for method in (to, numpy, tolist, pin_memory, new_tensor)}
     methods |= {
         "device": property(lambda t: GPU if simulation.holds(t) else _REAL.device.__get__(t)),
         "is_cuda": property(simulation.holds),
@@ -237,7 +239,7 @@ def _patch_tensors(patch, simulation):
     def factory(real):
         def make(*args, device=None, **kwargs):
             made = real(*args, device=HOST if _is_cuda(device) else device, **kwargs)
-            return simulation.position(made, GPU if _is_cuda(device) else HOST)
+            return simulation.put_on(made, GPU if _is_cuda(device) else HOST)
 
         return make
 
@@ -262,8 +264,8 @@ class _Stream:
 
 def _patch_runtime(patch, simulation):
     @contextmanager
-    def stream(own):
-        simulation.thread.stream = own
+    def stream(new_stream):
+        simulation.thread.stream = new_stream
         try:
             yield
         finally:

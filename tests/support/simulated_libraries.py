@@ -31,10 +31,10 @@ def _max_part(a_t, b_t, w, span):
     return cpu.max_sums(a_t[span].T, -b_t[span].T, w[span])
 
 
-def _mask_part(own, other, g_t, span):
+def _mask_part(mine, other, g_t, span):
     from weakshot.core.ops.pairwise import cpu
 
-    return cpu.mask_sums(own, other[span], g_t[span].T)[0]
+    return cpu.mask_sums(mine, other[span], g_t[span].T)[0]
 
 
 class _Kernel:
@@ -46,7 +46,7 @@ class _Kernel:
     def __getitem__(self, grid):
         def launch(*arguments):
             *inputs, out, rows, _, _, span, _ = arguments
-            assert all(own.is_cuda and own.is_contiguous() for own in (*inputs, out))
+            assert all(tensor.is_cuda and tensor.is_contiguous() for tensor in (*inputs, out))
             with self._simulation.suspended(), MonkeyPatch.context() as patch:
                 if self._simulation.interpret:
                     patch.setenv("TRITON_INTERPRET", "1")
@@ -74,8 +74,8 @@ def patch_decoders(patch, simulation):
     def with_nvjpeg(encoded, mode, device=None):
         if device is None:
             return decode_jpeg(encoded, mode)
-        assert not any(own.is_cuda for own in encoded)
-        return [simulation.position(own, gpu) for own in decode_jpeg(encoded, mode)]
+        assert not any(tensor.is_cuda for tensor in encoded)
+        return [simulation.put_on(image, gpu) for image in decode_jpeg(encoded, mode)]
 
     patch.setattr(decode_torchvision, "decode_jpeg", with_nvjpeg)
     if not installed("nvidia.dali"):
@@ -89,7 +89,7 @@ def patch_decoders(patch, simulation):
         return define(replace(spec, device=torch.device("cpu")), *args, **kwargs)
 
     def decode_to_device(decoder, images, views):
-        return simulation.position(decode(decoder, images, views), decoder._spec.device)
+        return simulation.put_on(decode(decoder, images, views), decoder._spec.device)
 
     patch.setattr(decode_dali, "define", on_the_cpu)
     patch.setattr(decode_dali.DaliDecoder, "__call__", decode_to_device)

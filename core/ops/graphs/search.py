@@ -39,8 +39,8 @@ def search(x: Tensor, k: int) -> Neighbours:
     found = Neighbours.none(x, k)
     tiles = list(_tiles(x))
     for number, rows in enumerate(tiles):
-        own = linear(x[rows], x[rows]).fill_diagonal_(-torch.inf)
-        _offer(own, found.rows(rows), rows.start, None, 0)
+        within = linear(x[rows], x[rows]).fill_diagonal_(-torch.inf)
+        _offer(within, found.rows(rows), rows.start, None, 0)
         for columns in tiles[:number]:
             tile = linear(x[rows], x[columns])
             _offer(tile, found.rows(rows), columns.start, found.rows(columns), rows.start)

@@ -62,7 +62,7 @@ def max_kernel(
 @_autotuned
 @triton.jit(do_not_specialize=["scale"])
 def mask_kernel(
-    own: tl.tensor,
+    side: tl.tensor,
     other: tl.tensor,
     g_t: tl.tensor,
     out: tl.tensor,
@@ -74,14 +74,14 @@ def mask_kernel(
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> None:
-    """out[part] += Σ_j g_t[j, :, None] [own > -other[j, None, :]], over the part's span of j."""
+    """out[part] += Σ_j g_t[j, :, None] [side > -other[j, None, :]], over the part's span of j."""
     across = width // ACROSS
     i = (tl.program_id(0) // across * DOWN + tl.arange(0, DOWN))[:, None]
     h = (tl.program_id(0) % across * ACROSS + tl.arange(0, ACROSS))[None, :]
     part = tl.program_id(1).to(tl.int64)
     g_t += part * span * rows
     other += part * span * width
-    floors = -tl.load(own + i.to(tl.int64) * width + h)
+    floors = -tl.load(side + i.to(tl.int64) * width + h)
     out += (part * rows + i) * width + h
     total = tl.load(out)
     for _ in tl.range(tl.minimum(span, depth - tl.program_id(1) * span), loop_unroll_factor=4):
@@ -103,11 +103,11 @@ def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
     return _one_side(a, b, g.T), _one_side(b, a, g)
 
 
-def _one_side(own: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
-    tiles = _padded(own, rows=True)
+def _one_side(side: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
+    tiles = _padded(side, rows=True)
     rows, width = tiles.shape
     sums = _launch(mask_kernel, (tiles, _padded(other), _padded(g_t)), rows, width, len(other))
-    return _cropped(sums, *own.shape)
+    return _cropped(sums, *side.shape)
 
 
 def _cropped(padded: Tensor, rows: int, columns: int) -> Tensor:

@@ -94,11 +94,11 @@ def sums_by_fold(
     sums = x.new_zeros(FOLDS, count, x.shape[1], dtype=torch.float64)
     for fold in range(FOLDS):
         members = (folds == fold).nonzero()[:, 0]
-        for own in (members[tile] for tile in row_tiles(len(members), count, x.device)):
-            dense = x.new_zeros(len(own), count).scatter_add_(
-                1, components[own].long(), weights[own]
+        for chunk in (members[tile] for tile in row_tiles(len(members), count, x.device)):
+            dense = x.new_zeros(len(chunk), count).scatter_add_(
+                1, components[chunk].long(), weights[chunk]
             )
-            sums[fold] += linear(dense.T, x[own].T)
+            sums[fold] += linear(dense.T, x[chunk].T)
     return [sums]
 
 
@@ -126,9 +126,9 @@ class Components:
         """[n, M]."""
         result = features.new_empty(len(features), self.means.shape[1])
         for fold, (whitening, means) in enumerate(zip(self.whitening, self.means, strict=True)):
-            own = folds == fold
-            whitened = normalize(linear(features[own], whitening.to(features)), dim=1)
-            result[own] = linear(whitened, means.to(features))
+            in_fold = folds == fold
+            whitened = normalize(linear(features[in_fold], whitening.to(features)), dim=1)
+            result[in_fold] = linear(whitened, means.to(features))
         return result
 
     def compare(

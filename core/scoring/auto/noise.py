@@ -92,8 +92,8 @@ class NoiseModel:
         usual, parts = _usual(candidates), []
         guessed = min(CONSTANTS.max_guessed, CONSTANTS.guesses * self._mutual_flips())
         for rows in row_tiles(len(candidates.rest), 64):
-            own = candidates.rows(rows)
-            truth, given = self._factors(own, self._to_labels(own), priors, usual)
+            tile_rows = candidates.rows(rows)
+            truth, given = self._factors(tile_rows, self._to_labels(tile_rows), priors, usual)
             joint = truth * given
             # Someone who guesses from the picture gives the label as often as it is right.
             guesses = guessed * truth[:, :1] * truth[:, :-1]
@@ -108,8 +108,8 @@ class NoiseModel:
         # The label is always a candidate, so a bias that they all shared would give it away.
         offsets = bias - bias @ shares.exp().double() + shares
         rest = candidates.rest.double() @ sharpness ** torch.arange(3)
-        own = sharpness * candidates.cosines.double() + _at(offsets, candidates.classes)
-        return torch.cat([own, rest[:, None]], 1)
+        logits = sharpness * candidates.cosines.double() + _at(offsets, candidates.classes)
+        return torch.cat([logits, rest[:, None]], 1)
 
     def _flips(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each class's rate [C], its destinations' pulls [C, K], and what scales those [C]."""
@@ -185,11 +185,11 @@ def _destinations(data: Labelling, means: Tensor, candidates: Candidates) -> tup
     best = candidates.classes.gather(1, candidates.cosines.argmax(1, keepdim=True))[:, 0].long()
     near, likeness, numbers = [], [], torch.arange(data.classes)
     for tile in row_tiles(data.classes, data.classes):
-        own, cosines = numbers[tile], means[tile] @ means.T
-        seen = data.noisy & (best >= own[0]) & (best <= own[-1])
-        pairs = (best[seen] - own[0]) * data.classes + data.labels[seen]
+        sources, cosines = numbers[tile], means[tile] @ means.T
+        seen = data.noisy & (best >= sources[0]) & (best <= sources[-1])
+        pairs = (best[seen] - sources[0]) * data.classes + data.labels[seen]
         counts = torch.bincount(pairs, minlength=cosines.numel()).view_as(cosines)
-        ranks = (counts + cosines).scatter_(1, own[:, None], -torch.inf)
+        ranks = (counts + cosines).scatter_(1, sources[:, None], -torch.inf)
         near.append(ranks.topk(min(CONSTANTS.destinations, data.classes - 1)).indices.sort().values)
         likeness.append(cosines.gather(1, near[-1]))
     return torch.cat(near), torch.cat(likeness).double()

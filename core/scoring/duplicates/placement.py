@@ -45,8 +45,12 @@ def best_placements(first: np.ndarray, second: np.ndarray) -> list[Placement]:
         scores = torch.stack([_correlations(a, b), _correlations(b, a)], 1)
         best, positions = scores.flatten(1).max(1)
         indexes = np.unravel_index(positions.numpy(), scores.shape[1:])
-        for score, own, is_outer, at, y, x in zip(best.tolist(), turns, *indexes, strict=True):
-            placements.append(Placement(score, bool(is_outer), int(own[at]), windows[[y, x]]))
+        for score, orientations, is_outer, at, y, x in zip(
+            best.tolist(), turns, *indexes, strict=True
+        ):
+            placements.append(
+                Placement(score, bool(is_outer), int(orientations[at]), windows[[y, x]])
+            )
     return placements
 
 

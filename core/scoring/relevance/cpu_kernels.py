@@ -76,10 +76,10 @@ def group_sums(
 ) -> None:
     """Each chunk's Σ shares_i v_i by group, as [chunks, T, D]."""
     for chunk in prange(len(cuts) - 1):
-        own = sums[chunk]
-        own[:] = 0
+        partial_sums = sums[chunk]
+        partial_sums[:] = 0
         for row in range(cuts[chunk], cuts[chunk + 1]):
-            total, values, share = own[groups[row]], v[row], shares[row]
+            total, values, share = partial_sums[groups[row]], v[row], shares[row]
             for at in range(len(values)):
                 total[at] += share * values[at]
 

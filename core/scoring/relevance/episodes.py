@@ -102,8 +102,8 @@ class Episodes:
 
     def from_web_values(self, values: Sequence[Tensor]) -> Tensor:
         rows = values[0].new_zeros(self.position.shape)
-        for target, own in zip(self.web_values(rows), values, strict=True):
-            target.copy_(own)
+        for target, class_values in zip(self.web_values(rows), values, strict=True):
+            target.copy_(class_values)
         return rows
 
 

@@ -117,4 +117,4 @@ def _identify(
             data = image.data
     except BadImage:
         return name, [], b""
-    return name, [sample_id(label, name, own) for own in stored], data
+    return name, [sample_id(label, name, jpeg) for jpeg in stored], data

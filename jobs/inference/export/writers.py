@@ -74,9 +74,9 @@ def write_shards(cleaned: Cleaned, out: Location, report: Listener) -> None:
 
 def _extension(name: str, data: bytes) -> str:
     """Other tools go by it, and a downloaded file may be called `a.jpg?w=640` or `image.php`."""
-    own = posixpath.splitext(name)[1]
-    if Image.registered_extensions().get(own.lower()) in FORMATS:
-        return own
+    suffix = posixpath.splitext(name)[1]
+    if Image.registered_extensions().get(suffix.lower()) in FORMATS:
+        return suffix
     with Image.open(io.BytesIO(data), formats=FORMATS) as image:
         return _EXTENSIONS.get(str(image.format), f".{image.format}".lower())
 

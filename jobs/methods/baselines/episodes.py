@@ -37,7 +37,7 @@ class Episodes:
             return np.resize(rng.choice(count, min(count, wanted), replace=False), wanted)
 
         chosen = (self._members[n] for _ in range(tasks) for n in draw(len(self._members), ways))
-        return np.concatenate([own[draw(len(own), images)] for own in chosen])
+        return np.concatenate([members[draw(len(members), images)] for members in chosen])
 
 
 def few_shot_layout(shots: int = SHOTS, queries: int = SHOTS, tasks: int = 2) -> Layout:

@@ -36,8 +36,10 @@ class Data:
 
     def __init__(self, splits: Splits, *roles: str) -> None:
         self.sets = {role: splits[role] for role in roles}
-        self.classes = sorted({name for own in self.sets.values() for name in own.classes})
-        self.labels = np.concatenate([own.labels(self.classes) for own in self.sets.values()])
+        self.classes = sorted({name for samples in self.sets.values() for name in samples.classes})
+        self.labels = np.concatenate(
+            [samples.labels(self.classes) for samples in self.sets.values()]
+        )
         self.trusted = np.repeat([role != "web" for role in roles], [*map(len, self.sets.values())])
 
     def __len__(self) -> int:
@@ -104,9 +106,12 @@ class BaselineTrainer:
 
         depends = (
             (VERSION, objective.__name__, config.train, config.features, layout),
-            [own.fingerprint for own in self._read(data)],
+            [dataset.fingerprint for dataset in self._read(data)],
             None if shape.centre is None else (shape.centre + 0).tolist(),  # -0 is 0.
-            {name: hashlib.sha256(own.tobytes()).hexdigest() for name, own in columns.items()},
+            {
+                name: hashlib.sha256(column.tobytes()).hexdigest()
+                for name, column in columns.items()
+            },
             start and start.fingerprint,
         )
         trained = training_stage(
@@ -126,7 +131,9 @@ class BaselineTrainer:
             Artifact(trained.path / name, trained.fingerprint + name, {})
             for name in objective.NETWORKS[1:]
         ]
-        return [self._model(own, objective.HEAD(shape), data) for own in (trained, *others)]
+        return [
+            self._model(artifact, objective.HEAD(shape), data) for artifact in (trained, *others)
+        ]
 
     @torch.no_grad()
     def represent(self, model: Model, data: Data) -> Tensor:

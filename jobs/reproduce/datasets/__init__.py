@@ -43,7 +43,9 @@ class Library:
                 dataset = READERS[name](Layout(self._root, backbone))
                 # A paper's large base set is listed only if it is needed, and a task's always is.
                 roles = sorted(dataset.roles) if name == TASK else ("web", "test")
-                contents = [own.content.fingerprint for r in roles for own in dataset.source(r)]
+                contents = [
+                    source.content.fingerprint for r in roles for source in dataset.source(r)
+                ]
                 key = self._keys[asked] = fingerprint(asked, contents, dataset.known)
                 self._datasets[key] = dataset
             except Missing as error:
@@ -57,12 +59,12 @@ class Library:
 
     @property
     def missing(self) -> list[str]:
-        return [*{str(own): None for own in self._keys.values() if isinstance(own, Missing)}]
+        return [*{str(key): None for key in self._keys.values() if isinstance(key, Missing)}]
 
     @property
     def folders(self) -> list[Location]:
         """Those whose every file counts as an image."""
-        return [folder for own in self._datasets.values() for folder in own.folders]
+        return [folder for dataset in self._datasets.values() for folder in dataset.folders]
 
     def show(self, display: Display, used: Mapping[str, Collection[str]]) -> None:
         """What was found, against the papers' counts."""

@@ -50,10 +50,10 @@ def cifar100(layout: Layout) -> Dataset:
             np.flatnonzero(np.isin(labels[file][:, 0], novel) == is_novel),
             stat(file).stamp,
         )
-        own = zip(rows.tolist(), labels[file][rows, 1].tolist(), strict=True)
+        pairs = zip(rows.tolist(), labels[file][rows, 1].tolist(), strict=True)
         return [
             Entry(f"{file.name}/{n:05d}.png", names[c], PIXELS, stamp, Record(file, n))
-            for n, c in own
+            for n, c in pairs
         ]
 
     def reader(file: Location, is_novel: bool) -> list[Content]:

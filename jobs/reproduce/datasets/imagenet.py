@@ -52,7 +52,7 @@ class ImageNet:
             return [class_folders(self.val, classes)]
         meta, truth = self.devkit
         synsets = read_matlab(meta, "synsets")
-        wnids = {str(int(own["ILSVRC2012_ID"])): str(own["WNID"]) for own in synsets}
+        wnids = {str(int(synset["ILSVRC2012_ID"])): str(synset["WNID"]) for synset in synsets}
         labels = (named(wnids, key, truth) for (key,) in lines_of(truth, r"(\d+)", "ILSVRC id"))
         rows = ((f"ILSVRC2012_val_{n:08d}.JPEG", name) for n, name in enumerate(labels, 1))
         return listed(self.val, (row for row in rows if row[1] in classes))

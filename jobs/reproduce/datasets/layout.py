@@ -76,11 +76,11 @@ class Dataset:
     def source(self, role: str) -> list[Source]:
         if role not in self._opened:
             name = f"{self.title}'s {role} set"
-            self._opened[role] = [Source(role, name, own) for own in self.readers[role]()]
+            self._opened[role] = [Source(role, name, content) for content in self.readers[role]()]
         return self._opened[role]
 
     def counts(self, role: str) -> Counter[str]:
-        return sum((own.counts for own in self.source(role)), Counter[str]())
+        return sum((source.counts for source in self.source(role)), Counter[str]())
 
 
 @dataclass
@@ -174,9 +174,9 @@ def class_folders(root: Location, classes: Collection[str]) -> Listing:
     if lost := [name for name, folder in spelt.items() if folder is None]:
         raise UsageError(f"{root} has no folder for {some(lost)}. Unpack all of it there.")
     for label, folder in spelt.items():
-        own = list_folder(root / str(folder), labelled=False)
-        entries += [e._replace(source=f"{folder}/{e.source}", label=label) for e in own.entries]
-        skipped += [s._replace(source=f"{folder}/{s.source}") for s in own.skipped]
+        listing = list_folder(root / str(folder), labelled=False)
+        entries += [e._replace(source=f"{folder}/{e.source}", label=label) for e in listing.entries]
+        skipped += [s._replace(source=f"{folder}/{s.source}") for s in listing.skipped]
     return sorted_listing(root, entries, skipped)
 
 

@@ -125,12 +125,12 @@ def _of_features(
     drawn[[int(row) for trial in shots for row in trial]] = True
     readers: Readers = {
         "web": lambda: [
-            _only(open_archive(f), own) for f, own in zip(files[2:], phases, strict=True)
+            _only(open_archive(f), phase) for f, phase in zip(files[2:], phases, strict=True)
         ],
         "clean": lambda: [train.only(drawn)],
         "test": lambda: [_only(open_archive(files[1]), [*phases[0], *phases[1]])],
     }
-    known = Known(shots=shots, phases=[[*map(str, own)] for own in phases])
+    known = Known(shots=shots, phases=[[*map(str, phase)] for phase in phases])
     return Dataset(TITLES[name], readers | ({"base": base} if base else {}), EXPECTED[name], known)
 
 
@@ -139,7 +139,7 @@ def _of_images(
 ) -> Dataset:
     def checked() -> list[Content]:
         (content,) = any_source(web)
-        if any((found := class_counts(content).keys()).isdisjoint(own) for own in phases):
+        if any((found := class_counts(content).keys()).isdisjoint(phase) for phase in phases):
             raise UsageError(
                 f"{web} has {some(found)}, and needs both validation and test classes, named like "
                 f"{phases[0][0]!r} and {phases[1][0]!r}."

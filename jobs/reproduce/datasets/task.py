@@ -25,7 +25,7 @@ def read_task(layout: Layout) -> Dataset:
     """Shots are drawn from the largest of clean, clean20 and so on. A folder wins over its zip."""
     root = layout.root
     found = [match for name in children(root) if (match := _NAME.fullmatch(name))]
-    found.sort(key=lambda own: (int(own[2] or 0), -SOURCE_ENDINGS.index(own[3].lower())))
+    found.sort(key=lambda match: (int(match[2] or 0), -SOURCE_ENDINGS.index(match[3].lower())))
     locations = {match[1].lower(): root / match[0] for match in found}
     if missing := [role for role in ("web", "test") if role not in locations]:
         raise UsageError(
@@ -39,6 +39,6 @@ def read_task(layout: Layout) -> Dataset:
     readers = {role: partial(any_source, position) for role, position in locations.items()}
     dataset = Dataset(root.name, readers, known=known, folders=[*locations.values()])
     contents = [dataset.source(role)[0].content for role in locations]
-    if len({own.width if isinstance(own, Archive) else None for own in contents}) > 1:
+    if len({content.width if isinstance(content, Archive) else None for content in contents}) > 1:
         raise UsageError(f"The sets in {root} must all be images, or all features of one width.")
     return dataset

@@ -20,7 +20,8 @@ TINY = (*SMALL, "--backbone=test_resnet", "--trials=1")
 def tables(miniatures):
     library, request = Library(root := miniatures / "features"), Request(root, False, root, root)
     return {
-        name: plan_table(name, own, request, library) for name, own in find_recipes(PAPERS).items()
+        name: plan_table(name, recipe, request, library)
+        for name, recipe in find_recipes(PAPERS).items()
     }
 
 
@@ -63,7 +64,7 @@ def test_rows_have_the_papers_settings_and_ours_the_defaults(tables):
         runs = [
             tables[f"simnoipro/{name}"].cells["GCN", f"k = {k}"].runs for k in (1, 2, 5, 10, 20)
         ]
-        assert [own[0].config.relevance.noisy_weight for own in runs] == wanted
+        assert [run[0].config.relevance.noisy_weight for run in runs] == wanted
         assert [run.config.seed for run in runs[0]] == [0, 1, 2, 3, 4]
 
 
@@ -136,7 +137,7 @@ def test_only_a_backbone_of_the_base_classes_is_unmarked(
         json.loads(file.read_text())["backbone"]
         for file in tmp_path.glob("store/classifier/*/model.json")
     ]
-    assert [own["options"] for own in heads if own] == [{"layers": [1, 1, 1, 1]}] * (not marked)
+    assert [head["options"] for head in heads if head] == [{"layers": [1, 1, 1, 1]}] * (not marked)
     assert len([*tmp_path.glob("simnoipro/pictures/figure-*.svg")]) == 2
 
 

@@ -25,7 +25,7 @@ def test_planted_noise_has_its_stated_shares_and_stays_in_its_groups(
     assert (groups[task.given[moved]] == groups[true[moved]]).all()
     assert not circular or ((task.given - true)[moved] % 4 == 1).all()
     novel, base, foreign = (
-        {*true[own]} for own in (task.roles == "test", task.roles == "base", task.is_outlier)
+        {*true[mask]} for mask in (task.roles == "test", task.roles == "base", task.is_outlier)
     )
     assert (len(novel), len(novel) + len(base) + len(foreign)) == (8, 20)
     assert {*task.given[web]} == novel

@@ -20,8 +20,8 @@ def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tens
         min(CONSTANTS.neighbours, count // CONSTANTS.rows_per_neighbour, neighbours.index.shape[1]),
     )
     lists = [neighbours, search_between(clean, web, k)[0]]
-    index = torch.cat([own.index[:, :k] for own in lists]).clamp_min(0)
-    weights = normalize(torch.cat([own.similarity[:, :k] for own in lists]).clamp_min(0), 1, 1)
+    index = torch.cat([found.index[:, :k] for found in lists]).clamp_min(0)
+    weights = normalize(torch.cat([found.similarity[:, :k] for found in lists]).clamp_min(0), 1, 1)
     smooth = rows = torch.cat([web, clean])
     for _ in range(CONSTANTS.hops):
         around = embedding_bag(index, smooth[:count], mode="sum", per_sample_weights=weights)
@@ -30,9 +30,9 @@ def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tens
     is_shot = torch.cat([verified, verified.new_ones(len(clean))])
 
     def to_others(members: Tensor | slice) -> Tensor:
-        own = torch.zeros_like(smooth[:, 0])
-        own[members] = 1
-        return (smooth @ smooth[members].sum(0) - own) / (own.sum() - own)
+        is_member = torch.zeros_like(smooth[:, 0])
+        is_member[members] = 1
+        return (smooth @ smooth[members].sum(0) - is_member) / (is_member.sum() - is_member)
 
     to_shots = to_others(is_shot).nan_to_num(torch.nan, torch.nan, torch.nan)
     values = to_shots - to_others(slice(count))

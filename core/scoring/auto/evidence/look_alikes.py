@@ -35,11 +35,11 @@ class LookAlikes(Evidence):
             return values / _mean(values[:, 0].square(), weights).sqrt().clamp_min(TINY)
 
         typical = standard(standard(candidates.cosines) + standard(margins))
-        own = standard(typical[:, :1] + standard(self.closeness.nan_to_num()[:, None]) / 2)
+        combined = standard(typical[:, :1] + standard(self.closeness.nan_to_num()[:, None]) / 2)
         gates = (
             CONSTANTS.min_kept
             + (1 - CONSTANTS.min_kept)
-            * (CONSTANTS.gate_slope * (own + torch.tensor(CONSTANTS.gate_shifts))).sigmoid()
+            * (CONSTANTS.gate_slope * (combined + torch.tensor(CONSTANTS.gate_shifts))).sigmoid()
         )
         hidden = 1 - _mean(gates, weights)
         prior = (torch.gradient(hidden)[0] + 1e-9).log() - hidden / expected_share(
@@ -52,9 +52,9 @@ class LookAlikes(Evidence):
 
 def _flips_kept(typical: Tensor, weights: Tensor) -> Tensor:
     """Flipped images are as typical as right ones, so a surplus of untypical ones is outliers."""
-    own, others = typical[:, 0], typical[:, 1:]
+    labelled, others = typical[:, 0], typical[:, 1:]
     right, flipped = weights[:, 0] + 1e-9, weights[:, 1:].flatten() + 1e-9
-    usual = _mean((own > 0).float(), right).clamp_min(TINY)
+    usual = _mean((labelled > 0).float(), right).clamp_min(TINY)
     ratio = _mean((others > 0).flatten().float(), flipped) / usual
     wanted = ratio.sqrt()  # Halfway, since it is the untypical images that people confuse.
     gates = (

@@ -56,6 +56,6 @@ def run(trainer: BaselineTrainer) -> Tensor:
     assert isinstance(model.head, AttendingHead)
     x, seed = trainer.represent(model, trainer.train), trainer.config.seed
     centres = (kmeans(x[rows], SHOTS, seed)[1] for rows in trainer.train.class_rows())
-    keys = model.head.keys(torch.stack([own.repeat(SHOTS, 1)[:SHOTS] for own in centres]))
+    keys = model.head.keys(torch.stack([centre.repeat(SHOTS, 1)[:SHOTS] for centre in centres]))
     parts = trainer.represent(model, trainer.test).split(1024)
     return torch.cat([model.head.attend(queries, keys) for queries in parts])

@@ -45,14 +45,14 @@ class DivideMix(TwoNetworks):
         batch, views = batches["view 0"], torch.cat(self.views(step, *batches.values()))
         size, progress = len(batch.labels), step / self.setup.steps
         with torch.no_grad():
-            logits = torch.stack([logits_of(own, views) for own in self.networks])
+            logits = torch.stack([logits_of(network, views) for network in self.networks])
             guesses = logits.unflatten(1, (2, size)).softmax(3).mean(1)
             chances = guesses.gather(2, batch.labels.expand(2, size)[..., None])[..., 0]
             self.losses[:, batch.rows] = -chances.clamp_min(1e-12).log()
         for number, name in enumerate(self.NETWORKS):
             if progress < WARMUP_SHARE:
-                own = logits_of(self.networks[number], views[number * size :][:size])
-                each = cross_entropy(own, batch.labels, reduction="none")
+                network_logits = logits_of(self.networks[number], views[number * size :][:size])
+                each = cross_entropy(network_logits, batch.labels, reduction="none")
                 loss = (batch.extras["weights"] * each).mean()
             else:
                 loss = self._mix_match(step, number, batch, views, guesses)
@@ -78,7 +78,9 @@ class DivideMix(TwoNetworks):
             torch.lerp(x.float(), x[partners].float(), share) for x in (views, targets)
         )
         log_p = logits_of(self.networks[number], views).log_softmax(1)
-        kept, dropped = ((own * batch.extras["weights"]).repeat(2) for own in (labelled, ~labelled))
+        kept, dropped = (
+            (mask * batch.extras["weights"]).repeat(2) for mask in (labelled, ~labelled)
+        )
         fit = -(normalize(kept, p=1, dim=0) * (targets * log_p).sum(1)).sum()
         agree = (normalize(dropped, p=1, dim=0) * (log_p.exp() - targets).square().mean(1)).sum()
         prior = -(log_p.logsumexp(0) + math.log(log_p.shape[1] / len(log_p))).mean()

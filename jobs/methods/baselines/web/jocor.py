@@ -28,9 +28,9 @@ class JoCoR(TwoNetworks):
     def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         (batch,) = batches.values()
         dropped = NOISE * min(1, step / (RAMP_SHARE * self.setup.steps))
-        both = [logits_of(own, batch.inputs).log_softmax(1) for own in self.networks]
-        for name, own, other in zip(self.NETWORKS, both, reversed(both), strict=True):
-            loss = joint_loss(own, other.detach(), batch, dropped)
+        both = [logits_of(network, batch.inputs).log_softmax(1) for network in self.networks]
+        for name, mine, other in zip(self.NETWORKS, both, reversed(both), strict=True):
+            loss = joint_loss(mine, other.detach(), batch, dropped)
             yield Phase(name, loss, {name: loss})
 
 
