@@ -13,7 +13,7 @@ def demo(
     out: Annotated[str, typer.Option(metavar="DIR"), OUTPUT] = "runs/demo",
     verbose: VerboseOption = False,
 ) -> None:
-    """Run the main job on handwritten digits with planted noise."""
+    """Run the default method on handwritten digits with planted noise."""
     from weakshot.jobs.output.display import Display
     from weakshot.jobs.tools.demo import run_demo
 

@@ -97,10 +97,10 @@ def count_classes(sources: Sequence[Source]) -> tuple[dict[str, Counter[str]], l
     return counts, notes
 
 
-def origins(joined: Samples, sources: Sequence[Source], counts: Sequence[int]) -> Samples:
+def origins(joined: Samples, names: Sequence[str], counts: Sequence[int]) -> Samples:
     """The samples with the `input` that each comes from, for sources laid end to end."""
-    names = pa.array([source.name for source in sources], pa.large_string())
-    inputs = pa.DictionaryArray.from_arrays(np.repeat(np.arange(len(sources)), counts), names)
+    values = pa.array(names, pa.large_string())
+    inputs = pa.DictionaryArray.from_arrays(np.repeat(np.arange(len(names)), counts), values)
     return Samples(joined.table.select(IDENTITY).append_column("input", inputs))
 
 

@@ -16,7 +16,7 @@ from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods import method_named
 from weakshot.jobs.methods.baselines import BASELINES
-from weakshot.jobs.pipeline.schedules import BATCH_SIZE, FINETUNE_EPOCHS, MIN_HEAD_STEPS
+from weakshot.jobs.pipeline import schedules
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset
 from weakshot.jobs.reproduce.plan import PROBES, Run, Table
@@ -113,11 +113,11 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         return images * max(network.multiply_adds / rate, bool(network.multiply_adds) / MAX_IMAGES)
 
     def training(stage: object, count: int, times: float, epochs: int | None) -> Cost:
-        size = config.train.batch_size or BATCH_SIZE
+        size = config.train.batch_size or schedules.BATCH_SIZE
         if config.finetune:
-            seconds = passes(3 * times * count * (epochs or FINETUNE_EPOCHS) + count)
+            seconds = passes(3 * times * count * (epochs or schedules.FINETUNE_EPOCHS) + count)
             return Cost((trial, stage), seconds, 4 * net.weights + 2 * net.width * count)
-        steps = times * (epochs * count / size if epochs else MIN_HEAD_STEPS)
+        steps = times * (epochs * count / size if epochs else schedules.MIN_HEAD_STEPS)
         return Cost(
             (trial, stage),
             steps * (STEP_SECONDS + size * ROW_SECONDS),

@@ -139,22 +139,22 @@ def _aurocs(table: Table, results: Results) -> str:
 
 
 def _claims(table: Table, results: Results) -> str:
-    def gap(comparison: Comparison) -> str:
-        where = f" at {comparison.where}" * (min(len(table.columns), len(table.recipe.rows)) > 1)
-        clearly = ", clearly" * comparison.is_clear
-        return f"{comparison.higher} {comparison.gap.value:+.1f} against {comparison.lower}{where}{clearly}"
+    def gap(pair: Comparison) -> str:
+        where = f" at {pair.where}" * (min(len(table.columns), len(table.recipe.rows)) > 1)
+        clearly = ", clearly" * pair.is_clear
+        return f"{pair.higher} {pair.gap.value:+.1f} against {pair.lower}{where}{clearly}"
 
     rows = []
     for claim in table.recipe.claims:
         wanted = [*comparisons(claim, table, results)]
-        found = [comparison for comparison in wanted if comparison]
-        held = [comparison for comparison in found if comparison.gap.value > 0]
+        found = [pair for pair in wanted if pair]
+        held = [pair for pair in found if pair.gap.value > 0]
         broken = sorted(
-            (comparison for comparison in found if comparison not in held),
-            key=lambda comparison: comparison.gap.value,
+            (pair for pair in found if pair not in held),
+            key=lambda pair: pair.gap.value,
         )
         verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
-        counts = f"{len(held)} of {len(found)}, {sum(comparison.is_clear for comparison in held)} clearly"
+        counts = f"{len(held)} of {len(found)}, {sum(pair.is_clear for pair in held)} clearly"
         if 0 < len(found) < len(wanted):
             verdict, counts = (
                 f"{verdict}, so far",

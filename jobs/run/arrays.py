@@ -19,6 +19,7 @@ from weakshot.data_pipes.loader.features import (
 )
 from weakshot.data_pipes.samples import Samples, with_column
 from weakshot.jobs.config.schema import Config
+from weakshot.jobs.inputs.sources import origins
 from weakshot.jobs.methods import choose_method, method_named
 from weakshot.jobs.methods.base import Method
 from weakshot.jobs.pipeline.context import RunContext
@@ -50,6 +51,10 @@ def score_arrays(
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         context = RunContext(Store(Path(scratch)))
         splits = Splits({role: _store(Path(scratch, role), *given[role], scale) for role in given})
+        inputs = {
+            role: origins(samples, [role], [len(samples)]) for role, samples in splits.items()
+        }
+        splits = replace(splits, origins=inputs)
         check_classes(config, splits.class_counts())
         splits, copies = remove_copies(context, splits, config)
         method = method or method_named(config.method)

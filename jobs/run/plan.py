@@ -6,7 +6,13 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config.schema import Config
-from weakshot.jobs.inputs import sources
+from weakshot.jobs.inputs.sources import (
+    Source,
+    count_classes,
+    find_sources,
+    show_classes,
+    show_sources,
+)
 from weakshot.jobs.methods import choose_method, method_named
 from weakshot.jobs.output import run_files
 from weakshot.jobs.output.display import Display
@@ -23,7 +29,7 @@ class Plan:
 
     config: Config
     out: Location
-    sources: list[sources.Source]
+    sources: list[Source]
     notes: list[str]
     marks: Marks
 
@@ -37,7 +43,7 @@ def plan_run(
     display: Display,
     *,
     every_class: bool = False,
-    sources: list[sources.Source] | None = None,
+    sources: list[Source] | None = None,
 ) -> Plan:
     """Check everything that is quick to check. Nothing is written. `sources` spares a listing."""
     out, given = config.run_folder(), config.sources()
@@ -60,13 +66,13 @@ def plan_run(
             f"The method is {config.method}, which learns nothing from --base. Try --method auto."
         )
     marks = open_marks(out, config.reviewed)
-    sources = sources or sources.find_sources(config)
+    sources = sources or find_sources(config)
     if config.backbone and not isinstance(sources[0].content, Archive):
         locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
-    counts, spellings = sources.count_classes(sources)
+    counts, spellings = count_classes(sources)
     checks.check_labels(counts["web"])
     if all(source.is_counted for source in sources):
         checks.check_classes(fitted, counts)
-    sources.show_sources(sources, display)
-    sources.show_classes(counts, display, every=every_class)
+    show_sources(sources, display)
+    show_classes(counts, display, every=every_class)
     return Plan(fitted, out, sources, notes + spellings, marks)

@@ -115,7 +115,8 @@ def remove_copies(
     vouched += [given.by_role(copies).get("clean", pictures[:0])]
     is_frequent = np.bincount(pictures)[pictures] >= (settings.placeholder or np.inf)
     repeated = is_frequent & ~np.isin(pictures, np.concatenate(vouched))
-    placeholders = repeated | _blanks(context, splits)
+    blanks = _blanks(context, splits)
+    placeholders = repeated | blanks["web"]
 
     def barred_by(groups: np.ndarray) -> dict[str, np.ndarray]:
         barred = _test_copies(given, groups) if not settings.keep_test_copies else {}
@@ -136,23 +137,31 @@ def remove_copies(
     }
     _note(context, config, metrics, web.table["source"].filter(repeated))
     for role in ("base", "clean"):
-        if role in barred and barred[role].any():
-            splits = _without_test_copies(context, splits, config, role, barred[role])
+        if role in splits:
+            splits = _without(context, splits, config, role, barred[role], blanks[role])
     return splits, Copies(numbered, ids[stand_ins], ids[judged & placeholders], withheld, metrics)
 
 
-def _blanks(context: RunContext, splits: Splits) -> np.ndarray:
-    """The web rows that are all zeros. Centring would turn them into a direction like any other."""
-    found = {role: blank_rows(samples) for role, samples in splits.items()}
-    for role, mask in found.items():
+def _blanks(context: RunContext, splits: Splits) -> dict[str, np.ndarray]:
+    """By role, the rows that are all zeros. Centring would make them a direction like any other."""
+    masks = {role: blank_rows(samples) for role, samples in splits.items()}
+    fates = {
+        "web": "score 0 and stay out of training",
+        "base": "are skipped",
+        "clean": "are skipped",
+    }
+    for role, mask in masks.items():
+        if mask.all():
+            raise UsageError(f"Every {role} row is all zeros. Extract the features again.")
         if mask.any():
-            first = splits[role].table["source"].filter(mask)[0]
-            problem = f"{mask.sum():,} {role} rows, such as row {first}, are all zeros"
-            if role in ("base", "clean"):
-                raise UsageError(f"{problem}, so they show nothing of their class. Remove them.")
-            fate = "They score 0 and stay out of training" if role == "web" else "They still count"
-            context.note(f"{problem}. {fate}.")
-    return found["web"]
+            first, fate = (
+                splits[role].table["source"].filter(mask)[0],
+                fates.get(role, "still count"),
+            )
+            context.note(
+                f"{mask.sum():,} {role} rows, such as row {first}, are all zeros. They {fate}."
+            )
+    return masks
 
 
 def _test_copies(given: AllSets, groups: np.ndarray) -> dict[str, np.ndarray]:
@@ -194,13 +203,26 @@ def _stand_ins(web: Samples, groups: np.ndarray) -> np.ndarray:
     return order[firsts][np.searchsorted(distinct, keys)]
 
 
-def _without_test_copies(
-    context: RunContext, splits: Splits, config: Config, role: str, copied: np.ndarray
+def _without(
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    role: str,
+    copied: np.ndarray,
+    blank: np.ndarray,
 ) -> Splits:
-    rows = with_inputs(splits[role].table.filter(copied), splits.origins[role]).to_pylist()
-    reason = "a copy of a test or validation image"
-    skipped = (*splits.skipped, *(SkippedFile(row["source"], reason, row["input"]) for row in rows))
-    return replace(keep_embedded(context, splits, config, role, ~copied), skipped=skipped)
+    """Move a clean set's unusable rows to the skipped files."""
+    if not (unused := copied | blank).any():
+        return splits
+    if unused.all():
+        raise UsageError(f"Every --{role} row is all zeros, or is a test or validation row too.")
+    rows = with_inputs(splits[role].table.filter(unused), splits.origins[role]).to_pylist()
+    reasons = np.where(blank[unused], "all zeros", "a copy of a test or validation image").tolist()
+    skipped = [
+        SkippedFile(r["source"], why, r["input"]) for r, why in zip(rows, reasons, strict=True)
+    ]
+    splits = keep_embedded(context, splits, config, role, ~unused)
+    return replace(splits, skipped=(*splits.skipped, *skipped))
 
 
 def _check_remainder(

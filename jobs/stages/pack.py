@@ -58,7 +58,7 @@ def pack_sources(
         numbers = [number for number, source in enumerate(sources) if source.role == role]
         parts = [manifests[number].renamed(names.renames[number]) for number in numbers]
         sets[role] = join(parts)
-        inputs[role] = origins(sets[role], [sources[n] for n in numbers], [*map(len, parts)])
+        inputs[role] = origins(sets[role], [sources[n].name for n in numbers], [*map(len, parts)])
     return Splits(sets, backbone, inputs, tuple(skipped))
 
 
@@ -131,7 +131,7 @@ def read_sources(context: RunContext, sources: list[Source]) -> Splits:
         ]
         samples = Samples(with_distinct_ids(pa.concat_tables(a.table for a in archives)))
         sets[role] = _read(context, role, archives, samples)
-        inputs[role] = origins(samples, of_role, [*map(len, archives)])
+        inputs[role] = origins(samples, [source.name for source in of_role], [*map(len, archives)])
     return Splits(sets, origins=inputs)
 
 

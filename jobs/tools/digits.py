@@ -15,12 +15,12 @@ from weakshot.data_pipes.storage.files import replacing
 
 SIZE = 32
 NOVEL, BASE = 10, 40
-PER_CLASS = {"web": 60, "base": 30, "test": 50}
+PER_CLASS = {"web": 60, "base": 30, "test": 50, "clean": 5}
 FLIPS, OUTLIERS = 0.25, 0.25
 
 
 def write_digits(folder: Path) -> set[str]:
-    """Write web/, base/ and test/, and return the web images whose label is wrong.
+    """Write web/, base/, test/ and clean/, and return the web images whose label is wrong.
 
     A flip shows another novel number, and an outlier one that is in no set. Test images are set
     from digits that no training image uses.
@@ -29,7 +29,7 @@ def write_digits(folder: Path) -> set[str]:
     for_test = np.arange(len(digits.target)) % 4 == 0
     novel, base, unused = np.split(rng.permutation(100), [NOVEL, NOVEL + BASE])
     wrong = set()
-    for role, numbers in (("web", novel), ("base", base), ("test", novel)):
+    for role, numbers in (("web", novel), ("base", base), ("test", novel), ("clean", novel)):
         pool = for_test if role == "test" else ~for_test
         for number in numbers:
             (folder / role / f"{number:02d}").mkdir(parents=True, exist_ok=True)
@@ -42,9 +42,8 @@ def write_digits(folder: Path) -> set[str]:
                     rng.choice(np.flatnonzero(pool & (digits.target == d)))
                     for d in divmod(shown, 10)
                 ]
-                if not (
-                    path := folder / role / source
-                ).exists():  # Untouched, its stages are reused.
+                path = folder / role / source
+                if not path.exists():  # Untouched, its stages are reused.
                     ink = np.pad(np.hstack(digits.images[rows]), ((1, 1), (1, 1)))
                     image = Image.fromarray((255 - ink * 255 / 16).astype(np.uint8))
                     with replacing(path) as scratch:

@@ -25,7 +25,7 @@ from weakshot.data_pipes.storage.files import read_json
 from weakshot.data_pipes.storage.locations import Location, children
 from weakshot.distributed.tasks.packing import map_files, write_pack
 from weakshot.distributed.workers.base import Workers
-from weakshot.jobs.inputs import sources
+from weakshot.jobs.inputs.sources import Source, count_classes, show_classes, show_sources
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.output.targets import LOCK, check_target, exclusively
@@ -46,10 +46,10 @@ def pack_source(
     PackSettings(*form)
     check_target("--out", out, [spec.location for spec in source])
     content = _open(source, out)
-    listed = [sources.Source("web", printable(str(source[0])), content)]
-    counts, notes = sources.count_classes(listed)
-    sources.show_sources(listed, display)
-    sources.show_classes({"images": counts["web"]}, display, every=dry_run)
+    listed = [Source("web", printable(str(source[0])), content)]
+    counts, notes = count_classes(listed)
+    show_sources(listed, display)
+    show_classes({"images": counts["web"]}, display, every=dry_run)
     for note in notes:
         display.say(f"Note: {note}")
     identity = pack_identity(content.fingerprint, form)

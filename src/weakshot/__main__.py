@@ -3,12 +3,15 @@
 import atexit
 import gc
 import sys
-
 from weakshot.benchmarks import cli as bench
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.threads import limit_thread_pools
 from weakshot.distributed.runtime.signals import Stopped
 from weakshot.distributed.runtime.signals import on_signals
+from weakshot.jobs.cli.app import build_app
+
+
+
 
 app = build_app()
 app.add_typer(bench.app, name="bench")
@@ -34,3 +37,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+
+

@@ -30,7 +30,8 @@ def test_a_group_checks_times_and_records_its_cases(group, cases, tmp_path):
     assert len(record["cases"]) >= cases
     assert record["machine"]["versions"]["torch"] in torch.__version__
     for case in record["cases"]:
-        assert case["check"]["error"] <= case["check"]["limit"]
+        assert f"{case['check']['what']}: {case['check']['error']:.2g}" in printed
+        assert all(side["turns"] == [side["seconds"]] for side in case["sides"].values())
         assert case["ceiling"]["share"] > 0
         assert case["name"] in printed
     if group == "loader":

@@ -1,3 +1,5 @@
+import csv
+
 import pytest
 
 pytest.importorskip("pydantic")
@@ -17,7 +19,10 @@ SMALL = {
 
 @pytest.fixture(scope="module", autouse=True)
 def _short_schedules():
-    """These floors suit real data, and would be half of a small run's time."""
+    """These floors suit real data, and would be half of a small run's time.
+
+    Other modules read both through their module, so the order of imports does not matter.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("weakshot.jobs.pipeline.schedules.MIN_HEAD_STEPS", 250)
         patch.setattr("weakshot.jobs.stages.evaluate.PAIR_BATCHES", 20)
@@ -47,3 +52,12 @@ def run_task(task):
 @pytest.fixture(scope="module")
 def finished(run_task, tmp_path_factory):
     return run_task(tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture(scope="session")
+def rows_of():
+    def read(file):
+        with file.open(newline="", encoding="utf-8") as opened:
+            return list(csv.DictReader(opened))
+
+    return read

@@ -84,7 +84,7 @@ def write_interrupted():
     """A run that SIGTERM stopped at a checkpoint, and the model that it should end with."""
     options = [*FINETUNE, "--method=plain", "--epochs=20"]
     command = start("run", *options, "--out=interrupted")
-    while not [*Path().glob("interrupted/tensorboard/train*/*")]:
+    while not [*Path().glob("interrupted/tensorboard/running/train*/*")]:
         time.sleep(0.01)
     command.send_signal(signal.SIGTERM)
     assert command.wait() == 143

@@ -72,7 +72,7 @@ class Constants:
     outlier_cost: float = 0.1
     """In nats, for two classes. Among few labels, outliers would also explain an honest overlap."""
     guesses: float = 4.0
-    """Labels guessed from the picture, as a multiple of mutual flips. No fit can find their share."""
+    """Labels guessed from the picture, as a multiple of mutual flips. No fit can find them."""
     max_guessed: float = 0.25
     """That share is an extrapolation, so it is capped."""
     far: float = 8.0

@@ -20,8 +20,8 @@ from weakshot.data_pipes.storage.weights import load_head, load_spec
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
 from weakshot.jobs.methods.baselines.objective import Baseline, Head, Setup, Shape
+from weakshot.jobs.pipeline import schedules
 from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.schedules import MIN_HEAD_STEPS
 from weakshot.jobs.pipeline.splits import Splits, training_roles
 from weakshot.jobs.pipeline.store import Artifact
 from weakshot.jobs.stages.embed import embed
@@ -189,7 +189,7 @@ class BaselineTrainer:
         config = self.config
         assert config.epochs is not None
         usual = config.epochs * len(self.train) // (config.train.batch_size or 1)
-        minimum = 0 if config.finetune else min(usual, MIN_HEAD_STEPS)
+        minimum = 0 if config.finetune else min(usual, schedules.MIN_HEAD_STEPS)
         return max(minimum, steps_for(config.epochs, sampler))
 
     def _weights(self, data: Data) -> np.ndarray:

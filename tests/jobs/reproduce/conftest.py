@@ -1,5 +1,3 @@
-import csv
-
 import pytest
 
 
@@ -9,12 +7,3 @@ def miniatures(tmp_path_factory):
 
     write_all(root := tmp_path_factory.mktemp("miniatures"), None)
     return root
-
-
-@pytest.fixture(scope="session")
-def rows_of():
-    def read(file):
-        with file.open(newline="", encoding="utf-8") as opened:
-            return list(csv.DictReader(opened))
-
-    return read

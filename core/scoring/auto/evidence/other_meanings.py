@@ -21,7 +21,7 @@ class OtherMeanings(Evidence):
     """[N]: to the shots of the row's class, and NaN where there are none."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
-        """Split each class that has shots from what else its name means, if the shots call for it."""
+        """Split each class from what else its name means, if its shots call for that."""
         data, candidates, closeness = state.data, state.candidates, self.closeness
         right, judged = posterior.meant[:, 0], closeness.isfinite()
         if not (judged & data.noisy).any():

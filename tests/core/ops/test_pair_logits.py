@@ -58,8 +58,8 @@ def test_a_result_that_fills_its_tiles_may_be_changed_in_place(cuda, shape):
     tensors = inputs(*shape, device=cuda.device)
     exact = [tensor.detach().double().requires_grad_() for tensor in tensors]
     g = torch.randn(shape[:2])
-    got = value_and_gradients(lambda *own: pair_logits(*own).add_(1), tensors, g)
-    wanted = value_and_gradients(lambda *own: reference.pair_logits(*own) + 1, exact, g)
+    got = value_and_gradients(lambda *args: pair_logits(*args).add_(1), tensors, g)
+    wanted = value_and_gradients(lambda *args: reference.pair_logits(*args) + 1, exact, g)
     torch.testing.assert_close(got, wanted, atol=1e-4, rtol=1e-4, check_dtype=False)
     assert got[0].is_contiguous()
 
@@ -139,7 +139,7 @@ def test_on_a_cpu_with_narrow_registers(tmp_path):
     }
     script = (
         f"import runpy; t = runpy.run_path({__file__!r})\n"
-        "from weakshot.core.simd import LANES; assert LANES == 4\n"
+        "from weakshot.core.ops.simd import LANES; assert LANES == 4\n"
         "for shape in t['SHAPES']: t['assert_matches_float64'](t['inputs'](*shape), 3e-6)"
     )
     result = subprocess.run([sys.executable, "-P", "-c", script], env=os.environ | generic)

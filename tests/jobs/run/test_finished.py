@@ -46,7 +46,7 @@ def test_any_change_to_what_a_run_read_or_wrote_repeats_it(again, tmp_path, monk
         lambda: (run / "model" / "model.safetensors").write_bytes(b""),
         lambda: shutil.rmtree(run / "tensorboard"),
         lambda: shutil.rmtree(run / "store"),
-        lambda: (run / RECEIPT).write_text("{"),
+        lambda: [marker.write_text("{") for marker in run.glob("store/run/*/done.json")],
         lambda: monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1"),
     ]
     assert not again()

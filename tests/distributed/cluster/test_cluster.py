@@ -63,7 +63,7 @@ def test_the_embedded_cluster_is_private_and_quiet_and_checkpoints_on_sigterm(
     isolated, task, tmp_path
 ):
     watcher = [sys.executable, Path(__file__).with_name("watch_namespace.py")]
-    command = [*signalled(task, "SIGTERM", "tensorboard/train*/*"), "--method=plain"]
+    command = [*signalled(task, "SIGTERM", "tensorboard/running/train*/*"), "--method=plain"]
     result = subprocess.run(
         [*isolated, *watcher, *command], capture_output=True, text=True, cwd=tmp_path
     )

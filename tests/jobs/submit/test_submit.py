@@ -139,7 +139,7 @@ def test_a_stopped_job_leaves_a_checkpoint_and_ran_off_the_head(
         "--no-wait", "--", "run", "--web", task / "web", "--out", tmp_path, *options
     )
     assert (status, "Shipping" in said) == (0, False), said
-    while not [*tmp_path.glob("tensorboard/train*/*")]:
+    while not [*tmp_path.glob("tensorboard/running/train*/*")]:
         assert submit("--status", job.strip())[1].strip() in ("PENDING", "RUNNING")
         time.sleep(0.5)
     family = world.cluster.nodes[1].children(recursive=True)

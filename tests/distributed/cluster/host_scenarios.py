@@ -23,16 +23,16 @@ signal.pause()
 """
 COUNT_CORES = """
 import ray
-from weakshot.distributed.capacity import _lost_slots, slots
+from weakshot.distributed.cluster.capacity import _lost_slots, slots
 ray.init("auto")
 print(slots("CPU"), "live,", _lost_slots("CPU"), "lost")
 """
 ASK_FOR_GPUS = """
 import ray
-from weakshot.distributed.capacity import obtain, slots
+from weakshot.distributed.cluster.capacity import obtain, slots
 ray.init("auto")
-print("for packing:", obtain(1, print, gpus=False), slots("GPU"))
-print("for training:", obtain(1, print, gpus=True), slots("GPU"))
+print("for packing:", obtain(1, gpus=False), slots("GPU"))
+print("for training:", obtain(1, gpus=True), slots("GPU"))
 """
 
 

@@ -10,22 +10,25 @@ from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import join, open_pack, read_skipped
 from weakshot.data_pipes.packing import pack
 from weakshot.data_pipes.sources.folders import list_folder
+from weakshot.distributed.tasks.packing import write_pack
 
 
 def pack_folder(source, out, short_side=256, **options):
-    pack.pack(list_folder(source), out, pack.ImageFormat(short_side, 90), Crew(**options))
+    write_pack(
+        pack.plan_pack(list_folder(source), out, pack.ImageFormat(short_side, 90)), **options
+    )
     return open_pack(out)
 
 
-def interrupt_after(calls):
+def interrupt_after(images):
     seen = []
 
-    def advance(images, earlier):
-        seen.append(images)
-        if len(seen) == calls:
+    def listen(event):
+        seen.append(event.images)
+        if sum(seen) >= images:
             raise KeyboardInterrupt
 
-    return advance
+    return listen
 
 
 def ids_by_source(manifest):
@@ -103,7 +106,7 @@ def test_joined_sources_keep_duplicates_under_their_own_ids(packed):
 def test_an_interrupted_pack_keeps_its_finished_shards(tmp_path, task, packed, monkeypatch):
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     with pytest.raises(KeyboardInterrupt):
-        pack_folder(task / "web", tmp_path, advance=interrupt_after(50))
+        pack_folder(task / "web", tmp_path, listener=interrupt_after(50))
     finished = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*.tar")}
     resumed = pack_folder(task / "web", tmp_path)
     assert 2 <= len(finished) < 5
@@ -128,7 +131,7 @@ def test_attempts_with_other_settings_leave_nothing_behind(tmp_path, task, packe
     monkeypatch.setattr(pack, "SHARD_IMAGES", 20)
     for short_side in (256, 9):
         with pytest.raises(KeyboardInterrupt):
-            pack_folder(task / "web", tmp_path, short_side, advance=interrupt_after(50))
+            pack_folder(task / "web", tmp_path, short_side, listener=interrupt_after(50))
     shards = pack_folder(task / "web", tmp_path).shards
     assert [s.path.read_bytes() for s in shards] == [s.path.read_bytes() for s in packed.shards]
 

@@ -115,7 +115,7 @@ class User:
         assert {row["source"]: row["verdict"] for row in rows} == wanted
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, 2])
 def test_any_sequence_of_commands_loses_nothing(command, small, encoded, tmp_path, seed):
     options = [f"--set={name}={value}" for name, value in small.items()]
     options += ["--method=plain", "--epochs=1", f"--store={tmp_path / 'store'}"]

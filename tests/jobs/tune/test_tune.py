@@ -11,7 +11,7 @@ from weakshot.core.errors import UsageError
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.stages.verdicts import Marks
+from weakshot.jobs.run.prepare import open_run
 from weakshot.jobs.tune.space import read_space
 from weakshot.jobs.tune.validation import folds_of, read_classes
 
@@ -93,9 +93,9 @@ def test_a_search_leaves_the_users_own_files(command, sets, tmp_path):
 
 
 def folds(way, classes=None, **settings):
-    with open_job(plan_run(load_config(None, None, settings), QUIET), QUIET) as job:
-        settle(job, Marks([], []))
-        return job, folds_of(job, way, classes)
+    plan = plan_run(load_config(None, None, settings), QUIET)
+    with open_run(plan, QUIET) as (context, splits, config):
+        return splits, folds_of(context, splits, config, plan.marks, way, classes)
 
 
 def ids(*sets):
@@ -103,12 +103,12 @@ def ids(*sets):
 
 
 def test_each_shot_is_held_out_once(sets, tmp_path):
-    job, parts = folds("shots", web=sets["web"], clean=sets["clean"], out=tmp_path / "out")
-    everyone = sorted(ids(job.sets["clean"]))
-    assert sorted(ids(*(part.sets["val"] for part in parts))) == everyone
+    splits, parts = folds("shots", web=sets["web"], clean=sets["clean"], out=tmp_path / "out")
+    everyone = sorted(ids(splits["clean"]))
+    assert sorted(ids(*(part["val"] for part in parts))) == everyone
     for part in parts:
-        assert sorted(ids(part.sets["val"], part.sets["clean"])) == everyone
-        assert len(part.sets["val"].classes) == 5
+        assert sorted(ids(part["val"], part["clean"])) == everyone
+        assert len(part["val"].classes) == 5
 
 
 @pytest.mark.parametrize("kind", ["features", "images"])
@@ -116,11 +116,11 @@ def test_the_first_base_classes_play_the_novel_ones_with_planted_noise(
     kind, sets, task, small, tmp_path
 ):
     given = sets if kind == "features" else small | {r: task / r for r in ("web", "base")}
-    job, (fold,) = folds("base", **given | {"val": None, "out": tmp_path / "out"})
-    base, web = job.sets["base"], fold.sets["web"]
+    splits, (fold,) = folds("base", **given | {"val": None, "out": tmp_path / "out"})
+    base, web = splits["base"], fold["web"]
     chosen = base.classes[: 5 * 9 // 14 if kind == "features" else 4 * 8 // 12]
-    assert fold.sets["val"].classes == web.classes == chosen
-    assert fold.sets["base"].classes == base.classes[len(chosen) :]
+    assert fold["val"].classes == web.classes == chosen
+    assert fold["base"].classes == base.classes[len(chosen) :]
     assert len(set(used := ids(*fold.sets.values()))) == len(used)
     true = dict(zip(ids(base), base.column("label"), strict=True))
     shown = np.array([true.get(key) for key in ids(web)])
@@ -138,7 +138,7 @@ def test_web_copies_of_a_validation_class_never_train(sets, tmp_path):
         )
     web = [sets["web"], tmp_path / "more.npz"]
     _, (fold,) = folds("base", web=web, base=sets["base"], out=tmp_path / "out")
-    web, val = fold.sets["web"], fold.sets["val"]
+    web, val = fold["web"], fold["val"]
     copied = np.isin(fold.groups_of("web", web), fold.groups_of("val", val))
     assert (copied.sum(), web.classes) == (20, ["10", "12", "13"])
     assert web.among(fold.withheld).tolist() == copied.tolist()
@@ -158,7 +158,7 @@ def test_validation_classes_narrow_every_set_and_come_in_the_papers_files(sets, 
     (tmp_path / "a.txt").write_text("\ufeff1 \r\n\r\n3")
     assert [read_classes(file) for file in tmp_path.glob("a.*")] == [["1", "3"]] * 3
     _, (fold,) = folds("val", ["1", "3"], **sets, out=tmp_path / "out")
-    assert [fold.sets[role].classes for role in ("web", "clean", "val")] == [["1", "3"]] * 3
+    assert [fold[role].classes for role in ("web", "clean", "val")] == [["1", "3"]] * 3
     with pytest.raises(UsageError, match="'9' names none"):
         folds("val", ["1", "9"], **sets, out=tmp_path / "out")
 

@@ -25,20 +25,17 @@ def with_gpus():
     from weakshot.distributed.cluster.connect import connect
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    with connect(2, None, 2, print) as cluster:
+    with connect(2, None, 2) as cluster:
         yield replace(cluster, threads=1)
 
 
 @pytest.fixture
 def workers(with_gpus, tmp_path):
-    """Two CPU workers that take the cluster for a shared one. `said` has their messages."""
+    """Two CPU workers that take the cluster for a shared one."""
     from weakshot.distributed.workers.ray_workers import RayWorkers
 
-    cluster, said = replace(with_gpus, gpu=False, scratch=None), []
-    with closing(
-        RayWorkers(2, None, 10, said.append, tmp_path / "logs", cluster=cluster)
-    ) as ray_workers:
-        ray_workers.said = said
+    cluster = replace(with_gpus, gpu=False, scratch=None)
+    with closing(RayWorkers(2, None, 10, tmp_path / "logs", cluster=cluster)) as ray_workers:
         yield ray_workers
 
 
@@ -53,6 +50,10 @@ def test_a_worker_that_cannot_use_its_gpu_says_so_and_does_no_work(with_gpus, tm
     with pytest.raises(OSError, match=r"was given a GPU that torch .* cannot use: \w"):
         launch(work, [0]) if how == "map" else launch(work)
     assert not (tmp_path / "worked").exists()
+
+
+def warnings_in(caplog):
+    return [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
 
 
 def sum_until_halted(folder, worker):
@@ -83,7 +84,7 @@ def give_back(with_gpus, monkeypatch):
     return partial(ray.util.remove_placement_group, taken)
 
 
-def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back, tmp_path):
+def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back, tmp_path, caplog):
     notes = []
 
     def listen(event):
@@ -93,18 +94,18 @@ def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back,
 
     assert workers.together(partial(sum_until_halted, tmp_path), listen) == 2
     assert (notes, (tmp_path / "saved").exists()) == (["on 1", "on 2"], True)
-    assert [text[:36] for text in workers.said] == [
+    assert [text[:36] for text in warnings_in(caplog)] == [
         f"Training goes on with {count} of 2 workers" for count in (1, 2)
     ]
 
 
 def test_a_batch_too_large_for_fewer_gpus_waits_for_more(workers, give_back, monkeypatch):
-    def say(text):
+    def warn(text):
         if "room for 2 workers" in text:
             raise InterruptedError
 
     monkeypatch.setattr("weakshot.distributed.cluster.placement._QUIET_SECONDS", 2)
-    workers._say = say
+    monkeypatch.setattr("weakshot.distributed.cluster.placement.logger.warning", warn)
     with pytest.raises(InterruptedError):
         workers.together(fill_the_gpu)
     give_back()
@@ -174,7 +175,7 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     from weakshot.jobs.run.plan import plan_run
     from weakshot.jobs.run.run import execute
 
-    support = str(Path(__file__).parents[1] / "support")
+    support = str(Path(__file__).parents[2] / "support")
 
     class SimulatingActor(worker_process.MapActor):
         def start(self):
@@ -195,11 +196,11 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"train classifier"}, 0)
 
 
-def test_a_group_that_cannot_start_is_not_waited_for_without_end(workers, monkeypatch):
+def test_a_group_that_cannot_start_is_not_waited_for_without_end(workers, monkeypatch, caplog):
     """It comes last, since a group that is ended as it starts may keep its cores."""
     monkeypatch.setattr("weakshot.distributed.workers.pool.JOIN_SECONDS", 1)
     monkeypatch.setattr("weakshot.distributed.workers.pool._PARTING_SECONDS", 0)
     monkeypatch.setenv("WEAKSHOT_COLLECTIVE_TIMEOUT", "1")
     with pytest.raises(OSError, match="the ranks did not all start in 1 s"):
         workers.together(print)
-    assert len(workers.said) == 1
+    assert len(warnings_in(caplog)) == 1

@@ -8,13 +8,15 @@ import pytest
 from PIL import Image
 
 from weakshot.core.errors import UsageError
+from weakshot.core.progress import ignore
 from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
 from weakshot.data_pipes.packing.pack import ImageFormat, plan_repack
 from weakshot.data_pipes.packing.shard_index import Index, is_clumped
 from weakshot.data_pipes.sources.kinds import gather, open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
-from weakshot.distributed.tasks.packing import write_pack
+from weakshot.distributed.tasks.packing import map_files, write_pack
+from weakshot.distributed.workers.base import IN_PROCESS
 
 FORM = ImageFormat(256, 90)
 
@@ -23,11 +25,11 @@ FORM = ImageFormat(256, 90)
 def index(tmp_path_factory):
     folder = tmp_path_factory.mktemp("index")
 
-    def build(*sources, crew=None):
+    def build(*sources, listener=ignore):
         (group,) = gather([parse_spec(source) for source in sources])
         shards = open_source(group)
         index = Index(folder, shards.labels, FORM, 2)
-        index.build(shards.tars, crew or Crew())
+        map_files(IN_PROCESS, index.add, index.missing(shards.tars), listener)
         return index.read(shards)
 
     return build
@@ -152,7 +154,7 @@ def test_only_new_or_changed_tars_are_indexed_again(index, write_tar, encoded, t
     write_tar(tmp_path / "3.tar", {"k.jpg": encoded(3), "k.cls": "1"})
     os.utime(write_tar(tmp_path / "0.tar", {"k.jpg": encoded(9), "k.cls": "2"}), (1, 1))
     done = []
-    images = index(tmp_path, crew=Crew(lambda count, earlier: done.append(count))).images
+    images = index(tmp_path, listener=lambda event: done.append(event.images)).images
     assert (sum(done), list(labels(images).values())) == (2, ["2", "1", "1", "1"])
 
 

@@ -38,8 +38,10 @@ from weakshot.jobs.methods.baselines.web import (
     somnet,
 )
 from weakshot.jobs.output.display import Display
+from weakshot.jobs.run.fit import complete_config
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.stages.verdicts import Marks
+from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.stages.copies import remove_copies
 
 CENTRES = 4 * torch.eye(16)
 
@@ -89,9 +91,10 @@ def trainer(tmp_path_factory):
     settings = {role: folder / f"{role}.npz" for role in sets} | {"out": folder / "run"}
     settings |= {"method": "plain", "workers": 1, "epochs": 30, "train.lr": 0.02}
     display = Display(quiet=True)
-    with open_job(plan_run(load_config(None, None, settings), display), display) as job:
-        settle(job, Marks([], []))
-        yield BaselineTrainer(job)
+    plan = plan_run(load_config(None, None, settings), display)
+    with open_run(plan, display) as (context, splits, config):
+        splits, _ = remove_copies(context, splits, config)
+        yield BaselineTrainer(context, splits, complete_config(splits, config))
 
 
 def accuracy(trainer, logits):

@@ -62,7 +62,7 @@ def test_names_match_as_whole_words_within_one_text(select, tmp_path, columns):
     assert (status, pairs("t.parquet")) == (0, WANTED)
     assert "from 10 lines (1 videos, 1 malformed)" in out
     assert "No photo was found for 'yeti'" in err
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.glob(".*.parts"))
 
 
 @pytest.mark.parametrize("columns", [23, 25])

@@ -13,7 +13,7 @@ import pytest
 
 from weakshot.data_pipes.manifest import open_pack, read_skipped
 
-SMALL_SHARDS = "from weakshot.data_pipes import pack; pack.SHARD_IMAGES = 20"
+SMALL_SHARDS = "from weakshot.data_pipes.packing import pack; pack.SHARD_IMAGES = 20"
 
 
 def start(prelude, *arguments):
@@ -35,7 +35,7 @@ def _small_shards(monkeypatch):
 
 
 def test_packing_resumes_after_a_kill(task, packed, command, tmp_path):
-    stall = "from weakshot.data_pipes.shard_writer import Rows\n"
+    stall = "from weakshot.data_pipes.packing.shard_writer import Rows\n"
     stall += "import time; seen, write = [], Rows.write\n"
     stall += "Rows.write = lambda *a: (seen.append(write(*a)), len(seen) == 50 and time.sleep(99))"
     with start(f"{SMALL_SHARDS}\n{stall}", task / "web", "--out", tmp_path) as process:

@@ -37,6 +37,7 @@ def test_simtrans_finds_the_wrong_images_and_learns_the_classes(finished):
         "score",
         "weight",
         "duplicate_group",
+        "train_label",
         "input",
     ]
     assert len(set(scores["id"].to_pylist())) == 96
@@ -60,7 +61,7 @@ def test_the_run_directory_keeps_the_contract(finished):
     names = {path.name for path in finished.out.iterdir() if not path.name.startswith(".")}
     assert names == {
         *("scores.parquet", "skipped.csv", "metrics.json", "model", "report.html", "config.yaml"),
-        *("duplicates.csv", "tensorboard", "store"),
+        *("duplicates.csv", "tensorboard", "store", "log.txt"),
     }
     assert json.loads((finished.out / "metrics.json").read_text())["format_version"] == 1
     kinds = {path.suffix for path in finished.out.rglob("*.*") if "tfevents" not in path.name}

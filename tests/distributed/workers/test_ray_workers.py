@@ -165,8 +165,14 @@ def test_relevance_does_not_depend_on_the_workers(workers, tmp_path):
         np.savez(tmp_path / f"{role}.npz", features=features, labels=labels)
     for on in (IN_PROCESS, workers):
         flags = {role: tmp_path / f"{role}.npz" for role in ("web", "clean")}
-        config = load_config(None, flags | {"out": tmp_path / str(on.count), "epochs": 1})
+        config = load_config(
+            None, flags | {"out": tmp_path / str(on.count), "epochs": 1}, {"method": "simnoipro"}
+        )
         run = execute(plan_run(config, quiet), quiet, on)
+        assert (run.metrics["method"], "find neighbours" in run.metrics["stages"]) == (
+            "simnoipro",
+            True,
+        )
         tables.append(pq.read_table(run.out / "scores.parquet").sort_by("id"))
     assert tables[1]["score"].to_numpy() == pytest.approx(tables[0]["score"].to_numpy(), abs=1e-3)
 

@@ -143,5 +143,7 @@ def test_a_row_of_zeros_scores_0_and_does_not_train(method):
     rows = weakshot.score(features, labels, method=method, **shots).to_pylist()
     assert (rows[4]["score"], rows[4]["weight"], rows[5]["train_label"]) == (0, 0, 1)
     shots["clean_features"][2] = 0
-    with pytest.raises(weakshot.UsageError, match="1 clean rows, such as row 2, are all zeros"):
-        weakshot.score(features, labels, method=method, **shots)
+    with_zeros = weakshot.score(features, labels, method=method, **shots)
+    shots = {name: np.delete(values, 2, 0) for name, values in shots.items()}
+    without = weakshot.score(features, labels, method=method, **shots)
+    assert with_zeros["score"].to_numpy() == pytest.approx(without["score"].to_numpy(), abs=1e-4)

@@ -69,6 +69,6 @@ def test_gpu_nodes_are_asked_for_though_the_head_has_cores(scenario, monkeypatch
 
 
 def test_the_slurm_script_starts_two_nodes_on_free_ports(scenario, task):
-    script = Path(__file__).parents[2] / "docs" / "deploy" / "weakshot.sbatch"
+    script = Path(__file__).parents[3] / "docs" / "deploy" / "weakshot.sbatch"
     facts = scenario("slurm", script, task / "test")
     assert (facts["status"], "20 images" in facts["log"]) == (0, True), facts["log"]

@@ -1,5 +1,7 @@
 """`auto` on made-up features, whose true classes are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -7,7 +9,8 @@ from sklearn.metrics import roc_auc_score
 
 import weakshot
 from weakshot.core.objectives.metrics import wilson_interval
-from weakshot.core.scoring.auto.evidence import gates
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.evidence import look_alikes
 from weakshot.distributed.tasks import auto
 
 CENTRES = np.random.default_rng(0).normal(size=(200, 32))
@@ -60,7 +63,8 @@ def test_flips_are_relabelled_and_outliers_named(classes, shots):
 
 
 def test_the_score_is_a_probability_where_classes_overlap(monkeypatch):
-    monkeypatch.setattr(gates, "LOOK_ALIKES", 0)  # This noise is random, so none of it is hidden.
+    # This noise is random, so none of it is hidden.
+    monkeypatch.setattr(look_alikes, "CONSTANTS", replace(CONSTANTS, look_alikes=0))
     true, given = pools(10, 400, flips=0.15, outliers=0.1)
     score = scored(true, given, np.repeat(np.arange(10), 5), spread=2.2)["score"]
     gaps = np.bincount((score * 9.99).astype(int), score - (true == given))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 
 
 def without(modules, code, *arguments, cwd):
@@ -34,7 +34,7 @@ def test_on_a_mac_the_job_runs_in_process_and_says_so(task, small, tmp_path):
 def test_a_minimal_gpu_host_runs_the_lower_layers_and_their_tests(tmp_path):
     blocked = ["pydantic", "ray", "deepspeed", "webdataset", "nvidia.dali", "faiss"]
     blocked += ["hypothesis", "tensorboard", "psutil"]
-    chosen = [TESTS / "data_pipes" / "test_loader.py", TESTS / "distributed"]
+    chosen = [TESTS / "data_pipes" / "loader" / "test_loader.py", TESTS / "distributed"]
     chosen += [TESTS / "benchmarks" / "test_speed.py", "-k", "not no_waiting and not startup"]
     code = "import pytest; sys.exit(pytest.main())"
     options = ["-q", "-p", "no:cacheprovider", "--disable-plugin-autoload"]

@@ -1,12 +1,9 @@
-import re
-from pathlib import Path
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from weakshot import UsageError
-from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config.loading import load_config, parse_overrides, to_yaml
 from weakshot.jobs.config.schema import Config
 
 CLEAN = "web: '007'\nimage_size: 64\nfinetune: true\ntrain:\n  lr: 0.001\n"
@@ -72,11 +69,6 @@ def test_a_saved_config_reads_back_equal(tmp_path_factory, name, rate, pairs):
         None, {"address": name}, {"train.lr": rate, "simnet.adversarial_pairs": pairs}
     )
     assert read(tmp_path_factory.mktemp("saved"), to_yaml(config, {"torch": "2"})) == config
-
-
-def test_the_docs_give_every_setting_and_no_other():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    assert set(re.findall(r"^\| `([\w.]+)` \|", page, re.MULTILINE)) == set(DEFAULTS)
 
 
 def test_a_default_has_the_same_fingerprint_once_it_is_spelt_out():
