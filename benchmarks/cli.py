@@ -20,7 +20,10 @@ BENCHMARKS = {
     "all": ("cli:speed", "Every group above."),
     "quality": ("quality.tasks:measure", "auto beside cleanlab and an oracle, on a known task."),
     "planted": ("quality.planted:main", "auto on noise that is planted in clean features."),
-    "features": ("quality.features:main", "Write a source's features, for planted and scale."),
+    "features": (
+        "quality.tasks:write_features",
+        "Write a source's features, for planted and scale.",
+    ),
     "duplicates": ("quality.duplicates:main", "How many resized copies are found, and how fast."),
     "edits": ("quality.edits:main", "How many edited copies of test images stay out of training."),
     "pair-f1": ("quality.simtrans:pair_f1", "What sampling the discriminator's pairs costs."),

@@ -8,8 +8,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import torch
 
-    from weakshot.jobs.inference.feature_model import FeatureClassifier
-    from weakshot.jobs.inference.image_model import Classifier
+    from weakshot.jobs.inference.model import Classifier, FeatureClassifier
     from weakshot.jobs.output.run_files import Run
 
 StrPath = str | PathLike[str]
@@ -49,7 +48,7 @@ def run(
     flags = {
         k: v for k, v in locals().items() if k not in ("config", "settings", "verbose", "quiet")
     }
-    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.config import load_config
     from weakshot.jobs.output.display import Display
     from weakshot.jobs.output.logs import logging_to_console
     from weakshot.jobs.run.finished import run_unless_finished
@@ -76,7 +75,7 @@ def score(
 
     Returns the columns of scores.parquet in the rows' order, with the row's number as `id`.
     """
-    from weakshot.jobs.config.loading import load_config
+    from weakshot.jobs.config import load_config
     from weakshot.jobs.run.arrays import score_arrays
 
     others = {"base": (base_features, base_labels), "clean": (clean_features, clean_labels)}
@@ -94,8 +93,7 @@ def load(
     It classifies images or, if the run's sources were .npz files, rows of such features.
     """
     from weakshot.data_pipes.storage.weights import describe
-    from weakshot.jobs.inference.feature_model import FeatureClassifier, find_model
-    from weakshot.jobs.inference.image_model import Classifier
+    from weakshot.jobs.inference.model import Classifier, FeatureClassifier, find_model
 
     folder = find_model(path)
     return (Classifier if describe(folder)["backbone"] else FeatureClassifier)(folder, device)

@@ -17,7 +17,7 @@ from weakshot.benchmarks.harness.tables import print_table
 from weakshot.benchmarks.quality import detection
 from weakshot.core.rng import generator
 from weakshot.jobs.cli.options import Many, option
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.methods.auto import AUTO, score
 from weakshot.jobs.run.arrays import score_arrays
 

@@ -16,7 +16,7 @@ from weakshot.benchmarks.harness.tables import print_table
 from weakshot.core.settings import SimNetSettings
 from weakshot.data_pipes.storage.files import fingerprint, read_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.config import load_config
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.run_files import Run

@@ -20,15 +20,16 @@ from weakshot.benchmarks.harness.measure import print_machine
 from weakshot.benchmarks.harness.tables import print_table
 from weakshot.benchmarks.quality import detection
 from weakshot.benchmarks.quality.peers import Labelled, run_peers
+from weakshot.benchmarks.quality.simtrans import BACKBONE, IMAGE_SIZE
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.files import read_table, write_json
-from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.config import load_config
 from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, OUTPUT
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.versions import library_versions
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.embed import embed
 
 Figures = dict[str, float]
@@ -116,3 +117,16 @@ def _ours(
             yield name.replace("auto", "plain"), {"top1": baselines["plain"]}
         if sets is folders and "clean_only" in baselines:
             yield "clean only", {"top1": baselines["clean_only"]}
+
+
+def write_features(source: str, file: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="weakshot-") as out:
+        flags = {"web": source, "out": out, "backbone": BACKBONE, "image_size": IMAGE_SIZE}
+        with open_run(plan_run(load_config(None, flags), Display()), Display()) as (
+            context,
+            splits,
+            config,
+        ):
+            store = embed(context, splits, config, "web")
+        features = store.file.read_half(range(len(store)))
+        np.savez(file, features=features, labels=store.column("label").astype(str))

@@ -23,10 +23,9 @@ from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.training.loop import Trainer, Training
-from weakshot.distributed.training.meter import Meter
+from weakshot.distributed.training.loop import Meter, Trainer, Training
 
 _STEPS = 1000  # Of the schedule. Its warm-up keeps random weights from diverging.
 

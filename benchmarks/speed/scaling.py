@@ -14,8 +14,8 @@ import torch.distributed as dist
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result
 from weakshot.benchmarks.speed.classifier import Stepper, Workload
 from weakshot.core.world import World
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.training.meter import Meter
+from weakshot.distributed.runtime.devices import WorkerContext
+from weakshot.distributed.training.loop import Meter
 
 ONE, APART = "one worker", "as many workers that exchange nothing"
 

@@ -20,8 +20,7 @@ from weakshot.core.progress import Event
 from weakshot.data_pipes.storage.files import write_json
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.threads import available_cores
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.runtime.devices import WorkerContext, local_gpus
 from weakshot.distributed.workers.launch import default_workers, open_workers
 
 

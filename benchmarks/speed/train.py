@@ -24,11 +24,10 @@ from weakshot.benchmarks.harness.timing import (
 from weakshot.benchmarks.speed.classifier import Stepper, StockLoop, Workload
 from weakshot.core.objectives.base import Batch
 from weakshot.core.world import World
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import best_precision, prepare
+from weakshot.distributed.runtime.devices import WorkerContext, best_precision, prepare
 from weakshot.distributed.runtime.memory import in_use, watch_memory
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.training.meter import Meter
+from weakshot.distributed.training.loop import Meter
 
 _APART: dict[str, Any] = {}
 """The state of the stock loop's own process."""

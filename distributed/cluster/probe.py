@@ -3,6 +3,7 @@
 It reads a `Question` from a JSON file, and prints the `Answer` as one line after MARK.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -18,7 +19,22 @@ import ray
 
 from weakshot.core.errors import UsageError
 from weakshot.distributed.cluster import capacity
-from weakshot.distributed.cluster.probe_paths import signature
+
+_READ_BYTES = 64 << 20
+
+
+def signature(path: Path) -> str | None:
+    """None if it cannot be read. A folder goes by the names in it and in its subfolders."""
+    try:
+        if path.is_dir():
+            below = sorted(path.iterdir())
+            below += (path for folder in below[:32] if folder.is_dir() for path in folder.iterdir())
+            return hashlib.sha256(b"\0".join(sorted(map(os.fsencode, below)))).hexdigest()
+        with path.open("rb") as file:
+            return f"{path.stat().st_size}:{hashlib.sha256(file.read(_READ_BYTES)).hexdigest()}"
+    except OSError:
+        return None
+
 
 MARK = "weakshot-probe "
 NOTE = "weakshot-note "

@@ -1,9 +1,10 @@
-"""Finding this process's device, and setting a network up to run on it."""
+"""Where work runs: finding a worker's device, and setting a network up there."""
 
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -12,9 +13,26 @@ from torch import nn
 
 from weakshot.core.models.backbones import Backbone
 from weakshot.core.models.simnet import Discriminator, SimNetHead
+from weakshot.core.progress import Listener, ignore
 from weakshot.core.world import World
+from weakshot.data_pipes.images.decoder_spec import DecoderSpec
+from weakshot.data_pipes.images.decoders import best_decoder
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    world: World = field(default_factory=World)
+    report: Listener = ignore
+    deepspeed: bool = False
+    """Whether this is a Ray Train worker, whose optimisers DeepSpeed runs."""
+    cores: int | None = None
+    """Its share of a node's cores. None stands for all that this process may use."""
+
+    def decoder(self, settings: EngineSettings, image_size: int) -> DecoderSpec:
+        name = best_decoder() if settings.decoder == "auto" else settings.decoder
+        return DecoderSpec(name, image_size, self.world.device, torch.get_num_threads())
 
 
 class UnusableGpu(OSError):

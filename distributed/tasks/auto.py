@@ -13,7 +13,7 @@ from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.auto.evidence.closeness import closeness
 from weakshot.core.scoring.auto.rows import Work
 from weakshot.data_pipes.loader.features import UnitRows
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.distributed.tasks.per_class import pack_classes
 from weakshot.distributed.workers.base import Workers

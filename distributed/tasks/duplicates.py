@@ -22,7 +22,7 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.locations import Location, read_range
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
 from weakshot.data_pipes.threads import prefetch_map
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers.base import Workers
 
 TASK_IMAGES = 1024

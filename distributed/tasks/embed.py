@@ -18,8 +18,7 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_backbone
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import prepare, to_channels_last
+from weakshot.distributed.runtime.devices import WorkerContext, prepare, to_channels_last
 from weakshot.distributed.runtime.tracing import tracing
 from weakshot.distributed.settings import EngineSettings
 

@@ -16,7 +16,7 @@ from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_tensors, save_tensors
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.per_class import pack_classes
 from weakshot.distributed.workers.base import Workers
 

@@ -7,7 +7,7 @@ from typing import Any
 from weakshot.core.progress import Event, Listener, ignore
 from weakshot.data_pipes.packing.pack import PackPlan
 from weakshot.data_pipes.threads import DecodeThreads
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers.base import IN_PROCESS, Workers
 
 _REPORTED_AT_ONCE = 32

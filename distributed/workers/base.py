@@ -9,8 +9,7 @@ import torch
 
 from weakshot.core.progress import Event, Listener, ignore
 from weakshot.core.world import World
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import local_device
+from weakshot.distributed.runtime.devices import WorkerContext, local_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -9,8 +9,7 @@ import torch.distributed as dist
 from weakshot.distributed.cluster.capacity import live_nodes, slots
 from weakshot.distributed.cluster.connect import Cluster, joined
 from weakshot.distributed.cluster.placement import Reservations
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.runtime.devices import WorkerContext, local_gpus
 from weakshot.distributed.workers.collectives import all_reduce_seconds
 from weakshot.distributed.workers.ray_workers import RayWorkers
 

@@ -22,7 +22,7 @@ from weakshot.distributed.cluster.capacity import draining_nodes
 from weakshot.distributed.cluster.connect import ANYWHERE, Cluster, beside_us
 from weakshot.distributed.cluster.placement import Reservations, Wait
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers import worker_process
 from weakshot.distributed.workers.collectives import JOIN_SECONDS, collective_timeout
 from weakshot.distributed.workers.failures import CollectiveFailed, WorkerProcess

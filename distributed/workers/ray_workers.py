@@ -20,8 +20,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.cluster.connect import Cluster, connect
 from weakshot.distributed.cluster.placement import find_room
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.runtime.context import WorkerContext
-from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.runtime.devices import WorkerContext, local_gpus
 from weakshot.distributed.workers.base import Item, Result, Workers
 from weakshot.distributed.workers.collectives import TIMEOUT_VARIABLE
 from weakshot.distributed.workers.failures import GpuMemoryFull, WorkerLost, diagnose

@@ -10,7 +10,7 @@ from weakshot.core.errors import UsageError
 if TYPE_CHECKING:
     from weakshot.data_pipes.sources.spec import Spec
     from weakshot.data_pipes.storage.locations import Location
-    from weakshot.jobs.config.schema import Config
+    from weakshot.jobs.config import Config
 
 Many = list[str] | None
 
@@ -54,7 +54,7 @@ class ManyWebSources(TyperCommand):
 
 def config_of(context: typer.Context) -> "Config":
     """From the options of `run`."""
-    from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides
+    from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
 
     given = context.params
     flags = {name: value for name, value in given.items() if name in DEFAULTS and value != ()}

@@ -49,7 +49,7 @@ def reproduce(
     verbose: VerboseOption = False,
 ) -> None:
     """Make a paper's tables. A RECIPE is a name, a paper or a YAML file; give none for the list."""
-    from weakshot.jobs.config.loading import parse_overrides
+    from weakshot.jobs.config import parse_overrides
     from weakshot.jobs.reproduce.recipe import catalogue, find_recipes
 
     if not recipes:

@@ -15,18 +15,16 @@ from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.spec import Spec
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import describe
-from weakshot.jobs.inference.answers import Answers
-from weakshot.jobs.inference.feature_model import FeatureClassifier, find_model
-from weakshot.jobs.inference.image_model import Classifier
+from weakshot.jobs.inference.model import Answers, Classifier, FeatureClassifier, find_model
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.output.replaceable import (
+from weakshot.jobs.output.tables import fill_csv
+from weakshot.jobs.output.targets import (
     check_replaceable,
+    check_target,
     is_replaceable,
     remove_output,
     replacing_output,
 )
-from weakshot.jobs.output.tables import fill_csv
-from weakshot.jobs.output.targets import check_target
 
 
 def predict(

@@ -15,8 +15,7 @@ from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel
-from weakshot.jobs.config.loading import command_line
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, command_line
 from weakshot.jobs.inputs.class_names import match_names
 from weakshot.jobs.output.display import Display
 

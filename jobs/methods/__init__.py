@@ -1,10 +1,18 @@
 """The methods that `--method` chooses from. To add one, write its file and add a line here."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
+from typing import Any
 
 from weakshot.core.errors import UsageError
-from weakshot.jobs.methods.base import Method
+from weakshot.core.settings import HeadKind
+from weakshot.jobs.config import Config
+from weakshot.jobs.methods import Method
+from weakshot.jobs.pipeline import RunContext, Splits
+from weakshot.jobs.stages.classifier import Guidance
+from weakshot.jobs.stages.scores import Scores
 
 DEFAULT = "auto"
 METHODS = {
@@ -35,3 +43,44 @@ def choose_method(name: str | None, given: Collection[str]) -> str:
     if needs := " and ".join(missing):
         raise UsageError(f"The method {name} needs {needs}. Give that, or use --method {DEFAULT}.")
     return name or DEFAULT
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """What a method concludes."""
+
+    scores: Scores
+    guidance: Guidance = field(default_factory=Guidance)
+    """How the classifier is to be trained. The default trusts every label."""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Further entries for metrics.json."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """No code outside this package compares a method's name. It reads these instead."""
+
+    score: Callable[[RunContext, Splits, Config], Scoring]
+    needs: tuple[str, ...] = ()
+    """The sets that it needs besides the web images."""
+    check: Callable[[Mapping[str, Counter[str]]], None] = lambda counts: None
+    """Takes each set's images by class, and raises a UsageError if it cannot learn from them."""
+    classifier: HeadKind = "linear"
+    """Its default head on frozen features."""
+    sections: tuple[str, ...] = ()
+    """The sections of the settings that only it reads."""
+    denoises: bool = True
+    """False if it trusts every label, and so learns nothing from --base either."""
+    uses_base: bool = False
+    """Whether it learns from --base where that is given."""
+    finetunes: bool = False
+    """Whether, with --finetune, it scores on a backbone that it trains, not on the given one."""
+    by_likeness: bool = True
+    """Whether it expects each class's images to look alike, which a catch-all's need not."""
+    relabels: bool = False
+    """Whether it gives an `issue`, a `suggested_label` and a probability as its score. Such a
+    method applies the review itself."""
+
+    @property
+    def trains_simnet(self) -> bool:
+        return "simnet" in self.sections

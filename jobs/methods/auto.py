@@ -23,14 +23,12 @@ from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 from weakshot.core.scoring.duplicates.sketches import PASSES
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.base import Method, Scoring
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.config import Config
+from weakshot.jobs.methods import Method, Scoring
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
-from weakshot.jobs.stages.scores import Scored, score_stage
+from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
 
 VERSION = 4
 MAX_CONFUSIONS = 3

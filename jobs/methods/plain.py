@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 from weakshot.core.progress import Event, Listener
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.base import Method, Scoring
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.config import Config
+from weakshot.jobs.methods import Method, Scoring
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits

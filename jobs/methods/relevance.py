@@ -7,16 +7,13 @@ import numpy as np
 from weakshot.core.errors import some
 from weakshot.core.progress import Listener
 from weakshot.core.scoring.relevance.scorers import SCORERS, Options
-from weakshot.distributed.tasks.per_class import map_classes
-from weakshot.distributed.tasks.relevance import UNJUDGED, RelevanceTask
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.base import Method, Scoring
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.distributed.tasks.per_class import UNJUDGED, RelevanceTask, map_classes
+from weakshot.jobs.config import Config
+from weakshot.jobs.methods import Method, Scoring
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.neighbours import neighbours_of, unit_rows
-from weakshot.jobs.stages.scores import Scored, Scores, score_stage
+from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage, unit_rows
 from weakshot.jobs.stages.subsets import with_reviewed
 
 

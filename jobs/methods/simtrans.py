@@ -16,10 +16,9 @@ from weakshot.data_pipes.loader.features import FeatureFile
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
 from weakshot.distributed.tasks.per_class import map_classes
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.methods.base import Method, Scoring
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.config import Config
+from weakshot.jobs.methods import Method, Scoring
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import evaluate_pairs

@@ -14,12 +14,12 @@ import torch
 from weakshot.core.progress import Event, Listener, Peak
 from weakshot.data_pipes.storage.files import SCRATCH, fingerprint
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Artifact, Store
 from weakshot.distributed.runtime.devices import within_cpu_quota
 from weakshot.distributed.runtime.memory import watch_memory
 from weakshot.distributed.workers.base import IN_PROCESS, Workers
 from weakshot.jobs.output.curves import CurveWriter
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.store import Artifact, Store
 
 logger = logging.getLogger(__name__)
 

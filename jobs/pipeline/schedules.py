@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from weakshot.core.settings import HeadKind
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline.splits import Splits, training_roles
 
 BATCH_SIZE = 64

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from weakshot.data_pipes.samples import Samples
-from weakshot.jobs.config.schema import ROLES, Config
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.data_pipes.storage.store import Artifact
+from weakshot.jobs.config import ROLES, Config
 
 
 class SkippedFile(NamedTuple):

@@ -12,13 +12,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.review import COLUMNS, Mark
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits, trained_classes
+from weakshot.jobs.pipeline import RunContext, Splits, trained_classes
 from weakshot.jobs.report import charts
-from weakshot.jobs.report.sheets import class_sheets, duplicate_sheets
-from weakshot.jobs.report.thumbnails import add_thumbnails
+from weakshot.jobs.report.sheets import add_thumbnails, class_sheets, duplicate_sheets
 from weakshot.jobs.stages.copies import Copies
 
 MAX_BYTES = 24_000_000

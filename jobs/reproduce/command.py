@@ -7,14 +7,14 @@ from contextlib import closing
 from weakshot.core.errors import UsageError
 from weakshot.core.progress import Event
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Store
 from weakshot.distributed.workers.base import IN_PROCESS, LOGS
 from weakshot.distributed.workers.launch import open_workers
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.logs import logging_to_folder
 from weakshot.jobs.output.targets import check_target, exclusively
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.store import Store
+from weakshot.jobs.pipeline import RunContext
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.estimate import estimate
 from weakshot.jobs.reproduce.plan import Request, Run, Table, plan_table
@@ -23,7 +23,7 @@ from weakshot.jobs.reproduce.recipe import Recipe
 from weakshot.jobs.reproduce.results import Results, figure_name
 from weakshot.jobs.reproduce.trial import RunExecutor, RunTask
 from weakshot.jobs.reproduce.writing import write_plot, write_tables
-from weakshot.jobs.run.host import fit_to_host
+from weakshot.jobs.run.plan import fit_to_host
 
 
 def reproduce(

@@ -13,7 +13,7 @@ from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.runtime.devices import local_gpus
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.methods import method_named
 from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.pipeline import schedules

@@ -15,11 +15,10 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.output.display import inert
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.reproduce.plots import canvas
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scores

@@ -12,8 +12,7 @@ from weakshot.core.errors import UsageError, some
 from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.loading import checked, load_config, with_settings
-from weakshot.jobs.config.schema import ROLES, Config
+from weakshot.jobs.config import ROLES, Config, checked, load_config, with_settings
 from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.methods import METHODS, method_named
 from weakshot.jobs.methods.baselines import BASELINES, needs_base

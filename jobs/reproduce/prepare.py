@@ -10,17 +10,15 @@ from pathlib import Path
 
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import fingerprint
-from weakshot.jobs.config.loading import with_settings
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, with_settings
 from weakshot.jobs.inputs.sources import Source
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.reproduce.datasets.layout import BASE_ONLY, Dataset, Known
 from weakshot.jobs.reproduce.plan import Run
 from weakshot.jobs.run.fit import complete_config
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.storage.locations import Location, locate
-from weakshot.jobs.config.loading import read_yaml
+from weakshot.jobs.config import read_yaml
 
 FOLDER = Path(__file__).with_name("recipes")
 PAPERS = ("simtrans", "simnoipro")

@@ -17,15 +17,14 @@ from weakshot.core.progress import Event
 from weakshot.core.rng import generator
 from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.data_pipes.storage.store import Store
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers.base import Workers
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.methods.baselines.trainer import BaselineTrainer
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits, trained_classes
-from weakshot.jobs.pipeline.store import Store
+from weakshot.jobs.pipeline import RunContext, Splits, trained_classes
 from weakshot.jobs.reproduce import figures
 from weakshot.jobs.reproduce.plan import PROBES, Run
 from weakshot.jobs.reproduce.prepare import Prepared, preparation_key

@@ -11,8 +11,7 @@ from weakshot.core.rng import generator
 from weakshot.data_pipes.samples import Samples
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.noise import class_ranks, flipped, group_numbers
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.reproduce.datasets.layout import Known
 from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows
 

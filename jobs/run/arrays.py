@@ -18,15 +18,13 @@ from weakshot.data_pipes.loader.features import (
     write_features,
 )
 from weakshot.data_pipes.samples import Samples, with_column
-from weakshot.jobs.config.schema import Config
+from weakshot.data_pipes.storage.store import Store
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.sources import origins
-from weakshot.jobs.methods import choose_method, method_named
-from weakshot.jobs.methods.base import Method
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
-from weakshot.jobs.pipeline.store import Store
-from weakshot.jobs.run.checks import check_classes
+from weakshot.jobs.methods import Method, choose_method, method_named
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.run.fit import complete_config, score_images
+from weakshot.jobs.run.plan import check_classes
 from weakshot.jobs.stages.copies import remove_copies
 
 

@@ -16,10 +16,9 @@ from weakshot.core.scoring.auto.rows import deal
 from weakshot.core.settings import TrainSettings
 from weakshot.data_pipes.loader.features import FeatureStore
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.methods import method_named
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, Splits, training_roles
+from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, Splits, training_roles
 from weakshot.jobs.run.fit import complete_config, fit
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.embed import embed

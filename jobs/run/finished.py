@@ -16,13 +16,13 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.images.errors import UNREADABLE
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location, children, locate, stat
-from weakshot.jobs.config.schema import Config
+from weakshot.data_pipes.storage.store import Artifact, Store
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.sources import Source, find_sources
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.run_files import OUTPUTS, VERDICTS, Run, complete_results
 from weakshot.jobs.output.targets import exclusively
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.pipeline.store import Artifact, Store
 
 
 def run_unless_finished(config: Config, display: Display) -> Run:

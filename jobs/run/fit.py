@@ -13,14 +13,12 @@ import pyarrow as pa
 
 from weakshot.data_pipes.samples import with_column
 from weakshot.data_pipes.storage.files import fingerprint
-from weakshot.distributed.tasks.relevance import UNJUDGED
-from weakshot.jobs.config.schema import Config
+from weakshot.distributed.tasks.per_class import UNJUDGED
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
-from weakshot.jobs.methods import method_named
-from weakshot.jobs.methods.base import Method, Scoring
-from weakshot.jobs.pipeline.context import RunContext
+from weakshot.jobs.methods import Method, Scoring, method_named
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.pipeline.schedules import fit_to_data
-from weakshot.jobs.pipeline.splits import Splits
 from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
 from weakshot.jobs.stages.scores import Scores
 

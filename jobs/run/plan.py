@@ -1,11 +1,24 @@
-"""Checking everything that is quick to check, before a run writes anything."""
+"""A run's `Plan`: every quick check of its settings, host and sources, before anything is written."""
 
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from weakshot.core.errors import UsageError
+import torch
+
+from weakshot.core.errors import UsageError, some
+from weakshot.data_pipes.images.decoders import best_decoder, installed
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.schema import Config
+from weakshot.distributed.runtime.devices import (
+    best_precision,
+    has_unusable_gpu,
+    local_device,
+    local_gpus,
+)
+from weakshot.distributed.workers.launch import default_workers
+from weakshot.jobs.config import Config
+from weakshot.jobs.inputs.class_names import class_named
 from weakshot.jobs.inputs.sources import (
     Source,
     count_classes,
@@ -17,8 +30,8 @@ from weakshot.jobs.methods import choose_method, method_named
 from weakshot.jobs.output import run_files
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_target
-from weakshot.jobs.run import checks
-from weakshot.jobs.run.host import fit_to_host
+from weakshot.jobs.pipeline import EVALUATION_ROLES, training_roles
+from weakshot.jobs.pipeline.schedules import BATCH_SIZE
 from weakshot.jobs.stages.backbone import locate_backbone
 from weakshot.jobs.stages.verdicts import Marks, open_marks
 
@@ -70,9 +83,128 @@ def plan_run(
     if config.backbone and not isinstance(sources[0].content, Archive):
         locate_backbone(replace(config, network=replace(config.network, pretrained=False)))
     counts, spellings = count_classes(sources)
-    checks.check_labels(counts["web"])
+    check_labels(counts["web"])
     if all(source.is_counted for source in sources):
-        checks.check_classes(fitted, counts)
+        check_classes(fitted, counts)
     show_sources(sources, display)
     show_classes(counts, display, every=every_class)
     return Plan(fitted, out, sources, notes + spellings, marks)
+
+
+_MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
+
+
+def check_classes(config: Config, classes: Mapping[str, Counter[str]], noun: str = "") -> None:
+    """Refuse sets that do not fit together or do not suit the method.
+
+    `classes` has each set's images by class. `noun` qualifies "image" once files have been read.
+    """
+    image, method = f"{noun} image".strip(), method_named(config.method)
+    for role, names in classes.items():
+        if not names:
+            raise UsageError(f"--{role} has no {image}.")
+    trained = {name for role in training_roles(config, classes) for name in classes[role]}
+    if len(trained) < 2:
+        raise UsageError(
+            f"--web has {image}s of one class only, {some(trained)}. A classifier needs at least "
+            "two: give the folder that holds the class folders."
+        )
+    if "clean" in method.needs and set(classes["clean"]).isdisjoint(classes["web"]):
+        raise UsageError(
+            f"--clean ({some(classes['clean'])}) and --web ({some(classes['web'])}) share no "
+            "class. Name them alike; clean images of other classes go in --base."
+        )
+    method.check(classes)
+    if config.other is not None:
+        class_named(config.other, classes["web"], "--other")
+    for role in filter(classes.__contains__, EVALUATION_ROLES):
+        if unknown := set(classes[role]) - trained - set(classes.get("base", ())):
+            raise UsageError(
+                f"--{role} has classes with no {noun + ' ' if noun else ''}training image in any "
+                f"source: {some(unknown)}. Add images of them to --web, or correct or remove "
+                f"them in --{role}.{_numbering_hint(unknown, trained)}"
+            )
+        if trained.isdisjoint(classes[role]):
+            raise UsageError(
+                f"--{role} has base classes only, which the classifier does not learn. "
+                "Add --generalized, or give images of the web classes."
+            )
+
+
+def check_labels(counts: Mapping[str, int]) -> None:
+    """Refuse web labels that nearly all differ, as sentences and file names do."""
+    lone = [name for name, count in counts.items() if count == 1]
+    if len(lone) >= max(_MIN_LONE, _MAX_LONE_SHARE * sum(counts.values())):
+        raise UsageError(
+            f"Nearly every --web image has a label of its own, such as {some(lone, 2)}. Say which "
+            "column or field holds the class, as in SRC#label=NAME."
+        )
+
+
+def _numbering_hint(*sets: Collection[str]) -> str:
+    if len({all(map(str.isdecimal, names)) for names in sets}) == 1:
+        return ""
+    return " One source numbers its classes: name them with SRC#classes=FILE, a name a line."
+
+
+def fit_to_host(config: Config) -> tuple[Config, list[str]]:
+    """Resolve the workers, decoder and precision, with a note for each part that is missing."""
+    engine, notes = config.engine, []
+    address = config.address
+    missing = [name for name in ("Ray", "DeepSpeed") if not installed(name.lower())]
+    if missing and address:
+        raise UsageError(
+            f"--address needs {' and '.join(missing)}, which this host lacks. Use Linux."
+        )
+    workers = config.workers or default_workers(address)
+    if missing:
+        asked = f", not on {workers} workers" if workers > 1 else ""
+        verb = "is" if len(missing) == 1 else "are"
+        notes.append(
+            f"{' and '.join(missing)} {verb} not installed, so the job runs in process{asked}."
+        )
+        workers = 1
+    if address is None and 0 < local_gpus() < workers:
+        raise UsageError(
+            f"--workers {workers} needs as many GPUs, and this host has {local_gpus()}. Use fewer, "
+            "or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    if address is None and has_unusable_gpu():
+        notes.append(
+            f"This torch, built for CUDA {torch.version.cuda}, cannot use the GPU, so the job runs "
+            "on the CPU. Update the NVIDIA driver, put its libraries on LD_LIBRARY_PATH, or "
+            "install a torch that suits it."
+        )
+    for section in ("train", "simnet") if method_named(config.method).trains_simnet else ("train",):
+        if (
+            config.finetune
+            and (size := getattr(config, section).batch_size or BATCH_SIZE) < workers
+        ):
+            raise UsageError(
+                f"{section}.batch_size ({size}) is less than --workers ({workers}). The batch is "
+                "shared by all workers, so raise it or use fewer."
+            )
+    if engine.decoder != "torchvision" and best_decoder() != "dali":
+        remedy = "On Linux, install weakshot's extra cuda12 or cuda13"
+        if engine.decoder == "dali":
+            raise UsageError(
+                f"engine.decoder is dali, which is not installed. {remedy}; or --set "
+                "engine.decoder=torchvision."
+            )
+        notes.append(f"DALI is not installed, so torchvision decodes the images. {remedy}.")
+    if engine.decoder == "auto":
+        engine = replace(engine, decoder=best_decoder())
+    # On another cluster the workers' hardware decides, and it may not be this host's.
+    if engine.precision == "auto" and address is None:
+        engine = replace(engine, precision=best_precision(local_device()))
+    return replace(config, workers=workers, engine=engine), notes
+
+
+def describe_placement(config: Config, has_images: bool) -> str:
+    engine = config.engine
+    where = f"in process on the {'GPU' if local_gpus() else 'CPU'}"
+    if config.workers != 1 or config.address:
+        trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
+        where = f"on {config.workers} Ray workers{trainer}"
+    how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
+    return f"{config.method}, {where}; {how}"

@@ -11,12 +11,11 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import write_json, write_text
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_network
-from weakshot.jobs.config.loading import to_yaml
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, to_yaml
 from weakshot.jobs.output.run_files import RUN_VERSION, VERDICTS
 from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.pipeline.splits import SkippedFile, Splits
+from weakshot.jobs.pipeline import SkippedFile, Splits
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.scores import write_scores
 

@@ -13,6 +13,7 @@ from weakshot.data_pipes.storage.cache import local_copy, named_copy
 from weakshot.data_pipes.storage.files import file_digest
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import (
     DESCRIPTION,
     WEIGHTS,
@@ -20,9 +21,8 @@ from weakshot.data_pipes.storage.weights import (
     load_spec,
     save_network,
 )
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext
 
 
 def locate_backbone(config: Config) -> BackboneSource:

@@ -17,11 +17,10 @@ from weakshot.data_pipes.loader.samplers import Epochs, steps_for
 from weakshot.data_pipes.loader.streams import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import load_backbone, load_head, load_spec
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits, training_roles
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext, Splits, training_roles
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.training import (

@@ -14,10 +14,9 @@ import pyarrow.compute as pc
 from weakshot.core.errors import UsageError, some
 from weakshot.core.scoring.duplicates.sketches import exact_copies
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.review import Mark, check_agreement
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, SkippedFile, Splits, training_roles
+from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, SkippedFile, Splits, training_roles
 from weakshot.jobs.stages.duplicates import AllSets, blank_rows, group_copies, join_edits
 from weakshot.jobs.stages.embed import keep_embedded
 from weakshot.jobs.stages.scores import Scores, train_labels

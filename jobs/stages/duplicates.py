@@ -19,9 +19,8 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.tasks.duplicates import Embedded, StoredImages, find_copies, find_overlaps
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, Splits
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, Splits
 from weakshot.jobs.stages.embed import embed_unprojected
 
 HELD_OUT = ("test", "val", "clean")

@@ -12,13 +12,12 @@ from weakshot.data_pipes.loader.features import FeatureStore, open_features, wri
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.storage.files import fingerprint, replacing
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_tensors
 from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.embed import Embedder, ShardToEmbed
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.subsets import keep_rows
 
 VERSION = 3

@@ -17,9 +17,8 @@ from weakshot.data_pipes.loader.features import CHUNK_ROWS, FeatureStore
 from weakshot.data_pipes.loader.samplers import ClassBatches
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Trained, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
 

@@ -27,13 +27,12 @@ from weakshot.data_pipes.sources.listing import Listing
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.distributed.tasks.packing import map_files, write_pack
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import match_names
 from weakshot.jobs.inputs.sources import Source, origins
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import EVALUATION_ROLES, SkippedFile, Splits
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, SkippedFile, Splits
 
 Packed = tuple[Manifest, list[Skipped]]
 

@@ -1,4 +1,4 @@
-"""The score stage: one score and one training weight for every web image."""
+"""The score stage, which gives each web image a score and a weight, and the search for neighbours."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,12 +10,13 @@ import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
 from weakshot.core.progress import Listener
-from weakshot.data_pipes.loader.features import FeatureStore
+from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
+from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext
 
 SCORES_VERSION = 1
 
@@ -81,3 +82,21 @@ def score_stage(
 
 def write_scores(table: pa.Table, path: Location) -> None:
     write_table(path, table.replace_schema_metadata({"format_version": str(SCORES_VERSION)}))
+
+
+def unit_rows(config: Config, store: FeatureStore, web: FeatureStore) -> UnitRows:
+    """The centre leaves the clean images out, so that every trial shares the neighbours."""
+    return UnitRows(store.file, web.mean * config.features.centre)
+
+
+def neighbours_of(context: RunContext, config: Config, web: FeatureStore) -> NeighbourFiles:
+    k = config.relevance.neighbours
+
+    def build(folder: Location, listener: Listener) -> None:
+        features, files = unit_rows(config, web, web), NeighbourFiles(folder)
+        find_neighbours(context.workers, features, web.class_rows(), k, files, listener)
+
+    depends = (web.fingerprint, config.features.centre, k)
+    return NeighbourFiles(
+        context.stage("find neighbours", "neighbours", 1, depends, build, len(web)).path
+    )

@@ -13,11 +13,10 @@ from weakshot.data_pipes.loader.features import pooled_mean
 from weakshot.data_pipes.loader.samplers import ClassBatches, steps_for
 from weakshot.data_pipes.loader.streams import Column, Images, Stream
 from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.jobs.config.schema import Config
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.config import Config
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Trained, warm_up
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.training import (

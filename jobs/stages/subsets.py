@@ -11,8 +11,7 @@ from weakshot.data_pipes.loader.features import FeatureStore, open_features, wri
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samples import IDENTITY, Samples, with_column
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 
 
 class Part(NamedTuple):

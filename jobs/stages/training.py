@@ -15,15 +15,13 @@ from weakshot.data_pipes.loader.streams import Images, Stream
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import load_backbone, load_spec
 from weakshot.distributed.training import checkpoints
-from weakshot.distributed.training.loop import Training, train
-from weakshot.distributed.training.meter import Diverged
-from weakshot.jobs.config.schema import Config
+from weakshot.distributed.training.loop import Diverged, Training, train
+from weakshot.jobs.config import Config
 from weakshot.jobs.output.tables import write_csv
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.pipeline import RunContext, Splits
 
 LOOP_VERSION = 3
 

@@ -12,13 +12,11 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.rows import column_key, read_rows
 from weakshot.data_pipes.storage.locations import Location, locate
-from weakshot.jobs.config.loading import read_yaml
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, read_yaml
 from weakshot.jobs.inputs.review import COLUMNS, Mark, WebImages, check_agreement, read_marks
 from weakshot.jobs.output.run_files import VERDICTS
 from weakshot.jobs.output.tables import write_csv
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits, trained_classes
+from weakshot.jobs.pipeline import RunContext, Splits, trained_classes
 
 KEPT_COLUMNS = (*COLUMNS, "thumbnail")
 _THUMBNAIL_SIDE = 4

@@ -11,14 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import weakshot
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage.locations import locate
 from weakshot.distributed.cluster import probe
 from weakshot.distributed.cluster.capacity import CHECKED_RESOURCE
-from weakshot.distributed.cluster.probe import Answer, Question
-from weakshot.distributed.cluster.probe_paths import signature
+from weakshot.distributed.cluster.probe import Answer, Question, signature
 from weakshot.distributed.cluster.ray_jobs import RayJobs, State
 from weakshot.jobs.output.display import Display, inert
 from weakshot.jobs.output.targets import RESUBMITTED
@@ -50,7 +48,7 @@ def submit(address: str, request: Request, options: Options, display: Display) -
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         folder = Path(scratch)
         caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(Path(weakshot.__file__).parent, folder / "weakshot", ignore=caches)
+        shutil.copytree(Path(__file__).parents[2], folder / "weakshot", ignore=caches)
         runtime: dict[str, Any] = {"working_dir": scratch, "env_vars": variables}
         display.say(f"Checking the cluster at {address}")
         answer = _ask(jobs, folder, runtime, request, display)

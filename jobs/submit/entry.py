@@ -10,14 +10,13 @@ from typing import Any
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import parse_spec
 from weakshot.data_pipes.storage.locations import is_url, locate
+from weakshot.data_pipes.storage.store import Store
 from weakshot.distributed.cluster.capacity import CHECKED_RESOURCE
 from weakshot.distributed.cluster.nodes import on_head
 from weakshot.distributed.runtime.devices import leased_device
-from weakshot.jobs.config.loading import load_config
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, load_config
 from weakshot.jobs.inputs.path_use import PathUse
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.store import Store
+from weakshot.jobs.pipeline import RunContext
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
 from weakshot.jobs.submit.request import Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack

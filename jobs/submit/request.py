@@ -6,7 +6,7 @@ from typing import Any, get_args, get_type_hints
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.spec import Spec, parse_spec
-from weakshot.jobs.config.loading import DEFAULTS, load_config, parse_overrides, to_yaml
+from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides, to_yaml
 from weakshot.jobs.inputs.path_use import PathUse
 from weakshot.jobs.submit.shipping import SHIPPED
 

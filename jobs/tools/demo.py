@@ -6,7 +6,7 @@
 from pathlib import Path
 
 from weakshot.data_pipes.storage.files import read_table
-from weakshot.jobs.config.loading import load_config
+from weakshot.jobs.config import load_config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_target
 from weakshot.jobs.run.finished import run_unless_finished
@@ -33,7 +33,7 @@ def run_demo(out: Path, display: Display) -> str:
     display.say("Training a small backbone on the clean base classes")
     config = load_config(None, {"web": data / "base", "out": out / "backbone"}, PRETRAINING)
     backbone = run_unless_finished(config, Display(quiet=True)).out / "model"
-    flags = {role: data / role for role in ("web", "base", "clean", "test")}
+    flags: dict[str, object] = {role: data / role for role in ("web", "base", "clean", "test")}
     flags |= {"backbone": backbone, "out": out / "run", "workers": 1}
     run = run_unless_finished(load_config(None, flags), display)
     rows = read_table(run.out / "scores.parquet").to_pylist()

@@ -21,9 +21,8 @@ from weakshot.distributed.tasks.packing import map_files
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.inputs.sources import show_classes
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.output.replaceable import check_replaceable, replacing_output
 from weakshot.jobs.output.tables import fill_csv
-from weakshot.jobs.output.targets import check_target
+from weakshot.jobs.output.targets import check_replaceable, check_target, replacing_output
 
 MIN_NAMED_SHARE = 0.3
 

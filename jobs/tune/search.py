@@ -7,16 +7,14 @@ from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.workers.base import LOGS
 from weakshot.distributed.workers.tune import Placement, Report, Suggestions, run_trials
-from weakshot.jobs.config.loading import to_yaml, with_settings
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, to_yaml, with_settings
 from weakshot.jobs.methods import METHODS, choose_method, method_named
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_unclaimed
 from weakshot.jobs.output.versions import library_versions
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.run.plan import Plan, plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.tune import validation
 from weakshot.jobs.tune.results import Results, describe

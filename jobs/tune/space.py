@@ -13,7 +13,8 @@ import numpy as np
 from weakshot.core.errors import UsageError
 from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.locations import locate
-from weakshot.jobs.config.loading import (
+from weakshot.jobs.config import (
+    Config,
     checked,
     origin_of,
     parse_overrides,
@@ -21,7 +22,6 @@ from weakshot.jobs.config.loading import (
     value_of,
     with_settings,
 )
-from weakshot.jobs.config.schema import Config
 
 MAX_TRIALS = 10_000
 _FIXED = re.compile(r"val|test|out|store|workers|address|report\..*")

@@ -7,18 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from weakshot.data_pipes.storage.store import Store
 from weakshot.distributed.workers.base import Workers
 from weakshot.distributed.workers.tune import BUDGETS
-from weakshot.jobs.config.loading import with_settings
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config, with_settings
 from weakshot.jobs.output.display import Display
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
-from weakshot.jobs.pipeline.store import Store
-from weakshot.jobs.run.checks import check_classes
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.run.fit import complete_config, fit
-from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.plan import check_classes, plan_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.tune.space import Point
 from weakshot.jobs.tune.validation import folds_of

@@ -14,11 +14,10 @@ from weakshot.core.scoring.auto.rows import deal
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.sources.text import read_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import class_named
 from weakshot.jobs.methods import method_named
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits
+from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected
 from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows

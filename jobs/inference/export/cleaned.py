@@ -1,15 +1,36 @@
-"""The cleaned set: the web images that a run trusts, under the labels that it trained on."""
+"""The cleaned set: the web images that a run trusts, found in their sources wherever those lie now.
 
-from dataclasses import dataclass
+An id is a digest of an image's label, its path within its source and its packed bytes. So packing
+an image again shows whether it is the one that the run scored. The run's store cannot serve: it may
+be gone, and holds only shrunken copies.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.images.errors import BadImage
+from weakshot.data_pipes.images.normalise import Jpeg
+from weakshot.data_pipes.manifest import Manifest
+from weakshot.data_pipes.packing.loading import load_source
+from weakshot.data_pipes.packing.pack import ImageFormat, Loaded
+from weakshot.data_pipes.packing.shard_index import IN_PLACE_SLACK
+from weakshot.data_pipes.samples import repeated_id, sample_id
+from weakshot.data_pipes.sources.listing import Listing, printable
+from weakshot.data_pipes.sources.npz import Archive
+from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.storage.files import read_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.config.loading import load_config
-from weakshot.jobs.config.schema import Config
+from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.threads import available_cores, prefetch_map
+from weakshot.jobs.config import Config, load_config
+from weakshot.jobs.inputs.sources import Source, find_sources
 from weakshot.jobs.stages.scores import train_labels
 
 COLUMNS = ("label", "weight", "given_label", "source", "input")
@@ -49,3 +70,95 @@ def open_cleaned(run: Location, min_score: float, web: list[str] | None) -> Clea
         raise UsageError(f"No image of {run} has weight and scores {min_score}. Lower --min-score.")
     config = load_config(run / "config.yaml", {"out": run, "web": web or None})
     return Cleaned(table, scores["id"].filter(kept), scores.num_rows, config)
+
+
+_FULL_SIZE = ImageFormat(0, 95)
+_MOVED = "If the images have moved, give their new place as --web."
+
+
+class FoundImage(NamedTuple):
+    number: int
+    """Of its row in the cleaned set."""
+    row: dict[str, Any]
+    data: bytes
+    is_file: bool
+    """Whether it comes from a folder, a zip or a table, and not from a shard."""
+    path: str | None
+    """Where it lies, if it is a file of its own."""
+
+
+class _Undecoded(ImageFormat):
+    def of(self, data: bytes, slack: int = 1) -> Jpeg:
+        return Jpeg(data, 0, 0)
+
+
+def find_images(cleaned: Cleaned, *, originals: bool) -> Iterator[FoundImage]:
+    """Yield every image of the set once, or raise. Unless `originals`, they are as packed."""
+    try:
+        sources = find_sources(Config(web=cleaned.config.web))
+    except UsageError as error:
+        raise UsageError(f"{error} {_MOVED}") from None
+    left = {key: number for number, key in enumerate(cleaned.ids.to_pylist())}
+    names, seen = set(cleaned.table["source"].to_pylist()), set()
+    form = ImageFormat(cleaned.config.pack.short_side or 0, cleaned.config.pack.quality)
+    for source in sources:
+        loaded, paths = _read(source, names)
+        identify = partial(_identify, source, form, originals)
+        is_file, cores = isinstance(source.content, Listing), available_cores()
+        for name, ids, data in prefetch_map(identify, loaded, threads=cores, depth=2 * cores):
+            seen.add(name)
+            for _ in sources:  # A sample that recurs has another id each time.
+                ids += [repeated_id(key) for key in ids[-2:]]
+            if (number := next((left.pop(key) for key in ids if key in left), None)) is not None:
+                row = cleaned.table.slice(number, 1).to_pylist()[0]
+                yield FoundImage(number, row, data, is_file, paths.get(name))
+            if not left:
+                return
+    missing = cleaned.table["source"].take(list(left.values())).to_pylist()
+    where = ", ".join(source.name for source in sources)
+    if lost := [name for name in missing if name not in seen]:
+        raise UsageError(
+            f"{where} has lost {len(lost):,} images, such as {lost[0]}. {_MOVED} Otherwise restore "
+            "them, or repeat the run and then export it."
+        )
+    raise UsageError(
+        f"{len(missing):,} images of {where}, such as {missing[0]}, have changed since the run. "
+        "Restore them, or repeat the run and then export it."
+    )
+
+
+def _read(source: Source, names: set[str]) -> tuple[Iterator[Loaded], dict[str, str]]:
+    """The bytes of the images with these names, and the paths of those that are files."""
+    content, paths = source.content, {}
+    if isinstance(content, Archive):
+        raise UsageError(f"{source.name} holds features, not images. Export a .csv table.")
+    if isinstance(content, Listing):
+        entries = [entry for entry in content.entries if printable(entry.source) in names]
+        entries.sort(key=lambda entry: sample_id(printable(entry.source)))  # Shuffles the classes.
+        content = replace(content, entries=entries)
+        for entry in entries:
+            if isinstance(file := entry.file or content.root / entry.source, Path | Remote):
+                paths[printable(entry.source)] = printable(str(file))
+    return (item for item in load_source(content, _Undecoded(0, 0))[2] if item[0] in names), paths
+
+
+def _identify(
+    source: Source, form: ImageFormat, originals: bool, item: Loaded
+) -> tuple[str, list[int], bytes]:
+    """The image's name, the ids that a run may have given it, and the bytes to export."""
+    name, label, image = item
+    if isinstance(image, str):
+        return name, [], b""
+    if isinstance(source.content, Manifest):
+        return name, [sample_id(label, name, image.data)], image.data
+    try:
+        stored = [data := form.of(image.data).data]
+        if isinstance(source.content, Shards):
+            if data is not image.data:  # A run reads it in place, unless its tar is gzipped.
+                stored.append(form.of(image.data, IN_PLACE_SLACK).data)
+            data = _FULL_SIZE.of(image.data).data if originals else data
+        elif originals:
+            data = image.data
+    except BadImage:
+        return name, [], b""
+    return name, [sample_id(label, name, jpeg) for jpeg in stored], data

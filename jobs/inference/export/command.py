@@ -4,7 +4,7 @@ from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location, children
 from weakshot.jobs.inference.export import writers
 from weakshot.jobs.inference.export.cleaned import open_cleaned
-from weakshot.jobs.inference.feature_model import find_model
+from weakshot.jobs.inference.model import find_model
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.new_folder import staged
 from weakshot.jobs.output.run_files import complete_results

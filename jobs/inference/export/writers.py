@@ -16,8 +16,7 @@ from weakshot.data_pipes.packing.pack import SHARD_IMAGES
 from weakshot.data_pipes.packing.shard_writer import TAR_END, tar_member
 from weakshot.data_pipes.storage.files import replacing, write_table, write_text
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.jobs.inference.export.cleaned import COLUMNS, Cleaned
-from weakshot.jobs.inference.export.images import find_images
+from weakshot.jobs.inference.export.cleaned import COLUMNS, Cleaned, find_images
 from weakshot.jobs.output.new_folder import fresh_path, write_file
 from weakshot.jobs.output.tables import write_csv
 

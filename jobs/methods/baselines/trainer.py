@@ -16,14 +16,12 @@ from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, po
 from weakshot.data_pipes.loader.samplers import Epochs, Sampler, steps_for
 from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest, join
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import load_head, load_spec
-from weakshot.jobs.config.schema import Config
+from weakshot.jobs.config import Config
 from weakshot.jobs.methods.baselines.episodes import Episodes, Layout
 from weakshot.jobs.methods.baselines.objective import Baseline, Head, Setup, Shape
-from weakshot.jobs.pipeline import schedules
-from weakshot.jobs.pipeline.context import RunContext
-from weakshot.jobs.pipeline.splits import Splits, training_roles
-from weakshot.jobs.pipeline.store import Artifact
+from weakshot.jobs.pipeline import RunContext, Splits, schedules, training_roles
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
 

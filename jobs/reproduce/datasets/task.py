@@ -6,7 +6,7 @@ from functools import partial
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import children
-from weakshot.jobs.config.schema import ROLES
+from weakshot.jobs.config import ROLES
 from weakshot.jobs.inputs.truth import read_groups, true_labels
 from weakshot.jobs.reproduce.datasets.layout import (
     SOURCE_ENDINGS,

@@ -15,7 +15,7 @@ from weakshot.core.world import World
 from weakshot.data_pipes.loader.samplers import Epochs
 from weakshot.data_pipes.loader.streams import Stream
 from weakshot.data_pipes.storage.weights import load_head
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.runtime.signals import on_signals
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.training.loop import Training, rate_at, train

@@ -15,10 +15,9 @@ from weakshot.core.settings import SimNetSettings, TrainSettings
 from weakshot.core.world import World
 from weakshot.data_pipes.loader.samplers import Epochs
 from weakshot.data_pipes.loader.streams import Stream
-from weakshot.distributed.runtime.context import WorkerContext
+from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.training.loop import Trainer, Training
-from weakshot.distributed.training.meter import Meter
+from weakshot.distributed.training.loop import Meter, Trainer, Training
 
 pytestmark = pytest.mark.cuda
 

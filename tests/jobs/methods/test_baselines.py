@@ -40,7 +40,7 @@ from weakshot.jobs.methods.baselines.web import (
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.run.fit import complete_config
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.copies import remove_copies
 
 CENTRES = 4 * torch.eye(16)

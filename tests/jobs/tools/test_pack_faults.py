@@ -83,7 +83,7 @@ def test_files_past_the_limits_are_refused_under_a_memory_cap(encoded, tmp_path)
         archive.writestr("zeros.jpg", b"x")
         archive.filelist[0].file_size = 1 << 31
     cap = f"""
-import weakshot.jobs.tools.pack, weakshot.jobs.run.host
+import weakshot.jobs.tools.pack, weakshot.jobs.run.plan
 used = int(open("/proc/self/statm").read().split()[5]) * {resource.getpagesize()}
 resource.setrlimit(resource.RLIMIT_DATA, (used + (400 << 20),) * 2)"""
     with start(cap, folder.parent, "--out", tmp_path / "out") as process:

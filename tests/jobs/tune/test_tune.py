@@ -11,7 +11,7 @@ from weakshot.core.errors import UsageError
 from weakshot.jobs.config.loading import load_config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.run.plan import plan_run
-from weakshot.jobs.run.prepare import open_run
+from weakshot.jobs.run.run import open_run
 from weakshot.jobs.tune.space import read_space
 from weakshot.jobs.tune.validation import folds_of, read_classes
 
