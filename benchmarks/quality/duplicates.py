@@ -52,10 +52,8 @@ def main(folder: Path, planted: int = 500, largest: int = 1_000_000) -> None:
             name,
             planted_copies,
         ) in copies.items():  # One kind at a time, so no copy is reached by another.
-            sketches, began = (
-                np.concatenate([_sketches(planted_copies), real, strangers]),
-                time.perf_counter(),
-            )
+            sketches = np.concatenate([_sketches(planted_copies), real, strangers])
+            began = time.perf_counter()
             groups = look_alikes(sketches)
             seconds.append(time.perf_counter() - began)
             proposed = groups[: len(planted_copies)] == groups[len(planted_copies) + chosen]

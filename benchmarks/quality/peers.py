@@ -56,10 +56,8 @@ def _cleanlab(web: Labelled, penalty: float, seed: int) -> tuple[np.ndarray, np.
     """Its label score, and its label issues and outliers, from out-of-fold probabilities."""
     from cleanlab import Datalab
 
-    probe, folds = (
-        LogisticRegression(C=penalty, max_iter=300),
-        StratifiedKFold(5, shuffle=True, random_state=seed),
-    )
+    probe = LogisticRegression(C=penalty, max_iter=300)
+    folds = StratifiedKFold(5, shuffle=True, random_state=seed)
     labels = np.unique(web.labels, return_inverse=True)[1]
     chances = cross_val_predict(probe, web.features, labels, cv=folds, method="predict_proba")
     with contextlib.redirect_stdout(io.StringIO()):

@@ -61,10 +61,8 @@ class Workload:
             "weights": rng.random(len(images), np.float32),
             "simnet_features": features,
         }
-        inputs, labels = (
-            Images(images, AugmentSettings(), 0, "train"),
-            images.labels(images.classes),
-        )
+        inputs = Images(images, AugmentSettings(), 0, "train")
+        labels = images.labels(images.classes)
         streams = {"train": Stream(inputs, labels, epochs_over(images, batch_size, 0), extras)}
         return Training(self.objective, streams, _STEPS, "", Path(), EngineSettings(), 0, self.side)
 
@@ -73,11 +71,9 @@ class Stepper:
     """The training loop's own step, with its loader running."""
 
     def __init__(self, training: Training, worker: WorkerContext, stack: ExitStack) -> None:
-        self.trainer, self._numbers, self.meter = (
-            Trainer(training, worker, stack),
-            count(),
-            Meter(0),
-        )
+        self.trainer = Trainer(training, worker, stack)
+        self._numbers = count()
+        self.meter = Meter(0)
 
     def __call__(self) -> None:
         self.trainer.take_step(next(self._numbers) % _STEPS, self.meter)

@@ -36,10 +36,8 @@ _APART: dict[str, Any] = {}
 def measure(bench: Bench) -> Iterator[Result]:
     workload, size = Workload.make(bench.scratch, quick=bench.quick), bench.size(8, 64, 256)
     worker, training = WorkerContext(World(device=bench.device)), workload.training(size)
-    decoder, precision = (
-        worker.decoder(training.engine, workload.side),
-        best_precision(bench.device),
-    )
+    decoder = worker.decoder(training.engine, workload.side)
+    precision = best_precision(bench.device)
     with closing(training.streams["train"].batches(range(1), worker.world, decoder)) as batches:
         batch = next(batches)
     check, mixed = _check(workload, batch, worker.world).require(), precision == "bfloat16"

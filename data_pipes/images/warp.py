@@ -24,11 +24,9 @@ def warp(square: np.ndarray, matrix: np.ndarray, fill: int, out: np.ndarray) -> 
         _copy(pixels[y], framed[(y + 1) * stride + 3 :])
     centre, last = (side - 1) / 2, (side + 1) * _ONE
     du, dv = round(matrix[0, 0] * _ONE), round(matrix[1, 0] * _ONE)
-    positions, across, down = (
-        np.empty(side, np.int64),
-        np.empty(side, np.int64),
-        np.empty(side, np.int64),
-    )
+    positions = np.empty(side, np.int64)
+    across = np.empty(side, np.int64)
+    down = np.empty(side, np.int64)
     lines = np.zeros((4, 8 * side + 8), np.uint8)
     upper, lower, between, blended = lines[0], lines[1], lines[2], lines[3]
     for y in range(side):

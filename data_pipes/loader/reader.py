@@ -77,11 +77,9 @@ class ShardReader:
     def _fetch(self, block: int, start: int, length: int) -> np.ndarray:
         """Bytes of a block, counted from its first image."""
         row = self._starts[block]
-        shard, first, span = (
-            self._shards[self._shard[row]],
-            int(self._offset[row]),
-            int(self._spans[block]),
-        )
+        shard = self._shards[self._shard[row]]
+        first = int(self._offset[row])
+        span = int(self._spans[block])
         if self._disk is None or not isinstance(shard.path, Remote):
             data = read_range(shard.path, first + start, length)
         else:

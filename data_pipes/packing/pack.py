@@ -75,11 +75,7 @@ def plan_pack(listing: Listing, folder: Location, form: ImageFormat) -> "PackPla
 
 
 def plan_repack(
-    images: Manifest,
-    skipped: Sequence[Skipped],
-    folder: Location,
-    identity: str,
-    form: ImageFormat,
+    images: Manifest, skipped: Sequence[Skipped], folder: Location, identity: str, form: ImageFormat
 ) -> "PackPlan":
     """For a shuffled copy of images that are already checked, with no decoding."""
     sketches = pa.py_buffer(images.sketches())

@@ -139,10 +139,8 @@ def is_clumped(images: Manifest) -> bool:
         return False
     blocks = np.repeat(np.arange(len(sizes)), sizes)
     together = np.unique(blocks * len(images.classes) + labels, return_counts=True)[1]
-    within, overall = (
-        _pairs(together) / _pairs(sizes),
-        _pairs(np.bincount(labels)) / _pairs(sizes.sum()),
-    )
+    within = _pairs(together) / _pairs(sizes)
+    overall = _pairs(np.bincount(labels)) / _pairs(sizes.sum())
     return within - overall > MAX_CLUMPING * (1 - overall)
 
 

@@ -70,11 +70,7 @@ class Cluster:
 
 @contextmanager
 def connect(
-    workers: int,
-    address: str | None,
-    local_gpus: int,
-    *,
-    gpus: bool = True,
+    workers: int, address: str | None, local_gpus: int, *, gpus: bool = True
 ) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one.
 

@@ -126,12 +126,10 @@ def train(training: Training, worker: WorkerContext) -> Position:
     saved = checkpoints.latest(folder, world, lambda text: worker.report(Event(note=text)))
     with ExitStack() as stack:
         trainer = Trainer(training, worker, stack, saved)
-        at, steps, objective, engines = (
-            trainer.start,
-            trainer.steps,
-            trainer.objective,
-            trainer.engines,
-        )
+        at = trainer.start
+        steps = trainer.steps
+        objective = trainer.objective
+        engines = trainer.engines
         logger.debug("Training from step %d of %d on %s", at.step, training.steps, world.device)
         worker.report(Event(at.step * training.images_per_step, earlier=True))
         for step, scalars in at.curves:

@@ -2,9 +2,7 @@
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.runtime.devices import (
-    local_gpus,
-)
+from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.workers.base import IN_PROCESS, Workers
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from weakshot.jobs.cli.options import VerboseOption, option, path_of
+from weakshot.jobs.cli.options import Many, VerboseOption, option, path_of
 from weakshot.jobs.inputs.path_use import INPUT, OUTPUT, SOURCE
 
 
@@ -21,9 +21,7 @@ def export(
         float, typer.Option(metavar="P", help="The least score to keep; 0 keeps all that trained.")
     ] = 0.5,
     web: Annotated[
-        list[str] | None,
-        option("SRC...", "Where the web images are now, if they have moved."),
-        SOURCE,
+        Many, option("SRC...", "Where the web images are now, if they have moved."), SOURCE
     ] = None,
     verbose: VerboseOption = False,
 ) -> None:

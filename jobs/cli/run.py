@@ -56,7 +56,7 @@ def run(
     profile: Annotated[bool | None, typer.Option(help="Write PyTorch traces to RUN.")] = None,
     config: Annotated[str | None, option("FILE.yaml", "Settings, which flags override.")] = None,
     settings: Annotated[
-        list[str] | None, option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
+        Many, option("a.b=VALUE", "One setting; see `weakshot settings`.", "--set")
     ] = None,
     dry_run: DryRunOption = False,
     verbose: VerboseOption = False,

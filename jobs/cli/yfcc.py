@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from weakshot.jobs.cli.options import AddressOption, VerboseOption, WorkersOption, option, path_of
+from weakshot.jobs.cli.options import (
+    AddressOption,
+    Many,
+    VerboseOption,
+    WorkersOption,
+    option,
+    path_of,
+)
 from weakshot.jobs.inputs.path_use import INPUT, OUTPUT, PathUse
 
 
@@ -19,7 +26,7 @@ def yfcc(
     ],
     out: Annotated[str, option("TABLE", "A .parquet or .csv of url, label and more."), OUTPUT],
     lists: Annotated[
-        list[str] | None,
+        Many,
         option("FILE", "Iscen et al.'s selection, in place of a search.", "--list"),
         PathUse(on_workers=True),
     ] = None,

@@ -50,8 +50,7 @@ def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
         context, config, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute
     )
     guidance = Guidance(
-        scores if switches.weights else None,
-        simnet if switches.graph and config.finetune else None,
+        scores if switches.weights else None, simnet if switches.graph and config.finetune else None
     )
     clean_role = next((role for role in ("test", "val") if role in splits), None)
     pairs = (

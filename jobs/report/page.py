@@ -35,10 +35,8 @@ def write_report(
 ) -> None:
     """`scores` has one copy of each image, and `marks` are the verdicts that the run was given."""
     inputs = {name: at for at, name in enumerate(np.unique(scores.column("input")))}
-    sheets, groups = (
-        class_sheets(splits, scores, metrics["per_class"]),
-        duplicate_sheets(splits, copies),
-    )
+    sheets = class_sheets(splits, scores, metrics["per_class"])
+    groups = duplicate_sheets(splits, copies)
     script = files(__package__).joinpath("page.js").read_text("utf-8")
     state = {
         # Marks outlive a rerun on the same sources, until a review has been handed in.

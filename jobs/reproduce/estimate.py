@@ -63,10 +63,8 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
             for run in runs:
                 costs = {fingerprint(c.stage): c for c in _costs(run, library[run.dataset], rate)}
                 added = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
-                longest, new = (
-                    max(longest, sum(c.seconds for c in added if not c.spread)),
-                    new + added,
-                )
+                longest = max(longest, sum(c.seconds for c in added if not c.spread))
+                new = new + added
             noun = "run" if len(runs) == 1 else "runs"
             figures = f"{len(runs):4} {noun:4}{_time(_seconds(new)):>10}{_size(new):>10}"
             lines.append(f"  {f'{row} | {column}':52}{cell.obstacle or figures}")
@@ -101,10 +99,8 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
             rows["base"] * min(data.base_classes, len(sizes["base"])) // len(sizes["base"])
         )
     source = {"base": ["base"], "web": ["web"], "both": ["base", "web"]}[data.similarity_from]
-    base, trial = (
-        sum(rows.get(role, 0) for role in source),
-        (prepared, data, config.seed, run.validates),
-    )
+    base = sum(rows.get(role, 0) for role in source)
+    trial = (prepared, data, config.seed, run.validates)
     train = rows["web"] + rows.get("clean", 0) + rows.get("base", 0) * config.generalized
     content = dataset.source("web")[0].content
     net = Network(0, 0, content.width) if isinstance(content, Archive) else _network(config)

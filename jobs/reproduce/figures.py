@@ -44,10 +44,7 @@ def draw(
     web, test = images["web"], images["test"]
     if kind == "histograms":
         _histograms(
-            f"{config.method}: relevance",
-            classes,
-            [scores.column("score")[r] for r in rows],
-            file,
+            f"{config.method}: relevance", classes, [scores.column("score")[r] for r in rows], file
         )
     elif not (isinstance(web, Manifest) and isinstance(test, Manifest)):
         context.note("The pictures were not drawn, since the data holds features and no images.")

@@ -143,10 +143,8 @@ def _simnet(context: RunContext, splits: Splits, config: Config) -> dict[str, An
 
 
 def _guess(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
-    labels, rng = (
-        splits["test"].labels(splits["web"].classes),
-        generator(config.seed, "guess"),
-    )
+    labels = splits["test"].labels(splits["web"].classes)
+    rng = generator(config.seed, "guess")
     sampler = ClassBatches(labels, evaluate.PAIR_BATCH, evaluate.PAIR_CLASSES, 0, "pairs")
     counts = torch.zeros(2, 2, dtype=torch.int64)
     for rows in map(sampler.rows, range(evaluate.PAIR_BATCHES)):

@@ -150,16 +150,13 @@ def _claims(table: Table, results: Results) -> str:
         found = [pair for pair in wanted if pair]
         held = [pair for pair in found if pair.gap.value > 0]
         broken = sorted(
-            (pair for pair in found if pair not in held),
-            key=lambda pair: pair.gap.value,
+            (pair for pair in found if pair not in held), key=lambda pair: pair.gap.value
         )
         verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
         counts = f"{len(held)} of {len(found)}, {sum(pair.is_clear for pair in held)} clearly"
         if 0 < len(found) < len(wanted):
-            verdict, counts = (
-                f"{verdict}, so far",
-                f"{counts}; {len(wanted) - len(found)} {NOT_RUN}",
-            )
+            verdict = f"{verdict}, so far"
+            counts = f"{counts}; {len(wanted) - len(found)} {NOT_RUN}"
         more = ["and more"] * (len(broken) > _MAX_EXCEPTIONS)
         exceptions = "; ".join([*map(gap, broken[:_MAX_EXCEPTIONS]), *more])
         rows.append([claim.says, verdict, counts * bool(found), exceptions])

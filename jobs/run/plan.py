@@ -1,4 +1,4 @@
-"""A run's `Plan`: every quick check of its settings, host and sources, before anything is written."""
+"""A run's `Plan`: every quick check of its settings, host and sources, before any writing."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping

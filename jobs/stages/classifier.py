@@ -23,12 +23,7 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits, training_roles
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
-from weakshot.jobs.stages.training import (
-    augmented,
-    manifest_of,
-    trainable_backbone,
-    training_stage,
-)
+from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
 
 
 @dataclass(frozen=True)
@@ -60,13 +55,16 @@ class Guidance:
 def train_classifier(
     context: RunContext, splits: Splits, config: Config, guidance: Guidance | None = None
 ) -> TrainedClassifier:
+    """Train on the web and clean sets, and with `generalized` on the base set too.
+
+    `config` must be complete. Without `guidance`, every image that is not withheld has weight 1.
+    """
     assert config.epochs is not None
     roles = training_roles(config, splits)
     settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
     recipe = _Recipe(roles, settings, config.epochs, config.generalized, guidance or Guidance())
-    return (_finetune if config.finetune else _fit_head)(
-        context, splits, config, "train classifier", recipe
-    )
+    train = _finetune if config.finetune else _fit_head
+    return train(context, splits, config, "train classifier", recipe)
 
 
 def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> Artifact | None:
@@ -92,22 +90,17 @@ class _Recipe:
         """The classes, and the label and weight of each row of the sets laid end to end."""
         classes = sorted({name for role in self.roles for name in splits[role].classes})
         scores = self.guidance.weights
-        labels = np.concatenate(
-            [
-                scores.labels_of(samples, classes)
-                if scores and role == "web"
-                else samples.labels(classes)
-                for role, samples in zip(self.roles, sets, strict=True)
-            ]
-        )
-        weights = np.concatenate(
-            [
-                (scores.weights_of(samples) if scores else 1.0) * ~samples.among(splits.withheld)
-                if role == "web"
-                else np.ones(len(samples))
-                for role, samples in zip(self.roles, sets, strict=True)
-            ]
-        )
+        all_labels, all_weights = [], []
+        for role, samples in zip(self.roles, sets, strict=True):
+            scored = scores if role == "web" else None
+            all_labels.append(
+                scored.labels_of(samples, classes) if scored else samples.labels(classes)
+            )
+            weight = scored.weights_of(samples) if scored else np.ones(len(samples))
+            all_weights.append(
+                weight * ~samples.among(splits.withheld) if role == "web" else weight
+            )
+        labels, weights = np.concatenate(all_labels), np.concatenate(all_weights)
         targets = torch.from_numpy(labels)
         if self.guidance.by_class:
             weights = class_balance(targets, torch.from_numpy(weights)).numpy()
@@ -132,10 +125,8 @@ def _fit_head(
     features = JoinedFeatures([(store, store) for store in stores])
 
     def build() -> Classification:
-        centre, cosine = (
-            torch.from_numpy(pooled_mean(stores) * centred),
-            settings.classifier != "linear",
-        )
+        centre = torch.from_numpy(pooled_mean(stores) * centred)
+        cosine = settings.classifier != "linear"
         head = ClassifierHead(len(centre), len(classes), centre, cosine=cosine)
         if cosine:
             head.start_from_prototypes(_chunks(stores, labels, weights))

@@ -153,10 +153,8 @@ def _blanks(context: RunContext, splits: Splits) -> dict[str, np.ndarray]:
         if mask.all():
             raise UsageError(f"Every {role} row is all zeros. Extract the features again.")
         if mask.any():
-            first, fate = (
-                splits[role].table["source"].filter(mask)[0],
-                fates.get(role, "still count"),
-            )
+            first = splits[role].table["source"].filter(mask)[0]
+            fate = fates.get(role, "still count")
             context.note(
                 f"{mask.sum():,} {role} rows, such as row {first}, are all zeros. They {fate}."
             )

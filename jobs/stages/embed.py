@@ -36,10 +36,8 @@ def embed(
     They are those of the given backbone, unless `backbone` is a trained one. `by` then names it in
     the stage's title.
     """
-    store, pca = (
-        embed_unprojected(context, splits, config, role, backbone, by),
-        pca_of(context, splits, config, backbone),
-    )
+    store = embed_unprojected(context, splits, config, role, backbone, by)
+    pca = pca_of(context, splits, config, backbone)
     return store if pca is None else project(context, role, store, pca)
 
 

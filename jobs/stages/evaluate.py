@@ -96,10 +96,8 @@ def evaluate_pairs(
 @torch.no_grad()
 def measure_pairs(head: SimNetHead, store: FeatureStore, labels: np.ndarray) -> dict[str, Any]:
     """Pair metrics over the rows whose label is not -1."""
-    sampler, device = (
-        ClassBatches(labels, PAIR_BATCH, PAIR_CLASSES, 0, "pairs"),
-        head.out.bias.device,
-    )
+    sampler = ClassBatches(labels, PAIR_BATCH, PAIR_CLASSES, 0, "pairs")
+    device = head.out.bias.device
     counts = torch.zeros(2, 2, dtype=torch.int64)
     for step in range(PAIR_BATCHES):
         rows = sampler.rows(step)

@@ -1,4 +1,4 @@
-"""The score stage, which gives each web image a score and a weight, and the search for neighbours."""
+"""The score stage, which gives each web image a score and a weight, and the kNN search."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

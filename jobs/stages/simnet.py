@@ -19,15 +19,11 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Trained, warm_up
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.training import (
-    augmented,
-    manifest_of,
-    trainable_backbone,
-    training_stage,
-)
+from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
 
 
 def train_simnet(context: RunContext, splits: Splits, config: Config) -> Trained:
+    """SimNet, trained on the base set's pairs. Only with `finetune` is its backbone a new one."""
     backbone = splits.backbone
     if config.finetune and config.simnet.warmup != "none":
         backbone = warm_up(context, splits, config, config.simnet.warmup)

@@ -46,10 +46,8 @@ def cifar100(layout: Layout) -> Dataset:
     novel = generator(0, "superclasses").permutation(coarse)[: max(1, len(coarse) // 4)]
 
     def entries(file: Location, is_novel: bool) -> list[Entry]:
-        rows, stamp = (
-            np.flatnonzero(np.isin(labels[file][:, 0], novel) == is_novel),
-            stat(file).stamp,
-        )
+        rows = np.flatnonzero(np.isin(labels[file][:, 0], novel) == is_novel)
+        stamp = stat(file).stamp
         pairs = zip(rows.tolist(), labels[file][rows, 1].tolist(), strict=True)
         return [
             Entry(f"{file.name}/{n:05d}.png", names[c], PIXELS, stamp, Record(file, n))

@@ -60,10 +60,8 @@ class ImageNet:
 
 def with_webvision(layout: Layout) -> Dataset:
     """The novel classes are the first 118 WNIDs, as in the authors' code."""
-    imagenet, origin = (
-        ImageNet.find(layout),
-        "WebVision 1.0, from https://data.vision.ee.ethz.ch/cvl/webvision/",
-    )
+    imagenet = ImageNet.find(layout)
+    origin = "WebVision 1.0, from https://data.vision.ee.ethz.ch/cvl/webvision/"
     synsets = layout.need(origin, "info/synsets.txt")
     lists = [
         layout.need(origin, f"info/train_filelist_{site}.txt") for site in ("google", "flickr")

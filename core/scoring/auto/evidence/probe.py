@@ -27,10 +27,8 @@ class Probe(Evidence):
         targets = targets.scatter_add_(1, columns, shares.weights)[:, :classes]
         means = components.means.clone()
         for fold, whitening in enumerate(components.whitening):
-            x, wanted = (
-                normalize(linear(features[folds != fold], whitening)),
-                targets[folds != fold],
-            )
+            x = normalize(linear(features[folds != fold], whitening))
+            wanted = targets[folds != fold]
             logits = sharpness * linear(x, means[fold, :classes]) + (wanted.sum(0) + 0.5).log()
             means[fold, : 2 * classes] += _probe(x, logits, wanted).repeat(2, 1) / sharpness
         return replace(components, means=means)

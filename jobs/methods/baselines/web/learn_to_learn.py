@@ -48,10 +48,8 @@ class LearnToLearn(Baseline):
             pairs = zip(self.teacher.parameters(), self.head.linear.parameters(), strict=True)
             for slow, fast in pairs:
                 slow.lerp_(fast, max(1 - TEACHER_DECAY, 1 / (step + 1)))
-            wanted, noisy = (
-                self.teacher(x).log_softmax(1),
-                self.swapped_labels(step, x, batch.labels),
-            )
+            wanted = self.teacher(x).log_softmax(1)
+            noisy = self.swapped_labels(step, x, batch.labels)
         logits = self.head.linear(x)
         drift = divergence(wanted, after_a_step(x, logits, noisy).log_softmax(2)).mean()
         return mean_cross_entropy(logits, batch.labels, batch.extras["weights"]) + drift
