@@ -8,7 +8,7 @@ HOST_WHEELS := --only-binary :all: --python-version $(HOST_PYTHON) --platform ma
 BIN := $(VENV)/bin
 MINIO := $(abspath $(VENV))/minio/bin
 
-.PHONY: install minio demo test lint lint-deploy gpu-check gpu-wheels speed-docs
+.PHONY: install minio demo test lint lint-deploy gpu-check gpu-wheels speed-docs docs reference
 
 install: $(VENV)/installed-$(CUDA)
 
@@ -49,7 +49,14 @@ gpu-wheels:
 	$(PYTHON) -m pip download --dest wheels $(HOST_WHEELS) --no-deps tensorboard
 
 speed-docs: install
-	$(BIN)/python -P -m weakshot.benchmarks.harness.publish benchmarks/results docs/speed.md
+	$(BIN)/python -P -m weakshot.benchmarks.harness.publish benchmarks/results docs/figures.md
+
+# The site goes to site/. A broken link, or a page that the navigation lacks, fails the build.
+docs: install
+	$(BIN)/python -P -m mkdocs build --strict
+
+reference: install
+	$(BIN)/python -P docs/build_reference.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Settings of the networks and their objectives. docs/settings.md explains each one."""
+"""Settings of the networks and their objectives.
+
+Their docstrings make docs/reference/settings.md.
+"""
 
 from dataclasses import dataclass
 from math import inf
@@ -11,16 +14,25 @@ HeadKind = Literal["linear", "cosine", "prototype"]
 
 @dataclass(frozen=True)
 class NetworkSettings:
+    """The backbone."""
+
     pretrained: bool = True
+    """`false` starts from random weights and downloads nothing."""
     batch_statistics: bool = False
+    """Let the backbone's BatchNorm use and update batch statistics. Set it when training from
+    scratch."""
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`adamw`, or `sgd` with momentum 0.9."""
     lr: float = 2e-3
+    """The head's peak learning rate."""
     backbone_lr: float = 3e-4
+    """The backbone's peak learning rate."""
     weight_decay: float = 0.01
+    """It applies to all parameters."""
 
     def __post_init__(self) -> None:
         check_range(self, 0, inf, "lr", "backbone_lr", "weight_decay")
@@ -28,8 +40,15 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class TrainSettings(OptimizerSettings):
+    """The classifier's training. Every rate warms up over 5% of the steps, then falls as a
+    cosine."""
+
     batch_size: int | None = None
+    """The images in a step, over all workers together. By default it is 64 or, on frozen features,
+    a thousandth of the images, from 64 to 4,096."""
     classifier: HeadKind | None = None
+    """On frozen features: `linear`, `cosine` or `prototype`. Fine-tuning needs `linear`. Each
+    method has its default."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,20 +57,38 @@ class TrainSettings(OptimizerSettings):
 
 @dataclass(frozen=True)
 class SimNetSettings(OptimizerSettings):
+    """SimNet, the network that SimTrans trains to tell whether two images show one class."""
+
     lr: float = 3e-4
+    """The peak rate of the head and the discriminator."""
     backbone_lr: float = 3e-5
+    """The peak rate of SimNet's backbone."""
     hidden: int = 1024
+    """H, the width of a relation feature."""
     init: Literal["distance", "random"] = "distance"
+    """The head starts as a distance between features; or `random`."""
     batch_size: int = 100
+    """M, the images whose pairs make a step, over all workers together."""
     classes_per_batch: int = 10
+    """C_m, the classes that those images are drawn from."""
     head_steps: int | None = None
+    """Steps of the head alone, on stored features. By default it is 5 per base class, and at least
+    300."""
     epochs: int = 1
+    """Passes over the base set with the backbone training too. Needs `finetune`."""
     warmup: Literal["web", "base", "none"] = "web"
+    """The set on which SimNet's backbone is first trained as a classifier: `web`, `base` or `none`.
+    Needs `finetune`, and uses the other `train` settings."""
     warmup_epochs: int = 3
+    """The warm-up's passes over its set."""
     warmup_lr: float = 3e-4
+    """The backbone's peak learning rate in the warm-up."""
     adversarial: bool = True
+    """Train against a discriminator of base and novel pairs."""
     beta: float = 0.1
+    """The adversarial loss's weight, β."""
     adversarial_pairs: int | Literal["all"] = 256
+    """The pairs of each domain that the discriminator sees in a step, or `all`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,11 +106,19 @@ class SimNetSettings(OptimizerSettings):
 
 @dataclass(frozen=True)
 class SimTransSettings:
+    """How SimNet's similarities shape the classifier. The equations are those of SimTrans's
+    paper."""
+
     weights: bool = True
+    """Weigh each web image's loss (Eq. 1-2). Scores are written either way."""
     graph: bool = True
+    """Graph regularisation (Eq. 3). Needs `finetune`."""
     alpha: float = 1.0
+    """The weight of graph regularisation, α of Eq. 4."""
     unit_features: bool = True
+    """Eq. 3 compares features after centring each batch and scaling them to unit length."""
     graph_features: Literal["stored", "live"] = "stored"
+    """`live` runs SimNet's backbone on each augmented batch, as the paper does."""
 
     def __post_init__(self) -> None:
         check_range(self, 0, inf, "alpha")
@@ -81,8 +126,14 @@ class SimTransSettings:
 
 @dataclass(frozen=True)
 class FeatureSettings:
+    """Frozen features."""
+
     pca: int | None = None
+    """Project frozen features onto this many principal components of the web set. The model keeps
+    the projection."""
     centre: bool = True
+    """Subtract the mean before scaling frozen features to unit length, for the classifier, `auto`
+    and the relevance methods."""
 
     def __post_init__(self) -> None:
         check_range(self, 2, inf, "pca")
@@ -90,13 +141,23 @@ class FeatureSettings:
 
 @dataclass(frozen=True)
 class RelevanceSettings:
+    """The relevance methods, which score web images by a few clean ones of their class."""
+
     neighbours: int = 50
+    """The k of the reciprocal graph, up to 1,000."""
     rescale: bool | None = None
+    """Stretch each class's relevance over 0 to 1. By default it is on for `simnoipro` and
+    `label-propagation`."""
     steps: int = 100
+    """The GCN's steps of Adam."""
     lr: float = 0.1
+    """The GCN's learning rate, which falls to a tenth after each 30% of the steps."""
     weight_decay: float = 0.02
+    """The GCN's L2 penalty."""
     noisy_weight: float = 0.5
+    """λ, the weight of the web images in the loss of `gcn` and `mlp`."""
     constant: float = 0.1
+    """The relevance that `beta-weighting` gives every web image."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, 1000, "neighbours")
@@ -107,12 +168,20 @@ class RelevanceSettings:
 
 @dataclass(frozen=True)
 class SimNoiProSettings:
+    """SimNoiPro's loss, which compares prototypes of the web images with that of the clean ones."""
+
     groups: int = 5
+    """T, the groups of web images that each have a prototype, up to 16."""
     grouping: Literal["windows", "kmeans"] = "windows"
+    """Equal windows of relevance, redrawn in each step; or fixed `kmeans` clusters."""
     alpha: float = 0.4
+    """The largest α_t, which weighs a group's prototype in the loss."""
     alpha_order: Literal["rising", "equal", "falling"] = "rising"
+    """α_t = α t / T from the least relevant group to the most; or `equal`, or `falling`."""
     beta: float = 0.4
+    """The weight of the whole noisy prototype."""
     minimise: bool = False
+    """Push the prototypes apart instead, as in the paper's ablation."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, 16, "groups")

@@ -1,4 +1,7 @@
-"""Settings of how work is carried out. docs/settings.md explains each one."""
+"""Settings of how work is carried out.
+
+Their docstrings make docs/reference/settings.md.
+"""
 
 from dataclasses import dataclass
 from math import inf
@@ -9,12 +12,22 @@ from weakshot.core.errors import check_range
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """How the work is carried out."""
+
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` where the CPU or GPU has it, else `float32`. It applies to the backbones and, on a
+    GPU, to the matrix products of SimNet in training. Losses and weights are always float32."""
     decoder: Literal["auto", "dali", "torchvision"] = "auto"
+    """`dali` if it is installed, else `torchvision`. On a CPU either one only decodes, and both
+    share one resize and rotation."""
     zero: int = 1
+    """DeepSpeed's ZeRO stage, 0 to 2."""
     compile: bool = False
+    """Pass the backbones through `torch.compile`."""
     checkpoint_seconds: float = 60.0
+    """The time between checkpoints."""
     retries: int = 10
+    """How often one stage, or one trial, goes on after losing a worker."""
 
     def __post_init__(self) -> None:
         check_range(self, 0, 2, "zero")

@@ -32,7 +32,7 @@ def pages(results: Path, page: Path) -> dict[Path, str]:
     for device, measured in cases.items():
         if measured:
             machines = _machines(r for r in records if _device(r) == device)
-            parts += [f"### On the {device}", machines, _details(measured.values())]
+            parts += [f"#### On the {device}", machines, _details(measured.values())]
     text = _GENERATED.sub(lambda _: "\n\n".join(parts) + "\n", page.read_text(encoding="utf-8"))
     return {page: text, page.with_suffix(".svg"): _plot(cases)}
 

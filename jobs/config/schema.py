@@ -1,4 +1,8 @@
-"""Every setting of a run. Each section's dataclass lies beside the code that reads it."""
+"""Every setting of a run. Each section's dataclass lies beside the code that reads it.
+
+None means "not given". A run fills in those that have an automatic value. The docstrings here make
+docs/reference/settings.md.
+"""
 
 from dataclasses import dataclass, field
 from math import inf
@@ -23,33 +27,61 @@ ROLES = ("web", "base", "clean", "val", "test")
 
 @dataclass(frozen=True)
 class ReportSettings:
+    """What the report compares a run with."""
+
     baselines: bool = True
+    """Train the plain and clean-only baselines."""
     estimate: bool = True
+    """Without `test` or `val`, estimate the accuracy from held-out clean images."""
 
 
 @dataclass(frozen=True)
 class Config:
-    """None means "not given". A run fills in those that have an automatic value."""
+    """The run. Each of these also has a flag of the same name, such as `--image-size`."""
 
     web: tuple[str, ...] = ()
+    """Noisy images of the classes to learn. One source or several. Required."""
     base: str | None = None
+    """Clean images of other classes, which `auto` and `simtrans` learn similarity from."""
     clean: str | None = None
+    """Verified images of the web classes. `auto` and the relevance methods judge by them, and they
+    train the classifier with weight 1."""
     val: str | None = None
+    """Clean images to compare settings on. Only reported."""
     test: str | None = None
+    """Clean images to measure on. Only reported."""
     out: str | None = None
+    """The run directory. Required."""
     store: str | None = None
+    """Where finished stages are kept. Runs that share a store share stages. By default it is
+    RUN/store."""
     method: str | None = None
+    """How the web images are scored: `auto`, `simtrans`, `simnoipro`, `gcn`, `plain` or a baseline.
+    The default is `auto`."""
     backbone: str | None = None
+    """A timm name, a Hugging Face `OWNER/NAME`, a folder or a run's `model` folder. The default is
+    `facebook/dinov2-small` or, where it is trained, `resnet50.a1_in1k`."""
     image_size: int | None = None
+    """The side of the network's input, 8 to 2,048 px. By default it is the backbone's own."""
     finetune: bool = False
+    """Train the backbones of SimNet and the classifier."""
     epochs: int | None = None
+    """The classifier's passes: 10 when fine-tuning; otherwise enough for 1,000 steps, and at least
+    3."""
     generalized: bool = False
+    """Classify the base classes too, with a class-balanced loss."""
     reviewed: str | None = None
+    """A reviewer's verdicts, which add to those that the run directory keeps."""
     other: str | None = None
+    """A web class that is a catch-all."""
     workers: int | None = None
+    """Training processes and task slots. The default is one per GPU, or 1."""
     address: str | None = None
+    """A running Ray cluster to use."""
     seed: int = 0
+    """Fixes initial weights, batches and augmentation."""
     profile: bool = False
+    """Write PyTorch traces to `RUN/profile`."""
     pack: PackSettings = field(default_factory=PackSettings)
     duplicates: DuplicateSettings = field(default_factory=DuplicateSettings)
     augment: AugmentSettings = field(default_factory=AugmentSettings)

@@ -73,7 +73,7 @@ def test_a_wrong_kernel_is_not_timed(tmp_path, monkeypatch):
 
 
 def test_the_docs_show_the_stored_results():
-    made = publish.pages(ROOT / "benchmarks" / "results", ROOT / "docs" / "speed.md")
+    made = publish.pages(ROOT / "benchmarks" / "results", ROOT / "docs" / "figures.md")
     assert {path: path.read_text(encoding="utf-8") for path in made} == made, "make speed-docs"
 
 

@@ -1,4 +1,5 @@
-"""The papers' baselines. Only `weakshot reproduce` runs them, and docs/baselines.md describes each.
+"""The papers' baselines. Only `weakshot reproduce` runs them, and docs/reference/baselines.md
+describes each.
 
 A baseline is a function from a `BaselineTrainer` to the test set's logits.
 """

@@ -38,7 +38,7 @@ EXPECTED = {
     "places365": {"web": (365, 9_720_957), "test": (365, 365 * 100), "base": (389, 389 * 1281)},
 }
 TITLES = {"imagenet": "Low-shot ImageNet", "places365": "Low-shot Places365"}
-_BY_IMAGES = "Or start from the images themselves, as docs/reproduce.md describes."
+_BY_IMAGES = "Or start from the images themselves, as docs/reference/recipes.md describes."
 Phases = Sequence[Sequence[int]]
 """The validation classes, then the test classes."""
 Row = TypeVar("Row", Entry, tuple[str, str])

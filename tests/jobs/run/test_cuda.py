@@ -1,4 +1,4 @@
-"""Whole jobs on CUDA, at the batch sizes that docs/sizing.md recommends, against the CPU."""
+"""Whole jobs on CUDA, at the batch sizes that docs/guides/sizing.md recommends, against the CPU."""
 
 import json
 from contextlib import contextmanager
