@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import TypeVar
 
 _MEMBERSHIP, _HIERARCHY = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 def available_cores() -> int:
@@ -50,10 +52,6 @@ def _quotas() -> Iterator[float]:
                 ).split()
                 if quota not in ("max", "-1"):
                     yield int(quota) / int(period)
-
-
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 
 def prefetch_map(

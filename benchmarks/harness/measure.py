@@ -18,6 +18,8 @@ from weakshot.jobs.output.versions import library_versions
 
 RESULTS_VERSION = 1
 _PEERS = ("faiss-cpu", "webdataset", "pykeops")
+
+
 Record = dict[str, Any]
 """`date`, `quick`, `machine`, `cases` and `skipped`."""
 

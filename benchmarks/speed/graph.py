@@ -24,7 +24,8 @@ from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
 from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
-from weakshot.distributed.tasks.per_class import RelevanceTask, map_classes
+from weakshot.distributed.tasks.per_class import map_classes
+from weakshot.distributed.tasks.relevance import RelevanceTask
 from weakshot.distributed.workers.base import IN_PROCESS
 
 K, SHOTS = 50, 5

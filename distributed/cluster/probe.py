@@ -21,6 +21,9 @@ from weakshot.core.errors import UsageError
 from weakshot.distributed.cluster import capacity
 
 _READ_BYTES = 64 << 20
+MARK = "weakshot-probe "
+NOTE = "weakshot-note "
+"""Starts a line that `submit` shows to the user."""
 
 
 def signature(path: Path) -> str | None:
@@ -34,11 +37,6 @@ def signature(path: Path) -> str | None:
             return f"{path.stat().st_size}:{hashlib.sha256(file.read(_READ_BYTES)).hexdigest()}"
     except OSError:
         return None
-
-
-MARK = "weakshot-probe "
-NOTE = "weakshot-note "
-"""Starts a line that `submit` shows to the user."""
 
 
 class Question(TypedDict):

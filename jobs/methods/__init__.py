@@ -9,7 +9,6 @@ from typing import Any
 from weakshot.core.errors import UsageError
 from weakshot.core.settings import HeadKind
 from weakshot.jobs.config import Config
-from weakshot.jobs.methods import Method
 from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.scores import Scores
@@ -28,21 +27,6 @@ METHODS = {
     "clean-prototype": "relevance:CLEAN_PROTOTYPE",
 }
 """From each name to its `Method`, as `module:variable` in this package."""
-
-
-def method_named(name: str | None) -> Method:
-    """The method of a config's `method`, in which None stands for the default."""
-    if (name := DEFAULT if name is None else name) not in METHODS:
-        raise UsageError(f"Unknown method {name!r}. Choose from {', '.join(METHODS)}.")
-    return resolve_name(f"{__name__}.{METHODS[name]}")
-
-
-def choose_method(name: str | None, given: Collection[str]) -> str:
-    """Check the named method against the roles that were `given`, and return its name."""
-    missing = (f"--{role}" for role in method_named(name).needs if role not in given)
-    if needs := " and ".join(missing):
-        raise UsageError(f"The method {name} needs {needs}. Give that, or use --method {DEFAULT}.")
-    return name or DEFAULT
 
 
 @dataclass(frozen=True)
@@ -84,3 +68,18 @@ class Method:
     @property
     def trains_simnet(self) -> bool:
         return "simnet" in self.sections
+
+
+def method_named(name: str | None) -> Method:
+    """The method of a config's `method`, in which None stands for the default."""
+    if (name := DEFAULT if name is None else name) not in METHODS:
+        raise UsageError(f"Unknown method {name!r}. Choose from {', '.join(METHODS)}.")
+    return resolve_name(f"{__name__}.{METHODS[name]}")
+
+
+def choose_method(name: str | None, given: Collection[str]) -> str:
+    """Check the named method against the roles that were `given`, and return its name."""
+    missing = (f"--{role}" for role in method_named(name).needs if role not in given)
+    if needs := " and ".join(missing):
+        raise UsageError(f"The method {name} needs {needs}. Give that, or use --method {DEFAULT}.")
+    return name or DEFAULT

@@ -7,7 +7,8 @@ import numpy as np
 from weakshot.core.errors import some
 from weakshot.core.progress import Listener
 from weakshot.core.scoring.relevance.scorers import SCORERS, Options
-from weakshot.distributed.tasks.per_class import UNJUDGED, RelevanceTask, map_classes
+from weakshot.distributed.tasks.per_class import map_classes
+from weakshot.distributed.tasks.relevance import UNJUDGED, RelevanceTask
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods import Method, Scoring
 from weakshot.jobs.pipeline import RunContext, Splits

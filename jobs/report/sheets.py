@@ -26,6 +26,11 @@ MAX_PER_ROW = 16
 MAX_PICTURES = 9000
 MAX_GROUPS, MAX_MEMBERS = 50, 5
 ROWS = ("best", "doubtful", "worst")
+PREFIX = "data:image/webp;base64,"
+_STEPS = ((160, 70), (128, 60), (96, 50), (72, 40), (48, 40), (32, 30), (16, 20))
+"""The long side, and the quality."""
+_MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
+_MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
 @dataclass
@@ -98,13 +103,6 @@ def duplicate_sheets(splits: Splits, copies: Copies) -> list[Group]:
         )
         for at, found in zip(largest, members.values(), strict=True)
     ]
-
-
-PREFIX = "data:image/webp;base64,"
-_STEPS = ((160, 70), (128, 60), (96, 50), (72, 40), (48, 40), (32, 30), (16, 20))
-"""The long side, and the quality."""
-_MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
-_MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
 def add_thumbnails(context: RunContext, splits: Splits, pictures: list[Picture], room: int) -> None:

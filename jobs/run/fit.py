@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from weakshot.data_pipes.samples import with_column
 from weakshot.data_pipes.storage.files import fingerprint
-from weakshot.distributed.tasks.per_class import UNJUDGED
+from weakshot.distributed.tasks.relevance import UNJUDGED
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.methods import Method, Scoring, method_named

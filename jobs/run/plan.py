@@ -35,6 +35,8 @@ from weakshot.jobs.pipeline.schedules import BATCH_SIZE
 from weakshot.jobs.stages.backbone import locate_backbone
 from weakshot.jobs.stages.verdicts import Marks, open_marks
 
+_MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -89,9 +91,6 @@ def plan_run(
     show_sources(sources, display)
     show_classes(counts, display, every=every_class)
     return Plan(fitted, out, sources, notes + spellings, marks)
-
-
-_MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
 
 
 def check_classes(config: Config, classes: Mapping[str, Counter[str]], noun: str = "") -> None:

@@ -16,6 +16,7 @@ from weakshot.core.ops.simd import lanes_above, load, lowest_bit, match_threads
 
 TILE = {"cpu": 512, "cuda": 16_384}  # On a CPU, a tile stays in the L2 cache until it is scanned.
 GROUP = 8
+WIDTH = 32
 
 
 class Neighbours(NamedTuple):
@@ -120,7 +121,6 @@ def _contenders(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 __all__ = ["match_threads", "offer_columns", "offer_rows"]
-WIDTH = 32
 
 
 @njit(parallel=True, nogil=True, cache=True)

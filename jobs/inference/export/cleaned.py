@@ -34,6 +34,8 @@ from weakshot.jobs.inputs.sources import Source, find_sources
 from weakshot.jobs.stages.scores import train_labels
 
 COLUMNS = ("label", "weight", "given_label", "source", "input")
+_FULL_SIZE = ImageFormat(0, 95)
+_MOVED = "If the images have moved, give their new place as --web."
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,6 @@ def open_cleaned(run: Location, min_score: float, web: list[str] | None) -> Clea
         raise UsageError(f"No image of {run} has weight and scores {min_score}. Lower --min-score.")
     config = load_config(run / "config.yaml", {"out": run, "web": web or None})
     return Cleaned(table, scores["id"].filter(kept), scores.num_rows, config)
-
-
-_FULL_SIZE = ImageFormat(0, 95)
-_MOVED = "If the images have moved, give their new place as --web."
 
 
 class FoundImage(NamedTuple):

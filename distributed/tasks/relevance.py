@@ -1,0 +1,53 @@
+"""Scoring some classes' web images from their clean ones. Each task reads only its own rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from weakshot.core.ops.graphs.reciprocal import reciprocal_graph, with_clean
+from weakshot.core.scoring.relevance.episodes import Episode
+from weakshot.core.scoring.relevance.scorers import SCORERS, Options, relevance_of
+from weakshot.data_pipes.loader.features import UnitRows
+from weakshot.distributed.tasks.graphs import NeighbourFiles
+from weakshot.distributed.tasks.per_class import pack_rows
+
+UNJUDGED = 0.5
+"""The relevance of every image of a class that has no clean image."""
+BATCH_ROWS = {"cpu": 4096, "cuda": 1 << 20}  # On a CPU, a batch should stay in the cache.
+
+
+@dataclass(frozen=True)
+class RelevanceTask:
+    method: str
+    options: Options
+    web: UnitRows
+    clean: UnitRows
+    shots: Mapping[range, range]
+    """From a class's web rows to its clean rows."""
+    neighbours: NeighbourFiles | None
+
+    def __call__(self, classes: list[range], device: torch.device) -> list[np.ndarray]:
+        values = {rows: torch.full((len(rows),), UNJUDGED) for rows in classes}
+        judged = [rows for rows in classes if rows in self.shots]
+        for batch in pack_rows(judged, BATCH_ROWS[device.type]):
+            episodes = {rows: self._episode(rows, device) for rows in batch}
+            # Ties would give copies of one image different neighbours, and so different scores.
+            alike = {rows for rows, e in episodes.items() if torch.equal(e.web[:-1], e.web[1:])}
+            if SCORERS[self.method].is_constant:
+                alike = set()
+            for method, chosen in (("similarity", alike), (self.method, set(batch) - alike)):
+                if order := [rows for rows in batch if rows in chosen]:
+                    found = relevance_of(method, [episodes[rows] for rows in order], self.options)
+                    values |= zip(order, found, strict=True)
+            for rows in alike:
+                values[rows] = values[rows][:1].repeat(len(rows))
+        return [values[rows].cpu().numpy() for rows in classes]
+
+    def _episode(self, rows: range, device: torch.device) -> Episode:
+        web, clean = self.web.read(rows, device), self.clean.read(self.shots[rows], device)
+        if self.neighbours is None:
+            return Episode(web, clean)
+        found = with_clean(web, self.neighbours.read(rows, device), clean)
+        return Episode(web, clean, reciprocal_graph(found))

@@ -1,0 +1,203 @@
+"""A trained classifier of images or of features. It needs neither Ray, DeepSpeed nor DALI."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+
+from weakshot.core.errors import UsageError, check_range
+from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.world import World
+from weakshot.data_pipes.images.errors import UNREADABLE, BadImage, check_size
+from weakshot.data_pipes.images.normalise import Jpeg, encode, normalise
+from weakshot.data_pipes.loader.features import check_matrix
+from weakshot.data_pipes.loader.streams import CentreCrops
+from weakshot.data_pipes.sources.listing import printable
+from weakshot.data_pipes.storage.locations import Location, locate, stat
+from weakshot.data_pipes.storage.weights import DESCRIPTION, describe, load_backbone, load_head
+from weakshot.data_pipes.threads import available_cores, prefetch_map
+from weakshot.distributed.runtime.devices import (
+    WorkerContext,
+    local_device,
+    prepare,
+    to_channels_last,
+)
+from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.tasks.embed import INFERENCE_BATCH
+from weakshot.jobs.output.run_files import complete_results
+
+ImageLike = str | PathLike[str] | bytes | Image.Image
+UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Answers:
+    classes: list[str]
+    top_k: int = 1
+    threshold: float = 0
+    """Below this probability, the first label is UNKNOWN."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 0, 1, "threshold")
+        if self.top_k < 1:
+            raise UsageError(f"top-k must be at least 1, not {self.top_k}")
+
+    @property
+    def columns(self) -> list[str]:
+        ranks = ["", *(f"_{rank + 1}" for rank in range(1, min(self.top_k, len(self.classes))))]
+        return ["source", *(name + rank for rank in ranks for name in ("label", "probability"))]
+
+    def cells(self, probabilities: np.ndarray) -> list[str | float]:
+        """One image's labels, each followed by its probability."""
+        order = (-probabilities).argsort(kind="stable")[: self.top_k]
+        cells: list[str | float] = []
+        for index in order:
+            cells += [self.classes[index], round(float(probabilities[index]), 6)]
+        return cells if probabilities[order[0]] >= self.threshold else [UNKNOWN, *cells[1:]]
+
+    def table(self, sources: list[str], probabilities: np.ndarray) -> pa.Table:
+        rows = [[name, *self.cells(row)] for name, row in zip(sources, probabilities, strict=True)]
+        kinds = [pa.float32() if "probability" in name else pa.string() for name in self.columns]
+        columns = [pa.array([row[at] for row in rows], kind) for at, kind in enumerate(kinds)]
+        return pa.table(columns, self.columns)
+
+
+class Classifier:
+    """What `weakshot.load` returns. Images go through the same steps as in the run's evaluation."""
+
+    classes: list[str]
+
+    def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
+        about = describe(folder)
+        self.classes, self._pack = about["classes"], about["pack"]
+        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
+            backbone = load_backbone(folder)
+            self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
+        worker = WorkerContext(
+            World(device=local_device() if device is None else torch.device(device))
+        )
+        engine = EngineSettings(
+            "float32" if about["precision"] == "float32" else "auto", "torchvision"
+        )
+        prepare(self._network, worker.world, engine)
+        to_channels_last(self._network)
+        self._device = worker.world.device
+        decoder = worker.decoder(engine, backbone.spec.image_size)
+        batch_size = INFERENCE_BATCH.get(worker.world.device.type, INFERENCE_BATCH["cpu"])
+        self._crops = CentreCrops(decoder, backbone.spec.crop, batch_size)
+
+    def probabilities(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
+        """[N, C], in the order of `classes`, for paths, encoded bytes or Pillow images."""
+        batch, rows = _listed(images), []
+        for index, result in enumerate(self._stream(batch)):
+            if isinstance(result, BadImage):
+                raise UsageError(f"{_name(batch[index], index)}: {result}.")
+            rows.append(result)
+        return np.array(rows, np.float32).reshape(len(batch), len(self.classes))
+
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 1, threshold: float = 0
+    ) -> pa.Table:
+        """A row per image: `source` (its path, or else its position), `label` and `probability`.
+
+        `top_k` adds `label_2`, `probability_2` and so on. Below `threshold`, `label` is "unknown".
+        """
+        answers, batch = Answers(self.classes, top_k, threshold), _listed(images)
+        names = [_name(image, index) for index, image in enumerate(batch)]
+        return answers.table(names, self.probabilities(batch))
+
+    def _stream(
+        self, images: Iterable[ImageLike | Jpeg | BadImage]
+    ) -> Iterator[np.ndarray | BadImage]:
+        """Each image's probabilities, or why it has none, with reading ahead of the network."""
+        size = self._crops.batch_size
+        with closing(
+            prefetch_map(self._read, images, threads=available_cores(), depth=2 * size)
+        ) as read:
+            while batch := list(islice(read, size)):
+                good = [item for item in batch if isinstance(item, Jpeg)]
+                rows = iter(self._classify(good) if good else ())
+                yield from (next(rows) if isinstance(item, Jpeg) else item for item in batch)
+
+    def _read(self, image: ImageLike | Jpeg | BadImage) -> Jpeg | BadImage:
+        try:
+            if isinstance(image, Jpeg | BadImage):
+                return image
+            if isinstance(image, Image.Image):
+                return encode(image, **self._pack)
+            if isinstance(image, bytes):
+                return normalise(image, **self._pack)
+            check_size(stat(file := locate(image)).size)
+            return normalise(file.read_bytes(), **self._pack)
+        except BadImage as error:
+            return error
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+            return BadImage(f"{UNREADABLE}: {error.strerror}")
+
+    @torch.inference_mode()
+    def _classify(self, images: list[Jpeg]) -> np.ndarray:
+        encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
+        pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
+        features = self._network.features(pixels.to(self._device))
+        return self._network.head(features).softmax(1).cpu().numpy()
+
+
+def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
+    kinds = (str, PathLike, bytes, Image.Image)
+    batch = [images] if isinstance(images, kinds) else list(images)
+    if wrong := [type(image).__name__ for image in batch if not isinstance(image, kinds)]:
+        raise UsageError(
+            f"An image must be a path, encoded bytes or a Pillow image, not {wrong[0]}. "
+            "PIL.Image.fromarray converts an array."
+        )
+    return batch
+
+
+def _name(image: ImageLike, index: int) -> str:
+    return printable(str(image)) if isinstance(image, str | PathLike) else f"image {index}"
+
+
+def find_model(path: str | PathLike[str] | Location) -> Location:
+    """The model folder at `path`, or in the run there."""
+    given = locate(path)
+    complete_results(given.parent if given.name == "model" else given)
+    folder = given if (given / DESCRIPTION).is_file() else given / "model"
+    if not (folder / DESCRIPTION).is_file() or "classes" not in describe(folder):
+        raise UsageError(f"{given} holds no model. Give the `model` folder of a finished run.")
+    return folder
+
+
+class FeatureClassifier:
+    """What `weakshot.load` returns for a run on .npz features."""
+
+    classes: list[str]
+
+    def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
+        self.classes = describe(folder)["classes"]
+        self._device = local_device() if device is None else torch.device(device)
+        with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
+            self._head = ClassifierHead.restore(load_head(folder)).to(self._device)
+
+    @torch.inference_mode()
+    def probabilities(self, features: Any) -> np.ndarray:
+        """Features [N, D] -> [N, C], in the order of `classes`."""
+        values = check_matrix(features, "the features")
+        if values.shape[1] != self._head.width:
+            raise UsageError(
+                f"The model takes features {self._head.width} wide, not {values.shape[1]}. "
+                "Use those of the network that it was trained on."
+            )
+        rows = torch.tensor(values.astype(np.float32), device=self._device)
+        return self._head(rows).softmax(1).cpu().numpy()
+
+    def predict(self, features: Any, *, top_k: int = 1, threshold: float = 0) -> pa.Table:
+        """A row per row: `source` (its number), `label` and `probability`, as for images."""
+        answers, rows = Answers(self.classes, top_k, threshold), self.probabilities(features)
+        return answers.table(list(map(str, range(len(rows)))), rows)
