@@ -42,8 +42,14 @@ def run(
 ) -> "Run":
     """Do what `weakshot run` does, and return the run's directory and metrics.
 
-    `settings` stands for `--set`, with dotted or nested names. `web` and `out` are required,
-    here or in the `config` file. A mistake raises `weakshot.UsageError`.
+    Each keyword is the command's flag of that name. `web` and `out` are required, here or in the
+    `config` file. A mistake raises `weakshot.UsageError`.
+
+    Args:
+        config: A YAML file of settings, which the other arguments override.
+        settings: What `--set` would give, with dotted or nested names.
+        verbose: Print the whole log, with times, levels and ranks.
+        quiet: Print nothing. RUN/log.txt is written either way.
     """
     flags = {
         k: v for k, v in locals().items() if k not in ("config", "settings", "verbose", "quiet")
@@ -71,9 +77,22 @@ def score(
     seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> "pa.Table":
-    """Score web features [N, D] with labels [N], given as arrays, tensors or lists.
+    """Score the labels of features that you already have. Nothing is downloaded or kept.
 
-    Returns the columns of scores.parquet in the rows' order, with the row's number as `id`.
+    Args:
+        features: The web images' features [N, D], as an array, a tensor or lists.
+        labels: Their given labels [N], all text or all numbers.
+        base_features: Clean rows [B, D] of other classes.
+        base_labels: Their classes [B].
+        clean_features: Verified rows [K, D] of the web classes.
+        clean_labels: Their classes [K].
+        method: As `--method`. The default is `auto`.
+        other: The label of a catch-all class.
+        seed: As `--seed`.
+        settings: What `--set` would give, with dotted or nested names.
+
+    Returns:
+        The columns of scores.parquet in the rows' order, with the row's number as `id`.
     """
     from weakshot.jobs.config import load_config
     from weakshot.jobs.run.arrays import score_arrays

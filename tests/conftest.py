@@ -2,11 +2,15 @@
 
 import io
 import json
+import re
+import shlex
 import sys
 import tarfile
 import threading
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
+from string import Template
 from types import SimpleNamespace
 
 import numpy as np
@@ -210,5 +214,50 @@ def command(monkeypatch, capsys):
         with pytest.raises(SystemExit) as ended:
             main()
         return ended.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def miniatures(tmp_path_factory):
+    from weakshot.benchmarks.fixtures.miniatures import write_all
+
+    write_all(root := tmp_path_factory.mktemp("miniatures"), None)
+    return root
+
+
+@pytest.fixture
+def birds(task, write_classes, timm_folder, tmp_path, monkeypatch):
+    """The working folder that the guides assume. A tiny network is the default backbone."""
+    (folder := tmp_path / "work" / "birds").mkdir(parents=True)
+    for role in ("web", "base", "test"):
+        (folder / role).symlink_to(task / role)
+    write_classes(folder / "clean", range(4), 3, seed=4)
+    write_classes(folder / "val", range(4), 3, seed=5)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["pretrained_cfg"]["input_size"] = [3, 32, 32]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for name in ("FROZEN_BACKBONE", "TRAINED_BACKBONE"):
+        monkeypatch.setattr(f"weakshot.jobs.config.schema.{name}", str(timm_folder[0]))
+    monkeypatch.chdir(folder.parent)
+
+
+@pytest.fixture
+def follow(command, monkeypatch):
+    """follow(page, **variables) runs the page's `sh` and `python` blocks, in order."""
+
+    def run(page, **variables):
+        text, names = (Path(__file__).parents[1] / page).read_text("utf-8"), {}
+        for language, block in re.findall(r"(?s)```(sh|python)\n(.*?)```", text):
+            if language == "python":
+                exec(block, names)
+                continue
+            for line in Template(block.replace("\\\n", "")).substitute(variables).splitlines():
+                program, *words = shlex.split(line, comments=True)
+                if program == "cd":
+                    monkeypatch.chdir(*words)
+                else:
+                    status, printed, said = command(*words)
+                    assert (program, status) == ("weakshot", 0), line + printed + said
 
     return run

@@ -23,6 +23,8 @@ from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.settings import EngineSettings
 
 ROLES = ("web", "base", "clean", "val", "test")
+FROZEN_BACKBONE, TRAINED_BACKBONE = "facebook/dinov2-small", "resnet50.a1_in1k"
+"""DINOv2 has the better features. The default rates of training suit a ResNet."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +114,8 @@ class Config:
 
     @property
     def backbone_name(self) -> str:
-        """DINOv2 has the better features. The rates of training suit a ResNet."""
         trains = self.finetune or not self.network.pretrained
-        return self.backbone or ("resnet50.a1_in1k" if trains else "facebook/dinov2-small")
+        return self.backbone or (TRAINED_BACKBONE if trains else FROZEN_BACKBONE)
 
     def run_folder(self) -> Location:
         """`out`, once the two settings that every run needs are known to be there."""

@@ -73,6 +73,7 @@ class Classifier:
     """What `weakshot.load` returns. Images go through the same steps as in the run's evaluation."""
 
     classes: list[str]
+    """The class names, in the order of the columns of `probabilities`."""
 
     def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
         about = describe(folder)
@@ -178,6 +179,7 @@ class FeatureClassifier:
     """What `weakshot.load` returns for a run on .npz features."""
 
     classes: list[str]
+    """The class names, in the order of the columns of `probabilities`."""
 
     def __init__(self, folder: Location, device: str | torch.device | None = None) -> None:
         self.classes = describe(folder)["classes"]

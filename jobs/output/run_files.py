@@ -98,7 +98,9 @@ class Run:
     """A finished run: its directory, and what metrics.json holds."""
 
     out: Location
+    """A `pathlib.Path`. For a URL, it is an object that has `/`, `read_bytes()` and `str()`."""
     metrics: dict[str, Any]
+    """The content of metrics.json."""
 
     @classmethod
     def open(cls, out: Location) -> "Run":

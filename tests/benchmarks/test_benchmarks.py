@@ -70,3 +70,14 @@ def test_planted_noise_has_about_its_stated_amount():
         assert len({*web, *shots}) == len(web) + len(shots)
         wanted = 1 - (1 - noise.flips) * (1 - noise.outliers)
         assert np.mean(given != true[web]) == pytest.approx(wanted, abs=0.04)
+
+
+def test_every_benchmark_is_a_command(command):
+    pytest.importorskip("pydantic")
+    from weakshot.benchmarks.cli import BENCHMARKS
+
+    listed = command("bench", "--help")[1]
+    for name in BENCHMARKS:
+        assert f"\n  {name} " in listed
+        status, usage, _ = command("bench", name, "--help")
+        assert (status, f"bench {name} " in usage) == (0, True)

@@ -1,6 +1,7 @@
 """`auto` on made-up features, whose true classes are known."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -12,6 +13,9 @@ from weakshot.core.objectives.metrics import wilson_interval
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.evidence import look_alikes
 from weakshot.distributed.tasks import auto
+from weakshot.jobs.config.schema import Config
+from weakshot.jobs.methods.auto import AUTO
+from weakshot.jobs.run.arrays import score_arrays
 
 CENTRES = np.random.default_rng(0).normal(size=(200, 32))
 
@@ -195,3 +199,16 @@ def test_an_estimate_learns_nothing_from_a_shots_own_copies(run):
     metrics = run(web=(features, labels), clean=(features[:40], labels[:40])).metrics
     assert max(metrics["estimate"]["top1"], metrics["baselines"]["plain"]) < 45
     assert wilson_interval(8, 10) == pytest.approx((49.0, 94.3), abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["base", "probe", "other-meanings", "look-alikes"])
+def test_each_kind_of_evidence_counts_and_can_be_left_out(kind):
+    true, given = pools(4, 60, flips=0.2, outliers=0.2)
+    shots, base = np.arange(12) % 4, 20 + np.arange(60) % 6
+    arrays = {"web": (draw(true), given), "clean": (draw(shots), shots), "base": (draw(base), base)}
+    whole, without = (
+        score_arrays(Config(), arrays, replace(AUTO, score=partial(AUTO.score, without=names)))
+        for names in ((), [kind])
+    )
+    assert whole["score"] != without["score"]
+    assert roc_auc_score(true == given, without["score"].to_numpy()) > 0.9

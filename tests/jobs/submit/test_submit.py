@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -90,6 +91,17 @@ def test_a_job_gives_the_local_runs_result(world, submit, s3, task, small, write
     logs = b"".join(f.read_bytes() for f in world.cluster.home.glob("*/session_l*/logs/*.*"))
     assert logs
     assert world.cluster.environment["RAY_AUTH_TOKEN"].encode() not in logs
+
+
+def test_the_guide_to_clusters(world, submit, s3, birds, follow, tmp_path):
+    """Its job is too short to show more than that the commands work, so it takes one worker."""
+    page = (Path(__file__).parents[3] / "docs/guides/cluster.md").read_text()
+    tiny = f"--epochs 5 --backbone {tmp_path}"  # The cluster does not share our default backbone.
+    (tmp_path / "guide.md").write_text(page.replace("--epochs 5", tiny))
+    follow(tmp_path / "guide.md", RAY=world.cluster.url, BUCKET=s3.bucket, WORKERS=1)
+    log = (s3.bucket / "runs/first/log.txt").read_bytes().decode()
+    assert re.search(r"DEBUG \[rank 0\] Training from step 0", log), log
+    assert re.search(r"INFO \[driver\] train classifier: ", log)
 
 
 def test_a_benchmark_runs_on_a_worker_and_leaves_its_file_in_storage(world, submit, s3):
