@@ -1,4 +1,15 @@
-"""Maths on tensors. `pair_logits` is public; every module here is private."""
+"""Maths on tensors, with no I/O beyond fetching pretrained weights.
+
+`pair_logits` is public; every module here is private. From the top layer down:
+
+- `scoring`: features in, a score for each image out.
+- `objectives`: the losses, and what one training step optimises.
+- `models`: backbones, classifier heads and SimNet.
+- `ops`: kernels and numerical routines.
+- `settings`: the user's settings for all of these.
+- `errors`, `progress`, `rng` and `world`: usage errors, progress events, seeded random streams and
+  the process group, which every layer uses.
+"""
 
 from typing import TYPE_CHECKING, Any
 

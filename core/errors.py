@@ -9,7 +9,10 @@ class UsageError(ValueError):
 
 
 def check_range(settings: object, low: float, high: float, *names: str) -> None:
-    """Refuse any of the named fields that lies outside [low, high]. None means "automatic"."""
+    """Raise `UsageError` unless each named field of `settings` is finite and in [low, high].
+
+    A field that is None passes, since None means "choose automatically".
+    """
     for name in names:
         value = getattr(settings, name)
         if value is not None and not (low <= value <= high and math.isfinite(value)):
@@ -18,6 +21,6 @@ def check_range(settings: object, low: float, high: float, *names: str) -> None:
 
 
 def some(names: Collection[str], maximum: int = 5) -> str:
-    """A few of the names, for a message."""
+    """Quote the first `maximum` names in sorted order and count the rest, for a message."""
     shown = ", ".join(repr(name) for name in sorted(names)[:maximum])
     return shown if len(names) <= maximum else f"{shown} and {len(names) - maximum:,} more"

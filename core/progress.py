@@ -1,4 +1,4 @@
-"""How work tells whoever asked for it of its progress: it calls a `Listener` with `Event`s."""
+"""Progress reporting: long-running work calls a `Listener` with `Event`s."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,28 +7,30 @@ from typing import NamedTuple
 
 @dataclass
 class Peak:
-    """In bytes: resident on the host, and allocated by torch on the GPU."""
+    """Peak memory in bytes: resident on the host, and allocated by torch on the GPU."""
 
     host: int = 0
     gpu: int = 0
 
     def include(self, other: "Peak") -> None:
+        """Raise each figure to `other`'s, where that is higher."""
         self.host, self.gpu = max(self.host, other.host), max(self.gpu, other.gpu)
 
 
 class Event(NamedTuple):
-    """Progress, sent from the work to whoever asked for it."""
+    """One progress report. Every field is optional, and a sender sets only those that apply."""
 
     images: int = 0
-    """Finished since the last event."""
+    """The number of images finished since the last event."""
     scalars: Mapping[str, float] = {}
+    """Points of the training curves, such as losses, at `step`."""
     step: int = 0
     earlier: bool = False
-    """Whether an interrupted attempt did this work."""
+    """Whether an earlier, interrupted attempt did this work, so that it took no time now."""
     note: str = ""
-    """For the user."""
+    """A message to show to the user."""
     waited: float = 0
-    """The seconds without a batch to work on, of those `spent`."""
+    """How many of the `spent` seconds went on waiting for data."""
     spent: float = 0
     peak: Peak | None = None
 

@@ -16,25 +16,38 @@ class World:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     hosts: Any = field(default=None, compare=False)
-    """The process group for tensors on the CPU, where that is not the default one."""
+    """A gloo group for CPU tensors when the default group is NCCL. None means the default."""
 
     def share(self, total: int) -> slice:
-        """This rank's run of `total` items. Lengths differ by at most one."""
+        """Return this rank's contiguous slice of `total` items.
+
+        Slices differ in length by at most one.
+        """
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def sum(self, value: Tensor) -> Tensor:
-        """The sum over ranks, on every rank. Differentiable."""
+        """All-reduce `value` by summing, into a new tensor if there are other ranks.
+
+        It is differentiable, and every rank must call it.
+        """
         return value if self.size == 1 else _Sum.apply(value)
 
     def any(self, *flags: bool) -> list[bool]:
-        """Whether any rank has raised each flag. No host waits for its device."""
+        """Return, for each flag, whether it is true on any rank.
+
+        Every rank must call this, so it is also a barrier. It reduces CPU tensors, and so never
+        waits for queued GPU work.
+        """
         if self.size == 1:
             return list(flags)
         dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=self.hosts)
         return counts.bool().tolist()
 
     def gather(self, rows: Tensor, total: int) -> Tensor:
-        """Every rank's share of `total` rows, in order: [m, D] -> [total, D]. Differentiable."""
+        """Concatenate every rank's `share` of `total` rows, in rank order: [m, D] -> [total, D].
+
+        It is differentiable, and every rank must call it.
+        """
         if self.size == 1:
             return rows
         local = self.share(total)
@@ -43,6 +56,8 @@ class World:
 
 
 class _Sum(torch.autograd.Function):
+    """An all-reduce whose backward pass sums too, since every rank's loss reads the result."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:
         total = value.clone(memory_format=torch.contiguous_format)

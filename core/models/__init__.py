@@ -1,1 +1,8 @@
-"""The networks: backbones, classifier heads, SimNet and its discriminator."""
+"""The networks.
+
+- `backbones`: image backbones from timm and transformers.
+- `classifier`: the backbone-plus-head `Network`, and the classifier's head.
+- `pca`: an optional projection of frozen features.
+- `simnet`: SimNet's factored head and its discriminator.
+- `simnet_reference`: the same head as the paper draws it, for tests and benchmarks.
+"""

@@ -14,7 +14,7 @@ HeadT = TypeVar("HeadT", bound=nn.Module)
 
 
 class Network(nn.Module, Generic[HeadT]):
-    """A head, on a backbone or, without one, on stored features."""
+    """A head on a backbone. Without a backbone, the inputs are stored features."""
 
     def __init__(self, backbone: Backbone | None, head: HeadT) -> None:
         super().__init__()
@@ -22,7 +22,7 @@ class Network(nn.Module, Generic[HeadT]):
         self.head = head
 
     def features(self, inputs: Tensor) -> Tensor:
-        """Images [B, 3, S, S], or stored features [B, D], -> [B, D]."""
+        """Return features [B, D] of images [B, 3, S, S]. Stored features pass through unchanged."""
         return inputs if self.backbone is None else self.backbone(inputs)
 
 
@@ -40,11 +40,19 @@ class UnitFeatures(nn.Module):
 
 
 class ClassifierHead(nn.Module):
-    """A linear layer on raw features when they train, or on unit ones about a fixed centre.
+    """The classifier's linear layer, which starts at zero.
 
-    With `cosine` its rows have unit length and it has no bias (SimNoiPro Eq. 7).
+    Args:
+        width: The feature width D.
+        classes: The number of classes C.
+        centre: The mean [D] of frozen features, which are then centred and scaled to unit length.
+            None, for fine-tuning, uses the features as they are.
+        cosine: Give each class's weights unit length, and drop the bias (SimNoiPro Eq. 7). It needs
+            a `centre`.
     """
 
+    # Unit features give small logits, and cosines lie in [-1, 1]. These scales let the softmax
+    # become confident.
     UNIT_SCALE = 8.0
     COSINE_SCALE = 15.0
 
@@ -52,7 +60,8 @@ class ClassifierHead(nn.Module):
         self, width: int, classes: int, centre: Tensor | None = None, *, cosine: bool = False
     ) -> None:
         super().__init__()
-        self.projection: Projection | None = None  # In training, the features come projected.
+        # This stays None in training, where the features have been projected beforehand.
+        self.projection: Projection | None = None
         self.unit = None if centre is None else UnitFeatures(centre)
         self.linear = nn.Linear(width, classes, bias=not cosine)
         # A random head would send random gradients into a pretrained backbone.
@@ -61,10 +70,11 @@ class ClassifierHead(nn.Module):
 
     @property
     def width(self) -> int:
+        """The width of the features that `forward` takes, before any projection."""
         return len(self.projection.centre) if self.projection else self.linear.in_features
 
     def forward(self, features: Tensor) -> Tensor:
-        """[B, D] -> logits [B, C]."""
+        """Map features [B, D] to logits [B, C]."""
         if self.projection is not None:
             features = self.projection(features)
         if self.unit is None:
@@ -76,7 +86,10 @@ class ClassifierHead(nn.Module):
 
     @torch.no_grad()
     def start_from_prototypes(self, chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
-        """SimNoiPro Eq. 3, from chunks of features [n, D], labels [n] and relevance [n]."""
+        """Set each class's weights to its relevance-weighted mean direction (SimNoiPro Eq. 3).
+
+        Each chunk holds features [n, D], labels [n] and relevance [n].
+        """
         assert self.unit is not None
         sums = torch.zeros_like(self.linear.weight)
         for features, labels, weights in chunks:
@@ -85,6 +98,7 @@ class ClassifierHead(nn.Module):
 
     @classmethod
     def restore(cls, state: dict[str, Tensor]) -> "ClassifierHead":
+        """Rebuild a head, in evaluation mode, from its state dict alone."""
         classes, width = state["linear.weight"].shape
         head = cls(width, classes, state.get("unit.centre"), cosine="linear.bias" not in state)
         if "projection.centre" in state:

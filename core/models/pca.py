@@ -9,11 +9,13 @@ from weakshot.core.ops.matmul import linear
 
 
 class Projection(nn.Module):
+    """Projects features [B, D] onto principal components, giving [B, P]."""
+
     centre: Tensor
     components: Tensor
 
     def __init__(self, centre: Tensor, components: Tensor) -> None:
-        """centre [D], and components [P, D] by falling variance."""
+        """Take the mean [D], and the components [P, D] in order of falling variance."""
         super().__init__()
         self.register_buffer("centre", centre)
         self.register_buffer("components", components)
@@ -23,6 +25,7 @@ class Projection(nn.Module):
 
 
 def fit_projection(chunks: Iterable[Tensor], centre: Tensor, width: int) -> Projection:
+    """Fit the first `width` components of chunks [n, D] about `centre` [D], in one pass."""
     scatter = centre.new_zeros(len(centre), len(centre), dtype=torch.float64)
     for chunk in chunks:
         centred = (chunk - centre).T

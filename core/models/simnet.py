@@ -15,6 +15,7 @@ from weakshot.core.models.classifier import UnitFeatures
 from weakshot.core.ops.matmul import linear
 from weakshot.core.ops.pairwise.op import pair_logits
 
+# For `start_as_distance`: the logits lost for each unit of a pair's mean relation feature.
 _DISTANCE_GAIN = 64
 _MEAN_RELU = 0.4  # Of a standard normal variable, which is what BatchNorm makes of a pair.
 _PRIOR_LOGIT = -2.2  # One pair in ten is similar.
@@ -31,8 +32,16 @@ class Factors(NamedTuple):
 
 
 class SimNetHead(nn.Module):
+    """Gives the logit that two images show one class, for all pairs of a batch.
+
+    `centre` [D] is the features' mean, and `hidden` is H, the width of a relation feature.
+    """
+
     in_bfloat16 = False
-    """For the first FC, which would otherwise take longer on a GPU than all the pairs do."""
+    """Whether the first FC runs in bfloat16.
+
+    In float32, a GPU spends longer on it than on all the pairs.
+    """
 
     def __init__(self, centre: Tensor, hidden: int) -> None:
         super().__init__()
@@ -50,13 +59,14 @@ class SimNetHead(nn.Module):
         A head that starts as a metric needs fewer steps, and memorises the base classes less.
         """
         weight, half = self.first.weight, len(self.first.weight) // 2
+        # Units come in opposite pairs, and relu(d) + relu(-d) = |d| for d = w · (x_i - x_j).
         weight[half : 2 * half] = -weight[:half]
         self.second.weight.copy_(-weight)
         self.out.weight.fill_(-_DISTANCE_GAIN / len(weight))
         self.out.bias.fill_(_DISTANCE_GAIN * _MEAN_RELU + _PRIOR_LOGIT)
 
     def factors(self, *domains: Tensor) -> list[Factors]:
-        """Features [M, D] of each domain -> its factors.
+        """Map the features [M, D] of each domain to its factors, with BatchNorm folded in.
 
         In training, the pairs within each domain are normalised together. Normalised apart, base
         and novel pairs would show the discriminator no gap.
@@ -74,14 +84,15 @@ class SimNetHead(nn.Module):
         return [Factors(torch.addcmul(shift, a, scale), b * scale) for a, b in raw]
 
     def logits(self, a: Tensor, b: Tensor) -> Tensor:
-        """[M, H], [N, H] -> [M, N]. The similarity is their sigmoid."""
+        """Map factors a [M, H] and b [N, H] to logits [M, N], whose sigmoid is the similarity."""
         return pair_logits(a, b, self.out.weight[0]).add_(self.out.bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[M, D] -> the logits of all pairs, [M, M]."""
+        """Map features [M, D] to the logits [M, M] of all their pairs."""
         return self.logits(*self.factors(features)[0])
 
     def _statistics(self, domains: list[Factors]) -> tuple[Tensor, Tensor]:
+        """Return BatchNorm's mean and variance [H], and in training update the running ones."""
         running_mean, running_var, seen = self.norm.buffers()
         if not self.training:
             return running_mean, running_var
@@ -91,6 +102,7 @@ class SimNetHead(nn.Module):
             (mean_a, var_a), (mean_b, var_b) = _Moments.apply(a), _Moments.apply(b)
             groups.append((len(a) * len(b) / pairs, mean_a + mean_b, var_a + var_b))
         mean = torch.stack([share * m for share, m, _ in groups]).sum(0)
+        # The variance of a mixture is that within its groups plus that between their means.
         variance = torch.stack([share * (v + (m - mean) ** 2) for share, m, v in groups]).sum(0)
         with torch.no_grad():
             # Average the first batches evenly, or a short run would keep the arbitrary start.
@@ -101,6 +113,7 @@ class SimNetHead(nn.Module):
 
     @classmethod
     def restore(cls, state: dict[str, Tensor]) -> "SimNetHead":
+        """Rebuild a head, in evaluation mode, from its state dict alone."""
         head = cls(state["unit.centre"], len(state["first.weight"]))
         head.load_state_dict(state)
         return head.eval()
@@ -138,6 +151,6 @@ class Discriminator(nn.Module):
         self.out = nn.Linear(hidden, 1)
 
     def forward(self, relations: Tensor) -> Tensor:
-        """[P, H] -> logits [P]."""
+        """Map the relation features [P, H] of P pairs to logits [P]."""
         hidden = linear(relations, self.hidden.weight, in_bfloat16=self.in_bfloat16)
         return self.out(self.norm(hidden + self.hidden.bias).relu())[:, 0]

@@ -33,6 +33,7 @@ class ConcatenatingHead(nn.Module):
         return relations.split([len(p) for p in pairs]) if len(pairs) > 1 else (relations,)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Map features [M, D] to the logits [M, M] of all their pairs."""
         return self.out(self.relations(features)[0]).view(len(features), len(features))
 
 

@@ -13,7 +13,11 @@ from weakshot.core.world import World
 
 @dataclass(frozen=True)
 class Batch:
-    """M samples. A rank holds the inputs of its own share, and everything else for all M."""
+    """A global batch of M samples, as one rank sees it.
+
+    `inputs` holds only this rank's m samples, which are `world.share(M)`. Every other field covers
+    all M.
+    """
 
     inputs: Tensor
     """Images [m, 3, S, S] in uint8, or features [m, D]."""
@@ -21,10 +25,15 @@ class Batch:
     rows: Tensor
     """Each sample's row in its data set, which indexes any per-sample state."""
     extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """Further per-sample values by name, such as loss weights. Each is [M, ...]."""
 
 
 class Phase(NamedTuple):
-    """One optimiser step. The loss and the logged terms are this rank's share of global means."""
+    """One optimiser step on the objective's child that is named `module`.
+
+    The loss and the logged `terms` are this rank's part of a mean over the global batch, so their
+    sums over the ranks are the true values.
+    """
 
     module: str
     loss: Tensor
@@ -38,11 +47,15 @@ class Objective(nn.Module):
     """
 
     def optimizers(self) -> dict[str, OptimizerSettings]:
-        """The children that train, by name."""
+        """Return the optimiser settings of each child module that trains, by the child's name."""
         raise NotImplementedError
 
     def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
-        """Yield losses in order. Each one's module is updated before the generator resumes."""
+        """Yield the losses of one step, given a batch from each named stream.
+
+        The loop updates each phase's module before it resumes the generator, so a later phase sees
+        the new weights.
+        """
         raise NotImplementedError
 
     def end_epoch(self, epoch: int, world: World) -> None:

@@ -1,4 +1,4 @@
-"""The main classifier's objective: SimTrans's Eq. 4, which is `plain` with both parts off."""
+"""The main classifier's objective: weighted cross-entropy plus a graph term (SimTrans Eq. 4)."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,10 +14,11 @@ from weakshot.core.world import World
 
 
 class Classification(Objective):
-    """Reads the stream `train`, with the extra `weights`.
+    """Trains the classifier on the stream `train`, whose extra `weights` weighs each loss.
 
-    With a `simnet`, Eq. 3 is added as a mean over pairs. A SimNet that has a backbone sees the
-    augmented views; one without reads the extra `simnet_features`.
+    With a `simnet`, the graph regulariser (Eq. 3) is added as a mean over pairs, under the settings
+    in `graph`. A SimNet that has a backbone sees the augmented views; one without reads the extra
+    `simnet_features`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Classification(Objective):
 
 @torch.no_grad()
 def _similarity(simnet: Network[SimNetHead], batch: Batch, world: World) -> Tensor:
-    """This rank's rows of S̃, [m, M]."""
+    """Return this rank's rows [m, M] of the batch's similarity matrix S̃."""
     size = len(batch.labels)
     if simnet.backbone is None:
         features = batch.extras["simnet_features"]

@@ -23,7 +23,14 @@ def graph_regulariser(similarity: Tensor, rows: Tensor, columns: Tensor) -> Tens
 
 
 def relation_loss(head: SimNetHead, factors: Factors, labels: Tensor, local: slice) -> Tensor:
-    """Appendix Eq. 4, second term: the cross-entropy of "same class" for `own` rows × M columns."""
+    """Sum the binary cross-entropy of "same class" over pairs (Appendix Eq. 4, second term).
+
+    Args:
+        head: Turns factors into logits.
+        factors: Those of the whole batch, [M, H] each.
+        labels: The batch's classes, [M].
+        local: This rank's rows, each of which is paired with all M images.
+    """
 
     def tile(a: Tensor, rows: slice) -> Tensor:
         logits = head.logits(a, factors.b)
@@ -58,9 +65,10 @@ def domain_loss(
 
 
 def class_balance(labels: Tensor, weights: Tensor) -> Tensor:
-    """Rescale weights [N] to mean 1, so that every class has the same total.
+    """Rescale per-sample weights [N] to mean 1, such that every class has the same total.
 
-    From ones this is SimTrans's section 5.7, and from the relevance SimNoiPro's Eq. 7.
+    Given all ones, this is the balancing of SimTrans's section 5.7. Given the relevance, it is that
+    of SimNoiPro's Eq. 7.
     """
     totals = torch.bincount(labels, weights.double())
     return (weights * len(labels) / (totals.count_nonzero() * totals[labels])).nan_to_num(0)

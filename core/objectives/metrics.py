@@ -6,18 +6,23 @@ from torch import Tensor
 
 
 def label_ranks(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many classes come before the right one: [B, C], [B] -> [B]. Ties go as in argmax."""
+    """Count the classes that outrank the right one: logits [B, C] and labels [B] -> [B].
+
+    Rank 0 is a correct prediction. Ties go to the lower class, as in argmax.
+    """
     right = logits.gather(1, labels[:, None])
     earlier = torch.arange(logits.shape[1], device=logits.device) < labels[:, None]
+    # Unlike `>`, a negated `<=` is true for NaN, so NaN logits never count as a hit.
     return (~(logits <= right) | ((logits == right) & earlier)).sum(1)
 
 
 def top_k(ranks: np.ndarray, k: int) -> float:
+    """Return the top-k accuracy in percent, from the `label_ranks` of a data set."""
     return 100 * int(np.sum(ranks < k)) / len(ranks)
 
 
 def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, float]:
-    """Where an accuracy lies, at 95% by default."""
+    """Return the Wilson score interval of an accuracy, in percent. The default is 95%."""
     middle, reach = hits + z**2 / 2, z * (hits * (count - hits) / count + z**2 / 4) ** 0.5
     return max(0, 100 * (middle - reach) / (count + z**2)), min(
         100, 100 * (middle + reach) / (count + z**2)
@@ -25,16 +30,17 @@ def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, floa
 
 
 def pair_counts(logits: Tensor, labels: Tensor, images: Tensor) -> Tensor:
-    """Pairs by [truly similar, called similar]: [M, M], [M], [M] -> [2, 2].
+    """Return the confusion matrix [2, 2] of a batch's pairs, as [same class, predicted same].
 
-    An image paired with itself is not counted.
+    `logits` is [M, M] and `labels` is [M]. `images` [M] identifies each image, so that one paired
+    with itself, or with a repeat of itself, is not counted.
     """
     cells = 2 * (labels[:, None] == labels) + (logits > 0)
     return torch.bincount(cells[images[:, None] != images], minlength=4).view(2, 2)
 
 
 def pair_metrics(counts: Tensor) -> dict[str, dict[str, float]]:
-    """Precision, recall and F1 of both kinds of pair, as in the paper's Table 3."""
+    """Turn `pair_counts` into precision, recall and F1, as in SimTrans's Table 3."""
     metrics = {}
     for index, kind in ((1, "similar"), (0, "dissimilar")):
         hits, called, true = (

@@ -16,7 +16,11 @@ from weakshot.core.world import World
 
 
 class Similarity(Objective):
-    """Appendix Eq. 3-4. Reads the stream `base`, and `novel` when adversarial."""
+    """Trains SimNet (SimTrans, Appendix Eq. 3-4).
+
+    It reads the stream `base` and, when adversarial, the stream `novel`. Each step then updates the
+    discriminator first and SimNet second.
+    """
 
     def __init__(self, simnet: Network[SimNetHead], settings: SimNetSettings, seed: int) -> None:
         super().__init__()

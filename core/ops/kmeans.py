@@ -6,10 +6,15 @@ from torch import Tensor
 from weakshot.core.rng import generator
 
 ITERATIONS = 20
+"""A fixed count, since a test for convergence would wait for the GPU in every iteration."""
 
 
 def kmeans(x: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Lloyd's algorithm from random rows: [N, D] -> each row's cluster, and the centres."""
+    """Cluster x [N, D] by Lloyd's algorithm, starting from random rows.
+
+    Returns each row's cluster [N] and the centres [min(count, N), D]. A cluster that becomes empty
+    keeps its last centre.
+    """
     centres = x[generator(seed, "kmeans").choice(len(x), min(count, len(x)), replace=False)]
     for _ in range(ITERATIONS):
         members = (centres.square().sum(1) - 2 * x @ centres.T).argmin(1)

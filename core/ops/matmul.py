@@ -14,9 +14,13 @@ _ONEDNN = BOTH_LIBRARIES and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def linear(x: Tensor, weight: Tensor, *, in_bfloat16: bool = False) -> Tensor:
-    """x @ weightᵀ: [M, D], [H, D] -> [M, H], in x's dtype whatever the product's is."""
+    """Compute x @ weightᵀ: [M, D], [H, D] -> [M, H].
+
+    With `in_bfloat16` the product is taken in bfloat16, and cast back to x's dtype.
+    """
     if in_bfloat16:
         return nn.functional.linear(x.bfloat16(), weight.bfloat16()).to(x.dtype)
+    # An exported graph must hold standard operators only, not oneDNN's private one.
     if torch.compiler.is_exporting():
         return nn.functional.linear(x, weight)
     suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32 and x.numel() > 0

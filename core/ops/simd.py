@@ -2,6 +2,9 @@
 
 Numba's auto-vectoriser does not keep a tile of accumulators in registers. These intrinsics emit
 LLVM vectors, which LLVM splits into as many registers as the host needs. Nothing checks bounds.
+
+Call an intrinsic from `njit` code without its first argument, `typing`, which Numba supplies. Each
+returns its signature and a function that emits the LLVM code.
 """
 
 from typing import Any
@@ -36,6 +39,8 @@ def match_threads() -> int:
 
 
 class Vector(types.Type):
+    """The Numba type of `width` values of one dtype that are held in registers."""
+
     def __init__(self, dtype: Any, width: int) -> None:
         self.dtype, self.width = dtype, width
         super().__init__(f"Vector({dtype}, {width})")
@@ -148,13 +153,13 @@ def add_outer(typing: Any, total: Any, array: Any, start: Any, stride: Any, vect
 
 @intrinsic
 def times(typing: Any, left: Any, right: Any) -> Any:
-    """Lane by lane."""
+    """Multiply two vectors lane by lane."""
     return left(left, left), lambda context, builder, signature, args: builder.fmul(*args)
 
 
 @intrinsic
 def lane_sum(typing: Any, values: Any) -> Any:
-    """In pairs, for a width that is a power of two."""
+    """Sum a vector's lanes pairwise. Its width must be a power of two."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rest = args[0]

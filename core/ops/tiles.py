@@ -15,6 +15,10 @@ CUDA_TILE_VALUES = 1 << 26
 def row_tiles(
     rows: int, values_per_row: int, device: torch.device | None = None
 ) -> Iterator[slice]:
+    """Split `rows` into slices that each keep a [tile, values_per_row] tensor within budget.
+
+    The budget is the GPU's if `device` is one. The last slice may reach past `rows`.
+    """
     values = CUDA_TILE_VALUES if device and device.type == "cuda" else TILE_VALUES
     step = max(1, values // max(1, values_per_row))
     return (slice(first, first + step) for first in range(0, rows, step))
@@ -26,9 +30,17 @@ def sum_over_rows(
     values_per_row: int,
     shared: Iterable[Tensor],
 ) -> Tensor:
-    """Σ term(rows[tile], tile). `shared` is every other tensor of `term` that may need a gradient.
+    """Compute Σ term(rows[tile], tile) differentiably, with one tile's activations in memory.
 
-    The sum is a scalar, so each tile's gradients are taken at once. No tile is kept or recomputed.
+    The sum is a scalar, so each tile's gradients are taken during the forward pass, and the
+    backward pass only scales them. No tile is kept or recomputed.
+
+    Args:
+        term: Maps some of the rows, and the slice that they came from, to a scalar.
+        rows: The tensor that is split along its first dimension.
+        values_per_row: The size of `term`'s largest intermediate for one row.
+        shared: Every other tensor that `term` reads and that may need a gradient. One that is left
+            out silently gets none.
     """
     # One tile takes the same path as many: ZeRO needs the gradients in one order on every rank.
     tiles = list(row_tiles(max(1, len(rows)), values_per_row))
@@ -52,6 +64,7 @@ class _TiledSum(torch.autograd.Function):
                 part = rows[tile].detach().requires_grad_(rows.requires_grad)
                 value = term(part, tile)
             inputs = shared if of_rows is None else (*shared, part)
+            # The value, then the gradient of each shared tensor, then that of the rows.
             found = [value.detach(), *(torch.autograd.grad(value, inputs) if inputs else ())]
             if of_rows is not None:
                 of_rows[tile] = found.pop()

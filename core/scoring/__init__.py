@@ -1,1 +1,7 @@
-"""Features in, a score for each image out: `auto`, SimTrans, relevance and duplicates."""
+"""Features in, a score for each image out.
+
+- `auto`: the default method, a probabilistic model of how labels go wrong.
+- `simtrans`: SimTrans's weights, from SimNet's similarities within a class.
+- `relevance`: the GCN cleaner, SimNoiPro and their baselines, which need a few clean images.
+- `duplicates`: finding copies and edits of one picture.
+"""

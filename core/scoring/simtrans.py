@@ -1,4 +1,4 @@
-"""SimTrans's scorer: an image that resembles few of its class mates is probably wrong."""
+"""SimTrans's scorer: an image that resembles few others of its class is probably wrong."""
 
 import numpy as np
 import torch
@@ -8,13 +8,18 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.ops.tiles import row_tiles
 
 EXACT_CLASS_SIZE = 8192
+"""Up to here all pairs cost no more than sampling, which scores each sampled pair both ways."""
 SAMPLED_COLUMNS = 4096
 """A larger class is compared with a sample, for a standard error below 0.5 / √4096 = 0.008."""
 
 
 @torch.no_grad()
 def mean_similarity(head: SimNetHead, features: Tensor, rng: np.random.Generator) -> Tensor:
-    """Eq. 1: w_i = mean_j (s_ij + s_ji) / 2 within one class. [N, D] -> [N], in tiles of rows."""
+    """Return each image's mean similarity to its class: w_i = mean_j (s_ij + s_ji) / 2 (Eq. 1).
+
+    `features` [N, D] are those of one class, and the result is [N]. `rng` draws the sample that a
+    class larger than EXACT_CLASS_SIZE is compared with.
+    """
     count = len(features)
     means = features.new_zeros(count)
     if count <= EXACT_CLASS_SIZE:
@@ -33,7 +38,10 @@ def mean_similarity(head: SimNetHead, features: Tensor, rng: np.random.Generator
 
 
 def unit_mean(means: Tensor) -> Tensor:
-    """The class's weights, w̄ of Eq. 2. They are all 1 where every similarity is 0."""
+    """Scale one class's `mean_similarity` [N] to mean 1, giving the weights w̄ of Eq. 2.
+
+    They are all 1 if every similarity is 0.
+    """
     floored = means.double().clamp_min(1e-30)
     return (floored / floored.mean()).float()
 

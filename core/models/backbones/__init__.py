@@ -1,4 +1,11 @@
-"""Image backbones, from timm and from Hugging Face transformers."""
+"""Image backbones, from timm and from Hugging Face transformers.
+
+- `finding`: resolves `--backbone` to a `BackboneSource`, without building anything.
+- `spec`: the description of a backbone, and fetching its files.
+- `network`: builds the `Backbone` module from that description.
+- `timm_models` and `transformers_models`: the code that is specific to each library.
+- `folding`: folds frozen BatchNorms into convolutions, for speed.
+"""
 
 from weakshot.core.models.backbones.finding import find_backbone
 from weakshot.core.models.backbones.network import Backbone, build_backbone

@@ -24,9 +24,14 @@ def find_backbone(
     pretrained: bool,
     fetch: Callable[[str], Path] | None = None,
 ) -> BackboneSource:
-    """Resolve a timm name, a Hugging Face repository or a copy of one. Weights are safetensors.
+    """Resolve a backbone's name to its description and its local safetensors files.
 
-    For a copy that is not on this disk, `fetch` puts a file of that name into one local folder.
+    Args:
+        name: A timm model, a Hugging Face OWNER/NAME, or a folder that is a copy of a repository.
+        image_size: The side of the input images. None takes the model's own.
+        pretrained: Whether to fetch the weights as well as the description.
+        fetch: For a copy that is not on this disk. Given a file's name, it brings that file into
+            one local folder and returns its path.
     """
     from weakshot.core.models.backbones import timm_models
 
@@ -37,6 +42,7 @@ def find_backbone(
     elif fetch is None:
         return timm_models.from_name(name.removeprefix("timm/"), image_size, pretrained)
     config = read_object(fetch(CONFIG))
+    # Both libraries call the file config.json, so its keys say which of them wrote it.
     if "architecture" in config:
         spec = timm_models.from_config(config, image_size)
     elif "model_type" in config:

@@ -1,7 +1,8 @@
-"""Folding each BatchNorm that keeps its statistics into the convolution before it.
+"""Folding each frozen BatchNorm into the convolution before it.
 
-The weights are scaled in every pass, so both layers still train and their names stay. That spares
-a pass over the activations in each direction, and a stored copy of them.
+The convolution's weights are scaled anew in every forward pass, so both layers still train and the
+state dict keeps its keys. Folding saves a pass over the activations in each direction, and a stored
+copy of them.
 """
 
 from collections import Counter
@@ -14,10 +15,16 @@ from torch import Tensor, nn
 
 
 def fold_norms(net: nn.Module, example: Tensor) -> int:
-    """Change `net` in place, and return the number of pairs. It must stay in evaluation mode."""
+    """Fold the BatchNorms of `net` in place, and return how many were folded.
+
+    `example` is an input batch, which is run once to find the pairs of layers. `net` must stay in
+    evaluation mode afterwards, since folding uses the running statistics.
+    """
+    # The pairs are found from the autograd graph, which inference-mode tensors cannot build.
     traceable = not any(parameter.is_inference() for parameter in net.parameters())
     pairs = _pairs(net, example) if traceable and any(map(_is_norm, net.modules())) else []
     for conv, norm in pairs:
+        # Overriding `forward` on the instance leaves the module tree and its names as they are.
         vars(conv)["forward"] = partial(_scaled_convolution, conv, norm)
         vars(norm)["forward"] = partial(_after_norm, norm)
     return len(pairs)
@@ -32,11 +39,15 @@ def _scaled_convolution(conv: nn.Conv2d, norm: Any, x: Tensor) -> Tensor:
 
 
 def _after_norm(norm: Any, x: Tensor) -> Tensor:
+    """What is left of a folded norm: nothing for torch's, dropout and activation for timm's."""
     return x if type(norm) is nn.BatchNorm2d else norm.act(norm.drop(x))
 
 
 def _is_norm(module: Any) -> bool:
-    """Torch's, or timm's with an activation. Another subclass might do anything."""
+    """Whether it is torch's BatchNorm2d or timm's BatchNormAct2d, and can be folded.
+
+    Types are matched exactly, because any other subclass might compute something else.
+    """
     known = type(module) is nn.BatchNorm2d or type(module).__name__ == "BatchNormAct2d"
     return known and module.affine and module.track_running_stats
 
@@ -44,7 +55,7 @@ def _is_norm(module: Any) -> bool:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _pairs(net: nn.Module, example: Tensor) -> list[tuple[nn.Conv2d, nn.Module]]:
-    """Those in which, by the autograd graph of one pass, only the norm reads the convolution."""
+    """Find each convolution whose output goes to one norm and nowhere else, by tracing a pass."""
     made: dict[object, nn.Conv2d] = {}
     read: dict[nn.Module, object] = {}
     calls: Counter[nn.Module] = Counter()

@@ -15,7 +15,10 @@ from weakshot.core.models.backbones.spec import BackboneSource, BackboneSpec
 
 
 class Backbone(nn.Module):
-    """A network that normalises its own input and runs under its own autocast."""
+    """A feature extractor that normalises its own input and runs under its own autocast.
+
+    Without `net`, it builds the architecture with random weights, ready for `load_state_dict`.
+    """
 
     mean: Tensor
     inverse_std: Tensor
@@ -32,19 +35,22 @@ class Backbone(nn.Module):
         self.eval()
 
     def train(self, mode: bool = True) -> "Backbone":
-        """Keep the stored statistics by default, so an image's feature ignores its batch mates."""
+        """Set the mode, but leave the inner network in evaluation mode unless `batch_statistics`.
+
+        An image's feature then does not depend on the rest of its batch.
+        """
         super().train(mode)
         self.net.train(mode and self.batch_statistics)
         return self
 
     def fold_norms(self) -> int:
-        """Speed up the BatchNorms that keep their statistics, and return their number."""
+        """Fold frozen BatchNorms into their convolutions, and return how many were folded."""
         side = self.spec.image_size
         example = self.mean.new_zeros(1, 3, side, side)
         return 0 if self.batch_statistics else fold_norms(self.net, example)
 
     def forward(self, images: Tensor) -> Tensor:
-        """[B, 3, S, S] in 0-255 -> [B, D]."""
+        """Map images [B, 3, S, S] with values from 0 to 255 to pooled features [B, D]."""
         pixels = (images.contiguous(memory_format=torch.channels_last) - self.mean).mul_(
             self.inverse_std
         )
@@ -53,7 +59,10 @@ class Backbone(nn.Module):
 
 
 def build_backbone(source: BackboneSource) -> Backbone:
-    """Load or initialise the weights, and try one image to learn the feature width."""
+    """Build a backbone with its weights, and run one image through it to fill in `spec.width`.
+
+    Raises `UsageError` if the weights or the image size do not fit the architecture.
+    """
     spec, weights = source.spec, source.weights
     try:
         net = _create(spec, weights)
@@ -72,6 +81,7 @@ def build_backbone(source: BackboneSource) -> Backbone:
 
 
 def _create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
+    # Both libraries are slow to import, so only the one that is needed is loaded.
     library = {"timm": "timm_models", "transformers": "transformers_models"}[spec.library]
     return import_module(f"{__package__}.{library}").create(spec, weights)
 

@@ -31,7 +31,9 @@ class BackboneSpec:
     mean: list[float]
     std: list[float]
     options: dict[str, Any] = field(default_factory=dict)
+    """timm's keyword arguments for the model, or transformers' whole config."""
     width: int = 0
+    """The feature width D. It is 0 until `build_backbone` has measured it."""
     library: str = "timm"
 
 
@@ -45,7 +47,10 @@ class BackboneSource:
 
 
 def fetch_weights(fetch: Callable[[str], Path]) -> tuple[Path, ...]:
-    """`fetch` gives a file of the model by its name, or raises UsageError."""
+    """Return the local paths of a model's weights: one safetensors file, or all its shards.
+
+    `fetch` takes the name of one of the model's files, and returns its path or raises `UsageError`.
+    """
     try:
         return (fetch(WEIGHTS),)
     except UsageError as absent:
@@ -62,6 +67,7 @@ def fetch_weights(fetch: Callable[[str], Path]) -> tuple[Path, ...]:
 
 
 def read_object(file: Path) -> dict[str, Any]:
+    """Read a JSON file that must hold an object."""
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
@@ -69,6 +75,7 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def download(repository: str, file: str) -> Path:
+    """Return the local path of a Hugging Face repository's file, downloading it if needed."""
     try:
         return Path(hf_hub_download(repository, file))
     except Exception as error:  # The hub passes on its HTTP client's errors, which share no base.

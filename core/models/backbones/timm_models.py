@@ -19,6 +19,7 @@ from weakshot.core.models.backbones.spec import (
 
 
 def from_name(name: str, image_size: int | None, pretrained: bool) -> BackboneSource:
+    """Look up a model in timm's registry and, if `pretrained`, download its weights."""
     config = _look_up(name)
     spec, repository = _spec(name, {}, config, image_size), config.get("hf_hub_id")
     if not pretrained:
@@ -29,16 +30,18 @@ def from_name(name: str, image_size: int | None, pretrained: bool) -> BackboneSo
 
 
 def from_config(stored: dict[str, Any], image_size: int | None) -> BackboneSpec:
-    """`stored` is a config.json in timm's hub layout."""
+    """Describe the model of a parsed config.json that is in timm's hub layout."""
     config = _look_up(stored["architecture"]) | stored.get("pretrained_cfg", {})
     return _spec(stored["architecture"], stored.get("model_args", {}), config, image_size)
 
 
 def create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
+    """Build the model without its classifier. With no `weights`, it starts from random ones."""
     shards = (timm.models.load_state_dict(str(file)) for file in weights)
     state = {name: value for shard in shards for name, value in shard.items()}
     if weights and not state:  # timm would go and download its own.
         raise RuntimeError("it has no tensors")
+    # Passed as "pretrained" weights, the state goes through timm's own checkpoint conversion.
     return timm.create_model(
         spec.architecture,
         pretrained=bool(weights),

@@ -18,7 +18,7 @@ _DEFAULT_SIZE = 224
 
 
 class Pooled(nn.Module):
-    """A model's pooled output, or else its class token."""
+    """Wraps a model to return [B, D]: its pooled output, or else its class token."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class Pooled(nn.Module):
 def from_config(
     config: dict[str, Any], processor: dict[str, Any], image_size: int | None
 ) -> BackboneSpec:
-    """From a config.json and a preprocessor_config.json. Of two towers, the one for images."""
+    """Describe the model of a parsed config.json and preprocessor_config.json."""
     kind = config["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise UsageError(
@@ -57,6 +57,10 @@ def from_config(
 
 
 def create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
+    """Build the model or, if it has two towers as CLIP does, its image tower.
+
+    With no `weights`, it starts from random ones.
+    """
     config = transformers.CONFIG_MAPPING[spec.architecture].from_dict(dict(spec.options))
     config = getattr(config, "vision_config", config)
     kind = transformers.MODEL_MAPPING.get(type(config), None)

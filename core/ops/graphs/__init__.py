@@ -1,1 +1,5 @@
-"""Reciprocal nearest-neighbour graphs over the unit features of one class, sparse throughout."""
+"""Reciprocal nearest-neighbour graphs over the unit features of one class, sparse throughout.
+
+- `search`: exact k-nearest-neighbour lists.
+- `reciprocal`: adds the clean images to those lists, and keeps the mutual edges.
+"""

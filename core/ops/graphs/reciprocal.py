@@ -1,4 +1,7 @@
-"""A trial's graph, derived from the web images' stored neighbours and that trial's clean images."""
+"""A class's graph, from its web images' stored neighbours and its clean images.
+
+Only the clean images change between trials, so the search among the web images is done once.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -14,20 +17,22 @@ _NEAR_TIE = 1e-3  # A pair's two similarities differ by rounding at most, which 
 
 
 class Graph(NamedTuple):
-    """A symmetric affinity matrix without its diagonal, in compressed rows."""
+    """A symmetric affinity matrix [N, N] without its diagonal, in compressed sparse rows."""
 
     counts: Tensor
-    """[N], the edges of each row."""
+    """[N]: the number of edges in each row."""
     columns: Tensor
+    """[edges] in int32, row by row. `weights` is in the same order."""
     weights: Tensor
 
     @classmethod
     def empty(cls, like: Tensor) -> "Graph":
-        """No edges among the rows of `like`."""
+        """Return a graph with a node for each row of `like`, and no edges."""
         counts = torch.zeros(len(like), dtype=torch.int64, device=like.device)
         return cls(counts, counts[:0].int(), like.new_zeros(0))
 
     def matrix(self) -> Tensor:
+        """Return the graph as a sparse CSR tensor [N, N]."""
         starts = torch.nn.functional.pad(self.counts.cumsum(0), (1, 0)).int()
         with warnings.catch_warnings(action="ignore"):  # Torch calls the layout beta.
             return torch.sparse_csr_tensor(
@@ -36,7 +41,16 @@ class Graph(NamedTuple):
 
 
 def with_clean(web: Tensor, found: Neighbours, clean: Tensor) -> Neighbours:
-    """The neighbours of the rows [web; clean], given those of the web rows among themselves."""
+    """Extend the web images' neighbour lists to the rows [web; clean], exactly.
+
+    Args:
+        web: Unit features [W, D].
+        found: The web rows' neighbours among themselves, [W, k].
+        clean: Unit features [K, D], which are numbered from W in the result.
+
+    Returns:
+        The neighbours [W + K, k] of all the rows.
+    """
     k = found.index.shape[1]
     of_web, of_clean = search_between(web, clean, k)
     # Most web images have no clean image nearer than their last neighbour, and keep their list.
@@ -55,7 +69,8 @@ def reciprocal_graph(found: Neighbours) -> Graph:
     counts, columns, weights = [], [], []
     for rows in row_tiles(count, k * k):
         index, similarity = found.rows(rows)
-        # A list holds all that beat its last entry, so only a near tie has to be looked up in it.
+        # i is in j's list if their similarity beats that list's last entry, its floor. So the
+        # list itself is searched only on a near tie, which rounding could tip either way.
         lead = similarity - floors.index_select(0, index.clamp_min(0).flatten()).view_as(index)
         row, worker = (lead.abs() <= _NEAR_TIE).nonzero().T
         mutual = lead > 0

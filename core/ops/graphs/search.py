@@ -15,8 +15,8 @@ from weakshot.core.ops.matmul import linear
 from weakshot.core.ops.simd import lanes_above, load, lowest_bit, match_threads
 
 TILE = {"cpu": 512, "cuda": 16_384}  # On a CPU, a tile stays in the L2 cache until it is scanned.
-GROUP = 8
-WIDTH = 32
+GROUP = 8  # The columns that `_contenders` reduces to one maximum before its top-k.
+WIDTH = 32  # The values that the CPU kernels compare at once. A bit for each must fit an int64.
 
 
 class Neighbours(NamedTuple):
@@ -25,9 +25,11 @@ class Neighbours(NamedTuple):
     index: Tensor  # type: ignore[assignment]
     """[N, k] in int32."""
     similarity: Tensor
+    """[N, k]: the inner product with each of those rows."""
 
     @classmethod
     def none(cls, rows: Tensor, k: int) -> "Neighbours":
+        """Return lists that hold only padding, one for each of `rows`."""
         index = torch.full((len(rows), k), -1, dtype=torch.int32, device=rows.device)
         return cls(index, rows.new_full((len(rows), k), -torch.inf))
 
@@ -35,11 +37,16 @@ class Neighbours(NamedTuple):
         return Neighbours(self.index[rows], self.similarity[rows])
 
     def shifted(self, by: int) -> "Neighbours":
+        """Add `by` to every index but the padding, for rows that lie at an offset."""
         return Neighbours(torch.where(self.index < 0, -1, self.index + by), self.similarity)
 
 
 def search(x: Tensor, k: int) -> Neighbours:
-    """The neighbours of [N, D] rows among themselves. A row is left out by number, not by rank."""
+    """Find the k nearest other rows of each row of x [N, D].
+
+    A row is excluded from its own list by its index. Dropping the best match instead would fail
+    where rows are duplicated.
+    """
     found = Neighbours.none(x, k)
     tiles = list(_tiles(x))
     for number, rows in enumerate(tiles):
@@ -48,11 +55,11 @@ def search(x: Tensor, k: int) -> Neighbours:
         for columns in tiles[:number]:
             tile = linear(x[rows], x[columns])
             _offer(tile, found.rows(rows), columns.start, found.rows(columns), rows.start)
-    return merge([found], k)
+    return merge([found], k)  # This sorts the lists, which the CPU kernels keep as heaps.
 
 
 def search_between(x: Tensor, y: Tensor, k: int) -> tuple[Neighbours, Neighbours]:
-    """The neighbours of x's rows in y, and of y's rows in x."""
+    """For x [N, D] and y [M, D], find x's neighbours in y [N, k] and y's in x [M, k]."""
     of_x, of_y = Neighbours.none(x, k), Neighbours.none(y, k)
     for rows in _tiles(x):
         for columns in _tiles(y):
@@ -62,7 +69,10 @@ def search_between(x: Tensor, y: Tensor, k: int) -> tuple[Neighbours, Neighbours
 
 
 def merge(candidates: Sequence[Neighbours], k: int) -> Neighbours:
-    """The best k of several lists for the same rows, which have no neighbour in common."""
+    """Keep the best k, sorted, of several lists for the same rows.
+
+    The lists must have no neighbour in common, since repeats are not removed.
+    """
     similarity, positions = torch.cat([part.similarity for part in candidates], dim=1).topk(k)
     index = torch.cat([part.index for part in candidates], dim=1).gather(1, positions)
     return Neighbours(index.masked_fill_(similarity == -torch.inf, -1), similarity)
@@ -76,7 +86,11 @@ def _tiles(x: Tensor) -> Iterator[slice]:
 def _offer(
     tile: Tensor, of_rows: Neighbours, column: int, of_columns: Neighbours | None, row: int
 ) -> None:
-    """Update both sides' lists from a tile that starts at this `column` and `row`."""
+    """Update neighbour lists in place from one tile of similarities.
+
+    `of_rows` are the lists of the tile's rows, and `of_columns` those of its columns. `column` and
+    `row` are the indices of its first column and its first row.
+    """
     offer = _offer_by_heap if tile.device.type == "cpu" else _offer_by_topk
     offer(tile, of_rows, column, of_columns, row)
 
@@ -161,7 +175,9 @@ def offer_columns(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndar
 
 @njit(inline="always")
 def _push(index: np.ndarray, best: np.ndarray, row: int, neighbour: int, value: float) -> None:
+    """Insert a neighbour into a row's min-heap, in place of the worst, if it is better."""
     if value > best[row, 0]:
+        # Unsigned indices spare Numba's check for negative ones.
         i, size, hole = np.uint64(row), np.uint64(best.shape[1]), np.uint64(0)
         child = one = np.uint64(1)
         while child < size:

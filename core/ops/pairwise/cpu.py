@@ -22,7 +22,7 @@ COLUMNS = LANES * (4 if LANES == 16 else 2)
 STRIP = LANES * (2 if LANES == 16 else 1)
 DEPTH, TASK_COLUMNS = 128, 64  # A panel of b this size stays in cache while rows stream past it.
 BLOCK = 128  # So do BLOCK × STRIP strips of b and Q.
-MAX_TASK_ROWS = 512
+MAX_TASK_ROWS = 512  # This bounds the scratch array in which a thread accumulates its sums.
 
 
 def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
@@ -36,7 +36,10 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
 
 
 def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """P and Q: [M, H], [N, H], [M, N] -> [M, H], [N, H]."""
+    """Return the backward pass's sums P [M, H] and Q [N, H], from the logits' gradient g [M, N].
+
+    The package's docstring defines them.
+    """
     p, q = a.new_empty(a.shape), b.new_empty(b.shape)
     match_threads()
     _mask_sums(_array(a), _array(b), _array(g), p.numpy(), q.numpy())
@@ -67,8 +70,9 @@ def _max_sums(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray, task
 
 @njit(cache=True)
 def _max_tile(a: np.ndarray, b: np.ndarray, w: np.ndarray, out: np.ndarray) -> None:
-    """|w| goes inside the max, and the units of each sign are summed apart.
+    """Compute one tile of `max_sums`.
 
+    |w| is multiplied into both arguments of the max, and the units of each sign are summed apart.
     That leaves a max and an add, which AMD cores run on separate ports, unlike a multiply-add.
     """
     panel = _aligned_zeros(DEPTH, TASK_COLUMNS, a)
@@ -119,6 +123,7 @@ def _mask_sums(a: np.ndarray, b: np.ndarray, g: np.ndarray, p: np.ndarray, q: np
 def _mask_strip(
     a: np.ndarray, b: np.ndarray, g: np.ndarray, p: np.ndarray, q: np.ndarray, first: int
 ) -> None:
+    """Fill the STRIP hidden units of P and Q that start at `first`."""
     rows, columns = g.shape
     a_strip, p_strip = _aligned_zeros(rows + 3, STRIP, a), _aligned_zeros(rows + 3, STRIP, a)
     b_strip, q_strip = _aligned_zeros(columns, STRIP, a), _aligned_zeros(columns, STRIP, a)

@@ -11,10 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 TILINGS = ((64, 64, 4), (32, 128, 4), (32, 64, 2), (64, 128, 8))
-"""A tile's rows and columns, and the warps that share it. Larger patches a thread spill."""
-PADDING = 128
+"""The autotuner's choices, as a tile's rows, its columns and the warps that share it.
+
+With more values for each thread, the tile would spill out of the registers.
+"""
+PADDING = 128  # Every tiling's sides divide this, so padded inputs hold whole tiles.
 _PROGRAMS = 512  # In squares of the padding: enough to give each of an H100's 132 SMs several.
-_MIN_DEPTH = 64
+_MIN_DEPTH = 64  # The fewest terms in a part of a split sum, as each part stores a whole tile.
 
 _autotuned = triton.autotune(
     [triton.Config({"DOWN": down, "ACROSS": across}, warps) for down, across, warps in TILINGS],
@@ -99,7 +102,10 @@ def max_sums(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
 
 
 def mask_sums(a: Tensor, b: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """P and Q: [M, H], [N, H], [M, N] -> [M, H], [N, H]."""
+    """Return the backward pass's sums P [M, H] and Q [N, H], from the logits' gradient g [M, N].
+
+    The package's docstring defines them.
+    """
     return _one_side(a, b, g.T), _one_side(b, a, g)
 
 
@@ -111,7 +117,10 @@ def _one_side(side: Tensor, other: Tensor, g_t: Tensor) -> Tensor:
 
 
 def _cropped(padded: Tensor, rows: int, columns: int) -> Tensor:
-    """Never a view: autograd forbids changing one in place if an operator has returned it."""
+    """Remove the padding by copying, never by a view.
+
+    Callers change the result in place, which autograd forbids for a view that an operator returned.
+    """
     if padded.shape == (rows, columns):
         return padded
     return padded[:rows, :columns].clone(memory_format=torch.contiguous_format)
@@ -132,11 +141,17 @@ def _launch(
     columns: int,
     depth: int,
 ) -> Tensor:
+    """Run a kernel whose output is [rows, columns], each value a sum of `depth` terms.
+
+    If there are too few tiles to fill the GPU, the sum is split into parts of `span` terms.
+    """
     tiles = (rows // PADDING) * (columns // PADDING)
     span = max(_MIN_DEPTH, triton.cdiv(depth, max(1, _PROGRAMS // tiles)))
     parts = triton.cdiv(depth, span)
     out = inputs[0].new_zeros(parts * rows, columns)
-    scale = (tiles * depth).bit_length() // 2  # Classes come in all sizes, and tuning takes time.
+    # `scale` is only the autotuner's key. Classes come in all sizes and tuning takes time, so
+    # problems within a factor of about four share one tuning.
+    scale = (tiles * depth).bit_length() // 2
     launch = kernel[lambda meta: (rows * columns // (meta["DOWN"] * meta["ACROSS"]), parts)]
     with torch.cuda.device_of(out):
         launch(*inputs, out, rows, columns, depth, span, scale)

@@ -4,4 +4,5 @@ from torch import Tensor
 
 
 def pair_logits(a: Tensor, b: Tensor, w: Tensor) -> Tensor:
+    """Map a [M, H], b [N, H] and w [H] to [M, N], through the whole [M, N, H] tensor."""
     return (a[:, None] + b[None]).relu() @ w

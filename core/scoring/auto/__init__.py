@@ -14,4 +14,10 @@ rows get any label. An image's score is P(z = y | x, y).
 `model.fit_auto` alternates between the means, the noise and the posterior, as EM does. Each kind of
 `Evidence` in `evidence/` adds to one of those steps. `decisions.decide` turns the last posterior
 into issues and training weights. docs/concepts/auto.md has the full account.
+
+`rows` defines the inputs, and `constants` holds the tuning constants.
+
+Shapes use N or n for rows, C for classes, D for the feature width and P for that width after PCA, M
+for components, and T and B for the classes and clusters that a row keeps as candidates. A "shot" is
+a clean image of a class, and a class's "pool" is its web images.
 """

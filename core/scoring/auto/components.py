@@ -1,7 +1,8 @@
-"""The geometry: a mean for each component, compared by cosine where classes are round.
+"""The geometry of `auto`: each component has a mean, and rows are compared with it by cosine.
 
-Components are numbered [classes; their other meanings; background clusters; base classes]. A row
-is only ever compared with components that were fitted without its fold.
+The cosine is taken after whitening the variance within classes. Components are numbered [classes;
+their other meanings; background clusters; base classes]. A row is only ever compared with
+components that were fitted without its fold.
 """
 
 from dataclasses import dataclass
@@ -17,32 +18,42 @@ from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.rows import FOLDS
 
 NEVER = -1e4
+"""The logit of something impossible. Unlike -inf, it gives no NaN when multiplied by 0."""
 
 
 class Responsibilities(NamedTuple):
-    """How each row is divided among a few components: both [n, S]."""
+    """EM's soft assignments: the S components that each row is divided among, and its shares.
+
+    Both tensors are [n, S].
+    """
 
     components: Tensor
     weights: Tensor
 
     def masses(self, rows: int, count: int) -> Tensor:
-        """What each of `count` components gets of the first rows."""
+        """Return the total weight [count] that each component gets from the first `rows` rows."""
         return self.components[:rows].flatten().bincount(self.weights[:rows].flatten(), count)
 
 
 class Candidates(NamedTuple):
-    """All that later steps know of a row. Its first candidate is its label."""
+    """The classes and clusters nearest to each row, which is all that later steps know of it.
+
+    A row's first candidate class is always its label.
+    """
 
     classes: Tensor
-    """[n, T]."""
+    """[n, T]: the label, then the T - 1 likeliest other classes."""
     cosines: Tensor
-    """[n, T], to each candidate and its other meaning together."""
+    """[n, T]: the cosine to each candidate, as a soft maximum over it and its other meaning."""
     meant: Tensor
     """[n, T], the log-odds of the candidate against its other meaning."""
     rest: Tensor
-    """[n, 3], the logit of all other classes together, as a parabola in the sharpness."""
+    """[n, 3]: the logit of all other classes together, as the factors of 1, s and s².
+
+    This lets the noise model refit the sharpness s without another pass over the features.
+    """
     clusters: Tensor
-    """[n, B]."""
+    """[n, B]: the likeliest background clusters. `cluster_cosines` has the same shape."""
     cluster_cosines: Tensor
 
     def rows(self, rows: Tensor | slice) -> "Candidates":
@@ -50,17 +61,22 @@ class Candidates(NamedTuple):
 
 
 class Priors(NamedTuple):
-    """Log shares of the web rows."""
+    """The components' log priors, which are their shares of the web rows."""
 
     classes: Tensor
-    """[C], with their other meanings."""
+    """[C]: each class together with its other meaning."""
     meanings: Tensor
-    """[2C], each within its class."""
+    """[2C]: each intended meaning and then each other meaning, as a share of its class."""
     clusters: Tensor
+    """[M - 2C]: each background component, less a penalty if it overlaps a class."""
 
     @classmethod
     def of(cls, masses: Tensor, means: Tensor, classes: int, other: int | None) -> "Priors":
-        """From each component's mass [M] and unit mean [M, P]."""
+        """Estimate the priors from each component's mass [M] and unit mean [M, P].
+
+        `other` is the catch-all class, if there is one. Its rows belong to the background.
+        """
+        # Half a row keeps each log finite. Other meanings get almost none, so they must earn it.
         meanings = masses[: 2 * classes].view(2, classes) + torch.tensor([[0.5], [1e-9]])
         both, clusters = meanings.sum(0), masses[2 * classes :] + 0.5
         shares = (both / both.sum()).log()
@@ -73,14 +89,20 @@ class Priors(NamedTuple):
 
 
 def principal_axes(sample: Tensor) -> Tensor:
-    """[P, D]."""
+    """Return the axes [P, D] that features are projected on, from a sample [n, D].
+
+    Features that are narrow enough already get the identity.
+    """
     if sample.shape[1] <= CONSTANTS.width:
         return torch.eye(sample.shape[1])
     return torch.svd_lowrank(sample, min(CONSTANTS.width, len(sample)))[2].T.contiguous()
 
 
 def scatter_by_fold(axes: Tensor, features: Tensor, folds: Tensor, weights: Tensor) -> list[Tensor]:
-    """Σ w x xᵀ: [FOLDS, P, P]."""
+    """Return a chunk's Σ w x xᵀ in each fold, [FOLDS, P, P], where x is a projected row.
+
+    With `axes` [P, D] bound, this is a `Work` for `Rows.total`.
+    """
     x = linear(features, axes.to(features)) * weights.sqrt()[:, None]
     parts = (x[folds == fold].T for fold in range(FOLDS))
     return [torch.stack([linear(part, part) for part in parts]).double()]
@@ -89,7 +111,11 @@ def scatter_by_fold(axes: Tensor, features: Tensor, folds: Tensor, weights: Tens
 def sums_by_fold(
     axes: Tensor, count: int, features: Tensor, folds: Tensor, *shares: Tensor
 ) -> list[Tensor]:
-    """Each component's Σ w x, and then Σ w as a last column: [FOLDS, count, P + 1]."""
+    """Return a chunk's Σ w x for each fold and component, as [FOLDS, count, P + 1].
+
+    The last column holds Σ w. `shares` are the two tensors of `Responsibilities`. With `axes` and
+    `count` bound, this is a `Work` for `Rows.total`.
+    """
     x, (components, weights) = pad(linear(features, axes.to(features)), (0, 1), value=1), shares
     sums = x.new_zeros(FOLDS, count, x.shape[1], dtype=torch.float64)
     for fold in range(FOLDS):
@@ -104,6 +130,8 @@ def sums_by_fold(
 
 @dataclass(frozen=True)
 class Components:
+    """For each fold, a whitening and the components' means, fitted on the other folds."""
+
     whitening: Tensor
     """[FOLDS, P, D]."""
     means: Tensor
@@ -111,7 +139,13 @@ class Components:
 
     @classmethod
     def fit(cls, axes: Tensor, sums: Tensor, scatter: Tensor) -> "Components":
-        """From the sums and the scatter of the rows that each fold may learn from."""
+        """Fit each fold's whitening and means from the rows that it may learn from.
+
+        Args:
+            axes: The projection [P, D].
+            sums: Those rows' weighted sums and masses, [FOLDS, M, P + 1].
+            scatter: Their Σ x xᵀ, [FOLDS, P, P].
+        """
         sums, masses = sums[..., :-1], sums[..., -1:] + 1e-4
         means = sums / masses
         within = (scatter - sums.mT @ means) / masses.sum(1, keepdim=True)
@@ -123,7 +157,7 @@ class Components:
         return cls(inverse.float() @ axes, normalize(means @ inverse.mT, dim=2).float())
 
     def cosines(self, features: Tensor, folds: Tensor) -> Tensor:
-        """[n, M]."""
+        """Return the cosines [n, M] of features [n, D] to the means of each row's fold."""
         result = features.new_empty(len(features), self.means.shape[1])
         for fold, (whitening, means) in enumerate(zip(self.whitening, self.means, strict=True)):
             in_fold = folds == fold
@@ -134,7 +168,10 @@ class Components:
     def compare(
         self, priors: Priors, sharpness: float, features: Tensor, folds: Tensor, labels: Tensor
     ) -> Candidates:
-        """In tiles, since each row is first compared with all M components, several times over."""
+        """Compare features [n, D] with every component, and keep each row's nearest few.
+
+        It works in tiles of rows, because the comparison makes several [n, M] tensors.
+        """
         near = Components(self.whitening.to(features), self.means.to(features))
         priors = Priors(*(part.to(features) for part in priors))
         parts = [

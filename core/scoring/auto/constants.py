@@ -26,7 +26,7 @@ _PRIORS = {
 class Constants:
     # Rounds
     rounds: int = 4
-    """More would shrink each class onto its most typical images."""
+    """The rounds of EM. More would shrink each class onto its most typical images."""
     first_sharpness: float = 15.0
     """Logits per unit of cosine until the first fit: a cosine classifier's usual scale."""
     first_doubt: float = 0.1
@@ -34,7 +34,7 @@ class Constants:
     min_background: float = 0.03
     """Added to each row's background share, so that no cluster is ever left without rows."""
     min_labelled: float = 0.02
-    """Added to each row's share in its labelled class, so that no class is."""
+    """Added to each row's share in its labelled class, so that no class is left without rows."""
     max_sample_rows: int = 20_000
     """The rows that PCA, k-means and the probe see. The driver holds their features."""
     max_sample_values: int = 1 << 26
@@ -58,27 +58,36 @@ class Constants:
     max_clusters: int = 512
     """Every row is compared with every cluster in every round."""
     cluster_sharpness: int = 3
-    """Times the classes' sharpness. Softly assigned clusters would merge."""
+    """A multiple of the classes' sharpness. Softly assigned clusters would merge."""
     overlap: float = 0.65
     """A cluster past this cosine to a class would explain that class's flips as outliers."""
     overlap_logits: float = 25.0
-    """So it loses this many logits for each unit of cosine beyond."""
+    """The logits that such a cluster's prior loses for each unit of cosine past `overlap`."""
 
     # The noise model
     destinations: int = 24
     """The labels that a class flips to at fitted rates. All C² rates would be too many to fit."""
     max_flipped: float = 0.6
-    """Without a cap, two classes that swapped all their labels would fit as well as the truth."""
+    """The cap on a class's flip rate.
+
+    Without one, two classes that swapped all their labels would fit as well as the truth.
+    """
     outlier_cost: float = 0.1
-    """In nats, for two classes. Among few labels, outliers would also explain an honest overlap."""
+    """A penalty for each outlier, in nats with two classes and less with more.
+
+    Among few labels, outliers would also explain an honest overlap between classes.
+    """
     guesses: float = 4.0
-    """Labels guessed from the picture, as a multiple of mutual flips. No fit can find them."""
+    """The share of labels guessed from the picture, as a multiple of the mutual flips.
+
+    Such labels agree with the features, so no fit can find them.
+    """
     max_guessed: float = 0.25
     """That share is an extrapolation, so it is capped."""
     far: float = 8.0
     """In logits below a usual best match: where a row starts to resemble nothing."""
     noise_steps: int = 15
-    """Of L-BFGS. Each round goes on from the last one's fit, so few are needed."""
+    """L-BFGS steps a round. Each round goes on from the last one's fit, so few are needed."""
 
     # Base classes
     base_weight: float = 0.5
@@ -86,17 +95,17 @@ class Constants:
 
     # The probe
     probe_variance: float = 6.0
-    """Of the Gaussian prior on each weight, which keeps the probe near the means."""
+    """The variance of the Gaussian prior on each weight, which keeps the probe near the means."""
     probe_steps: int = 8
-    """Of L-BFGS. It starts from the means, and each of the folds needs a fit."""
+    """L-BFGS steps. Few will do: the probe starts from the means, and each fold needs a fit."""
     probe_rows_per_class: int = 20
-    """With fewer, the prior would leave the means as they are."""
+    """With fewer rows a class the probe is skipped, as its prior would leave the means alone."""
 
     # Closeness to the shots
     neighbours: int = 10
     """Features are smoothed over this many, so that a shot speaks for its part of the pool."""
     rows_per_neighbour: int = 8
-    """In a small pool, ten neighbours would blur its clusters."""
+    """A small pool uses one neighbour for this many rows, since more would blur its clusters."""
     hops: int = 2
     """Each further hop blurs the pool's clusters into one another."""
     spread: float = 0.6
@@ -110,9 +119,9 @@ class Constants:
     gate_shifts: tuple[float, ...] = (9, 3, 2.5, 2, 1.6, 1.3, 1, 0.7, 0.4)
     """Where a gate may close, in deviations below the mean: from hiding nothing to a third."""
     min_kept: float = 0.1
-    """Being untypical alone never proves a row wrong."""
+    """The least that a gate keeps, since being untypical alone never proves a row wrong."""
     pool_doubt: float = 0.05
-    """A pool may be so misleading that its right rows seem the wrong ones."""
+    """Added to each row's weight in its pool, whose right rows may seem the wrong ones."""
 
     # Other meanings
     other_meanings: float = 0.5
@@ -120,7 +129,7 @@ class Constants:
     gate_offsets: tuple[float, ...] = (-1.0, 0.0, 1.0)
     """In logits. The other meaning fills more of some pools than of others."""
     shot_trust: float = 0.6
-    """Shots are compared with one another, so they are not independent witnesses."""
+    """Discounts the shots' evidence: they are compared with one another, so are not independent."""
     from_means: float = 0.7
     """The weight of the two meanings' means, which were themselves fitted from the gate."""
 

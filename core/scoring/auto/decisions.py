@@ -15,10 +15,12 @@ OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
 
 
 class Decisions(NamedTuple):
-    """Each is [web rows]."""
+    """The verdict on each web image. Every tensor is [web rows]."""
 
     score: Tensor
+    """The probability that the given label is right."""
     issue: Tensor
+    """An index into ISSUES."""
     suggested: Tensor
     """A class, or NO_CLASS."""
     weight: Tensor
@@ -26,6 +28,13 @@ class Decisions(NamedTuple):
 
 
 def decide(candidates: Tensor, posterior: Posterior, data: Labelling) -> Decisions:
+    """Turn the result of `fit_auto` into a verdict on each web image.
+
+    `candidates` [N, T] are the classes that the columns of `posterior` stand for. What `data` knows
+    for certain overrules the model.
+    """
+    # `flips` is the probability of some other class, and `nothing` that of no class at all. A row
+    # of the catch-all class is right exactly when it is of no class.
     flips = posterior.meant[:, 1:].sum(1) + posterior.stray
     nothing = (1 - posterior.meant[:, 0] - flips).clamp(0, 1)
     score, unsure = _share_among_copies(
@@ -56,10 +65,14 @@ def _threshold(scores: Tensor) -> float:
 
 
 def _share_among_copies(score: Tensor, data: Labelling) -> tuple[Tensor, Tensor]:
-    """One picture has one class, however many it is filed under. Also, where that stays open."""
+    """Make the labels of one picture compete, since it has one class however it is filed.
+
+    Returns the new scores [N], and a mask of the rows whose picture has no clear winner.
+    """
     groups = data.groups.unique(return_inverse=True)[1]
     _, filings, copies = (groups * data.classes + data.labels).unique(True, True, True)
 
+    # Each distinct label of a picture counts once, however many copies carry it.
     def over_group(values: Tensor) -> Tensor:
         return torch.bincount(groups, values / copies[filings])[groups]
 
@@ -79,6 +92,7 @@ def _hold(decisions: Decisions, data: Labelling, rows: Tensor, weights: Tensor) 
 
 
 def _take_known(decisions: Decisions, data: Labelling) -> None:
+    """Overwrite the decisions for the rows whose true class is known."""
     rows = data.known != UNKNOWN
     known, right = data.known[rows], (data.known == data.labels)[rows]
     decisions.score[rows], decisions.weight[rows] = right.float(), (known != NO_CLASS).float()
@@ -89,7 +103,7 @@ def _take_known(decisions: Decisions, data: Labelling) -> None:
 
 
 def _last_of_their_class(decisions: Decisions, data: Labelling) -> Tensor:
-    """The best of the rejected rows, in classes with too few others to judge them by."""
+    """Mask the best rejected rows of each class that would fall below `min_class_size`."""
     kept = (decisions.suggested == data.labels) & ~data.silent
     lacking = CONSTANTS.min_class_size - data.by_class(kept.long())
     rejected = ~kept & data.noisy & (data.known == UNKNOWN)

@@ -25,7 +25,7 @@ from weakshot.core.scoring.auto.noise import NoiseModel, Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling, Rows
 
 PASSES = 3 + 2 * CONSTANTS.rounds
-"""Over all the features, for the progress bar."""
+"""The passes that `fit_auto` makes over all the features, for the progress bar."""
 
 
 def fit_auto(
@@ -35,13 +35,16 @@ def fit_auto(
 
     Args:
         rows: The unit features [N, width] of the web rows and then the clean ones.
-        data: Their labels, and what is known of them.
+        width: The feature width D.
+        data: The rows' labels, and what is known of them.
         evidence: What else is known. It may be empty.
+        seed: Decides the folds and the samples. It also seeds torch's global generator.
 
     Returns:
         Each row's candidate classes [N, T], of which the first is its label, and its posterior.
     """
     folds, rng = data.folds(generator(seed, "folds")), generator(seed, "samples")
+    # The randomised SVD in `principal_axes` draws from the global generator.
     torch.default_generator.manual_seed(seed)
     order = torch.from_numpy(rng.permutation(len(folds)))
     order = order[~data.silent[order]]
@@ -93,7 +96,10 @@ def fit_auto(
 def _start(
     rows: Rows, data: Labelling, sample: Tensor, seed: int
 ) -> tuple[Tensor, Responsibilities, int]:
-    """The axes, shares that mostly trust the labels, and the components that they run over."""
+    """Return the PCA axes, first responsibilities and the number of components.
+
+    Each row starts mostly in its labelled class, and a little in its nearest k-means cluster.
+    """
     axes = principal_axes(sample)
     wanted = min(
         CONSTANTS.max_clusters, max(CONSTANTS.min_clusters, data.web // CONSTANTS.rows_per_cluster)
@@ -117,6 +123,7 @@ def _nearest(centres: Tensor, features: Tensor, _: Tensor) -> list[Tensor]:
 def _shares(
     posterior: Posterior, data: Labelling, candidates: Candidates, priors: Priors, sharpness: float
 ) -> Responsibilities:
+    """Turn a posterior into the next round's responsibilities, [N, 2T + B]."""
     logits = CONSTANTS.cluster_sharpness * sharpness * candidates.cluster_cosines
     clusters = (logits + priors.clusters[candidates.clusters]).softmax(1)
     clusters *= posterior.background[:, None] + CONSTANTS.min_background

@@ -18,10 +18,10 @@ from weakshot.core.scoring.auto.rows import Labelling
 
 
 class Posterior(NamedTuple):
-    """What each row is. The rest, up to 1, is the background."""
+    """The probabilities of what each row truly shows. The rest, up to 1, is the background."""
 
     meant: Tensor
-    """[n, T], one of its candidates."""
+    """[n, T]: each candidate class in its intended meaning. Column 0 is the given label."""
     unmeant: Tensor
     """[n, T], another meaning of a candidate's name."""
     stray: Tensor
@@ -29,10 +29,12 @@ class Posterior(NamedTuple):
 
     @property
     def background(self) -> Tensor:
+        """[n]: the probability that the row is of no class."""
         return (1 - self.meant.sum(1) - self.unmeant.sum(1) - self.stray).clamp_min(0)
 
 
 def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: int) -> None:
+    """Take up to `steps` steps of L-BFGS on `loss`, changing `parameters` in place."""
     optimizer = torch.optim.LBFGS(
         parameters, max_iter=steps, history_size=steps, line_search_fn="strong_wolfe"
     )
@@ -46,10 +48,20 @@ def minimise(loss: Callable[[], Tensor], parameters: Iterable[Tensor], steps: in
 
 
 class NoiseModel:
+    """The flip and outlier rates, and the calibration of the cosines, fitted together.
+
+    `Constants.priors` names the parameters. Each class has fitted rates of flipping to a few
+    labels, its destinations, and flips to any other label in proportion to that label's size.
+    """
+
     def __init__(
         self, data: Labelling, means: Tensor, candidates: Candidates, clusters: int
     ) -> None:
-        """`means` [C, P] and `candidates` only choose each class's destinations."""
+        """Start every parameter at its prior mean.
+
+        The class means [C, P] and `candidates` serve only to choose each class's destinations.
+        `clusters` is the number of background components.
+        """
         count = data.classes
         self._other = torch.arange(count) == (-1 if data.other is None else data.other)
         sizes = data.by_class(data.noisy.double()) + 0.5
@@ -68,7 +80,10 @@ class NoiseModel:
         return self._values["log_sharpness"].exp().item()
 
     def fit(self, data: Labelling, candidates: Candidates, priors: Priors, rows: Tensor) -> None:
-        """On these web rows and on the shots, going on from the last fit."""
+        """Maximise the posterior of the parameters, going on from the last fit.
+
+        It predicts the labels of the web rows whose indices are in `rows`, and those of the shots.
+        """
         usual, web, shots = _usual(candidates), candidates.rows(rows), candidates.rows(data.shots)
         positions, equal = self._to_labels(web), (NEVER * self._other.double()).log_softmax(0)
 
@@ -88,7 +103,10 @@ class NoiseModel:
 
     @torch.no_grad()
     def posterior(self, candidates: Candidates, priors: Priors) -> Posterior:
-        """With nothing under `unmeant`, since labels cannot tell the meanings apart."""
+        """Return P(z | x, label) for every row.
+
+        `unmeant` is all zeros, since labels cannot tell the meanings of a name apart.
+        """
         usual, parts = _usual(candidates), []
         guessed = min(CONSTANTS.max_guessed, CONSTANTS.guesses * self._mutual_flips())
         for rows in row_tiles(len(candidates.rest), 64):
@@ -103,7 +121,7 @@ class NoiseModel:
         return Posterior(joint[:, :-2], torch.zeros_like(joint[:, :-2]), joint[:, -2])
 
     def _class_logits(self, candidates: Candidates, shares: Tensor) -> Tensor:
-        """Of [candidates; other classes]."""
+        """Return logits [n, T + 1]: of each candidate, and then of all other classes together."""
         sharpness, bias = self._values["log_sharpness"].exp(), self._values["bias"]
         # The label is always a candidate, so a bias that they all shared would give it away.
         offsets = bias - bias @ shares.exp().double() + shares
@@ -166,11 +184,14 @@ class NoiseModel:
         return (rest / (1 - sizes.sum(1)).clamp_min(1e-9))[:, None]
 
     def _to_labels(self, candidates: Candidates) -> Tensor:
-        """[n, T - 1]: the place of each candidate's flip to the label."""
+        """[n, T - 1]: the `_positions` of each candidate's flip to the row's label."""
         return self._positions(candidates.classes[:, 1:].long(), candidates.classes[:, :1])
 
     def _positions(self, sources: Tensor, labels: Tensor) -> Tensor:
-        """Where these flips lie in [C, destinations + 1]."""
+        """Return the flat index of each flip (source, label) in a table [C, destinations + 1].
+
+        The last column stands for every label that is not among the source's destinations.
+        """
         count, width = self._near.shape
         keys = (torch.arange(count)[:, None] * count + self._near).flatten()
         wanted = sources * count + labels
@@ -181,7 +202,11 @@ class NoiseModel:
 
 
 def _destinations(data: Labelling, means: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:
-    """For each class, the labels that its look-alikes most often carry, in rising order."""
+    """Choose the K labels that each class most likely flips to.
+
+    They are those that the rows nearest to the class most often carry, with ties broken by the
+    cosine between the classes. Returns the labels [C, K], sorted, and those cosines [C, K].
+    """
     best = candidates.classes.gather(1, candidates.cosines.argmax(1, keepdim=True))[:, 0].long()
     near, likeness, numbers = [], [], torch.arange(data.classes)
     for tile in row_tiles(data.classes, data.classes):
@@ -196,6 +221,7 @@ def _destinations(data: Labelling, means: Tensor, candidates: Candidates) -> tup
 
 
 def _usual(candidates: Candidates) -> float:
+    """Return the median cosine between a row and its best class."""
     return candidates.cosines.amax(1).median().item()
 
 

@@ -11,14 +11,14 @@ from weakshot.core.scoring.duplicates import SKETCH_SIDE
 
 CELL_ROWS = 512
 PROBES = 16
-"""A query meets about PROBES × CELL_ROWS references however many there are, or all of fewer."""
+"""The cells that a query searches, so it meets about PROBES × CELL_ROWS references at most."""
 _FREQUENCIES = 8
-"""Of a sketch's 16 a side. The higher ones change with the smallest crop."""
+"""The lowest of a sketch's 16 a side are kept. The higher ones change with the smallest crop."""
 _CHUNK_ROWS = 16_384
 
 
 def outlines(sketches: np.ndarray) -> Tensor:
-    """Grey sketches [N, S, S] -> unit rows that mirroring, brightness and contrast leave alone.
+    """Describe grey sketches [N, S, S] by unit rows that ignore mirroring, brightness and contrast.
 
     They are low cosine coefficients. Mirroring negates those that are odd across the image.
     """
@@ -42,7 +42,10 @@ class InvertedFile:
         self._members = _rows_by_cell(torch.cat(cells)[:, None], count)
 
     def nearest(self, queries: Tensor, k: int) -> np.ndarray:
-        """[Q, D] -> [Q, k] rows of the references, nearest first. -1 pads."""
+        """For queries [Q, D], return the indices [Q, k] of the nearest references, best first.
+
+        Where fewer are found, -1 pads the row.
+        """
         probed = (queries @ self._centres.T).topk(min(PROBES, len(self._centres))).indices
         found = Neighbours.none(queries, k)
         for rows, members in zip(

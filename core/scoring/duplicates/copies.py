@@ -1,6 +1,7 @@
 """Deciding which of some look-alikes are one picture, resized or re-encoded.
 
-Each image is compared with the first of a group, never with a later member, so none is a chain.
+Each image is compared with the first of a group, never with a later member, so that a chain of
+small differences cannot join two different pictures.
 """
 
 import io
@@ -48,6 +49,8 @@ class Grain(NamedTuple):
 
 @dataclass(frozen=True)
 class Picture:
+    """A JPEG's bytes, with its image opened on demand."""
+
     jpeg: bytes
 
     @cached_property
@@ -62,9 +65,10 @@ class Picture:
 
 
 def group_copies(jpegs: Sequence[bytes], sketches: np.ndarray) -> np.ndarray:
-    """For each image, the number of the first image that it is a copy of, which may be its own.
+    """Return, for each image, the index of the first image that it is a copy of.
 
-    `sketches` is [N, SKETCH_BYTES]. Put first the images that should lead their groups.
+    An image that is a copy of no earlier one gets its own index, so put first the images that
+    should lead their groups. `sketches` is [N, SKETCH_BYTES].
     """
     numbers: dict[bytes, int] = {}
     same_file = np.array([numbers.setdefault(jpeg, at) for at, jpeg in enumerate(jpegs)])
@@ -106,7 +110,10 @@ def series_grain(pictures: Sequence[Picture]) -> Grain | None:
 
 
 def are_copies(a: Picture, b: Picture, grain: Grain | None = None) -> bool:
-    """In a series, copies must also share their exposure's noise."""
+    """Whether two pictures differ only as resizing and compression would make them.
+
+    Given the `grain` of a series, they must also share one exposure's noise.
+    """
     if grain and (a.image.size != b.image.size or _gap(a, b, grain.quantile) > grain.levels / 4):
         return False
     return not has_local_change(*_at_one_size(a, b, "YCbCr"))

@@ -15,7 +15,7 @@ from weakshot.core.scoring.duplicates.placement import Placement, orient
 
 LEVELS = ((24, 0.6), (48, 0.6), (96, 0.0))
 """The sides at which the images are aligned, each with the correlation needed to go on."""
-_STEPS = 8
+_STEPS = 8  # The most Gauss-Newton steps at each of those sides.
 _CONVERGED = 0.05  # Of a pixel.
 _FLAT = 1.5
 """In levels. Detail below this is compression's, and says nothing about the picture."""
@@ -33,12 +33,14 @@ MIN_DISAGREEMENT = 0.008
 _ENOUGH_CELLS = 64
 _ENOUGH_SHARE = 0.5
 # A soft photo has only compression's noise at the finest level, so the level before decides. It
-# must have detail nearly everywhere, as a drawing on a plain ground has not, and agree better.
+# must have detail nearly everywhere, as a drawing on a plain backdrop has not, and agree better.
 _SOFT_SHARE = 0.8
 _SOFT_DISAGREEMENT = 0.04
 
 
 class Overlap(NamedTuple):
+    """How two aligned images of one picture differ."""
+
     residual: float
     """The root mean square gap in a typical cell, in levels."""
     is_changed: bool
@@ -48,7 +50,11 @@ class Overlap(NamedTuple):
 
 
 def overlap(first: Image.Image, second: Image.Image, start: Placement) -> Overlap | None:
-    """None unless most of one image is a part of the other, detail for detail."""
+    """Align two images, and describe how they differ if they show one picture.
+
+    `start` is the rough placement from their sketches. Returns None unless most of one image
+    matches a part of the other, detail for detail.
+    """
     turned = Image.fromarray(orient(np.asarray(first.convert("L")), start.orientation))
     inner, outer = turned.convert("F"), second.convert("L").convert("F")
     if start.is_outer:
@@ -94,7 +100,11 @@ def _shrunk(image: Image.Image, size: np.ndarray) -> Image.Image:
 def _align(
     template: np.ndarray, source: Image.Image, warp: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None, float]:
-    """The better warp, the source under it, and the correlation of the two images' detail."""
+    """Refine the affine `warp` [3, 3] that maps the template into the source.
+
+    Returns the new warp, the warped source (None if too little overlaps), and the correlation of
+    the two images' detail.
+    """
     height, width = template.shape
     wanted = _normalised(template)
     y, x = np.meshgrid(*((2 * np.arange(n) + 1) / n - 1 for n in template.shape), indexing="ij")

@@ -11,12 +11,13 @@ CELL = 8
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """[H, W] for a grey image, and [C, H, W] for any other."""
+    """Resize to (width, height), as float32 [H, W] for a grey image and [C, H, W] otherwise."""
     pixels = np.asarray(image.resize(size, Image.Resampling.BICUBIC), np.float32)
     return pixels if pixels.ndim == 2 else np.ascontiguousarray(pixels.transpose(2, 0, 1))
 
 
 def blur(image: np.ndarray, sigma: float) -> np.ndarray:
+    """Apply a Gaussian blur of `sigma` pixels to the last two axes, as two matrix products."""
     height, width = image.shape[-2:]
     return _gaussian(height, sigma) @ image @ _gaussian(width, sigma).T
 

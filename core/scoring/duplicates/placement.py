@@ -12,13 +12,15 @@ from weakshot.core.scoring.duplicates import SKETCH_SIDE
 _SCALES = (1, 0.94, 0.87, 0.8, 0.72, 0.64, 0.56)
 """The shares of a side that a crop may keep. Steps move an edge by under a sketch's pixel."""
 _INNER = slice(1, SKETCH_SIDE - 1)  # The outermost pixels mix with whatever was cut off.
-ORIENTATIONS = 8
+ORIENTATIONS = 8  # Four quarter turns, each mirrored or not.
 _BATCH = 16  # The products of this many pairs stay in a core's cache.
 
 
 class Placement(NamedTuple):
+    """The best crop and orientation that map one image of a pair into the other."""
+
     correlation: float
-    """Of the sketches' gradients."""
+    """The correlation of the two sketches' gradients under this placement."""
     is_outer: bool
     """Whether the first image holds the second, as a framed copy does."""
     orientation: int
@@ -34,7 +36,10 @@ def orient(image: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def best_placements(first: np.ndarray, second: np.ndarray) -> list[Placement]:
-    """For each pair of grey sketches, given as two arrays [P, SKETCH_SIDE, SKETCH_SIDE]."""
+    """Find the best `Placement` for each of P pairs of grey sketches.
+
+    Both arrays are [P, SKETCH_SIDE, SKETCH_SIDE].
+    """
     placements, windows = [], _windows()
     for start in range(0, len(first), _BATCH):
         rows = slice(start, start + _BATCH)

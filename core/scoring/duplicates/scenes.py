@@ -26,7 +26,10 @@ _RESIDUAL_RATIO = 0.5
 
 
 def edits_among(overlaps: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The OVERLAPS in which the image is an edit of the reference. `labels` is [N] in integers."""
+    """Keep the rows of `overlaps` in which the image is an edit of the reference.
+
+    `overlaps` has the dtype OVERLAPS, and `labels` [N] holds the class number of every image.
+    """
     image, reference = overlaps["image"], overlaps["reference"]
     # Where the label differs, the part that differs is the subject, and no watermark.
     subject = overlaps["is_changed"] & ~overlaps["is_moved"] & (labels[image] != labels[reference])
@@ -37,7 +40,11 @@ def edits_among(overlaps: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def _in_a_scene(overlaps: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A scene has many pictures: of several classes, from one spot, or most of their class."""
+    """Mask the overlaps that belong to a scene, and not to one picture with its edits.
+
+    A scene is a connected set of more than MAX_EDITS pictures that have mixed labels, or are mostly
+    unmoved, or make up most of a class.
+    """
     sets = joined(len(labels), np.stack([overlaps["image"], overlaps["reference"]], 1))
     sizes, of_pair = np.bincount(sets, minlength=len(labels)), sets[overlaps["image"]]
     pictures = np.flatnonzero(sizes[sets] > MAX_EDITS)

@@ -16,8 +16,8 @@ from weakshot.core.scoring.duplicates import SKETCH_BYTES, SKETCH_SIDE
 
 _GREY = SKETCH_SIDE**2
 _CODE_BITS = 256
-PASSES = 24
-_WINDOW = 4
+PASSES = 24  # Each sort by other bits is another chance for two copies to land side by side.
+_WINDOW = 4  # How many of the following sketches each one is compared with in a pass.
 _MAX_CODE_BITS = 64
 """Codes that differ in more bits are not compared further."""
 _CHUNK_ROWS = 16_384
@@ -28,15 +28,15 @@ _MAX_RMS = 5.0
 _MAX_COLOUR = 4
 _MAX_DETAIL = 0.2
 """The gradients' difference as a share of the gradients, so plain images must agree closely."""
-_ROUNDING = 0.5
-_ENOUGH_GRADIENTS = 48
+_ROUNDING = 0.5  # The squared error a pixel that is forgiven, since sketches hold whole levels.
+_ENOUGH_GRADIENTS = 48  # With detail in fewer gradients than this, the tolerance shrinks.
 
 
 def look_alikes(sketches: np.ndarray, passes: Iterable[int] = range(PASSES)) -> np.ndarray:
-    """Sketches [N, SKETCH_BYTES] -> for each row, the first row of its set of look-alikes.
+    """Group sketches [N, SKETCH_BYTES], and return the first row of each row's set, [N].
 
-    The sets are chains, so they only say which images are worth comparing. Those of separate
-    `passes` can be `joined`.
+    A set is linked by chains of look-alikes, so it only says which images are worth comparing. The
+    `passes` may be split among workers, and their sets merged with `joined`.
     """
     # Blank images share one code whatever their colour, so equal sketches are joined first.
     codes, groups = _codes(sketches), exact_copies(row_digests(sketches))
@@ -50,7 +50,10 @@ def look_alikes(sketches: np.ndarray, passes: Iterable[int] = range(PASSES)) -> 
 
 
 def joined(count: int, links: np.ndarray) -> np.ndarray:
-    """Links [L, 2] between rows -> for each row, the first row that a path of links leads to."""
+    """Find the connected components of `count` rows under links [L, 2], by union-find.
+
+    Returns the lowest row of each row's component, [count].
+    """
     groups = np.arange(count)
     _join_links(np.ascontiguousarray(links, np.int64), groups)
     return _roots(groups)
@@ -63,7 +66,7 @@ def exact_copies(digests: np.ndarray) -> np.ndarray:
 
 
 def row_digests(rows: np.ndarray) -> np.ndarray:
-    """Rows [N, D] of an even number of bytes -> 64 bits for each."""
+    """Hash rows [N, D] to uint64 [N]. A row must hold an even number of bytes."""
     words = rows.view(np.uint16)
     return _weighted_sums(
         words, generator(0, "digests").integers(0, 2**64, words.shape[1], np.uint64)
@@ -107,6 +110,7 @@ def _join_links(links: np.ndarray, groups: np.ndarray) -> None:
 
 @njit(cache=True)
 def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether two sketches [SKETCH_BYTES] agree in their pixels, colours and gradients."""
     squares = detail = fourths = error = np.int64(0)
     for at in range(SKETCH_BYTES):
         gap = np.int64(a[at]) - np.int64(b[at])
@@ -121,7 +125,8 @@ def look_alike(a: np.ndarray, b: np.ndarray) -> bool:
                 detail += of_a * of_b
                 fourths += (of_a * of_b) ** 2
                 error += (of_a - of_b) ** 2
-    # A small subject on a plain ground has few gradients, which strangers match by chance.
+    # A small subject on a plain background has few gradients, which strangers match by chance.
+    # detail² / fourths estimates how many gradients the shared detail is spread over.
     spread = min(1.0, (float(detail) ** 2 + 1) / (fourths + 1) / _ENOUGH_GRADIENTS)
     allowed = (_MAX_DETAIL * spread**2) ** 2 * detail + _ROUNDING * _GREY * spread**2
     return bool(squares <= _MAX_RMS**2 * _GREY and error <= allowed)

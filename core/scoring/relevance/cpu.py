@@ -1,6 +1,7 @@
-"""Training the GCN on a CPU, where `gcn` and `losses` state the same maths for a GPU's batches.
+"""Training the GCN on a CPU, with explicit gradients. `gcn` and `losses` do the same for a GPU.
 
-One class at a time stays in the cache, and autograd's overhead would be most of a step.
+Classes train one at a time so that each stays in the cache. Autograd is not used, because its
+overhead would be most of a step. A name such as `of_x` is the loss's gradient with respect to x.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from weakshot.core.scoring.relevance.losses import loss_weights, ranked_clusters
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
 _CHUNK_ROWS, _MAX_CHUNKS = 512, 64
-_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # torch.optim.Adam's defaults, as in `gcn`.
 _TINY = 1e-30
 
 Slope = Callable[[np.ndarray], np.ndarray]
@@ -27,13 +28,13 @@ Slope = Callable[[np.ndarray], np.ndarray]
 
 
 def binary_slope(episode: Episode, noisy_weight: float) -> Slope:
-    """Of Eq. 2."""
+    """Return the gradient function of Eq. 2, the binary loss with λ = `noisy_weight`."""
     web, clean = len(episode.web), len(episode.clean)
     return lambda r: np.concatenate([r[:web] * (noisy_weight / web), (r[web:] - 1) / clean])
 
 
 def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -> Slope:
-    """Of Eq. 12-13."""
+    """Return the gradient function of Eq. 12-13, SimNoiPro's loss on prototypes."""
     v, count, cuts = episode.web.contiguous().numpy(), settings.groups, _cuts(len(episode.web))
     clean, weights = episode.clean_prototype.numpy(), np.array(loss_weights(settings), v.dtype)
     clusters = (
@@ -51,6 +52,7 @@ def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -
         prototypes = np.vstack([sums, sums.sum(0)])
         lengths = np.maximum(np.sqrt(np.square(prototypes).sum(1, keepdims=True)), 1e-12)
         units = prototypes / lengths
+        # The gradient of cos(p, clean) for p is clean's part orthogonal to p, over |p|.
         pulls = weights[:, None] / lengths * (clean - (units * clean).sum(1, keepdims=True) * units)
         kernels.group_dots(v, pulls[:-1] + pulls[-1], groups, result)
         return result * relevance * (1 - relevance)
@@ -61,7 +63,11 @@ def similarity_slope(episode: Episode, settings: SimNoiProSettings, seed: int) -
 def fit_class(
     episode: Episode, loss: Callable[[Episode], Slope], settings: RelevanceSettings, seed: int
 ) -> Tensor:
-    """The web rows' relevance after training, as `gcn.fit_relevance` gives it."""
+    """Train the GCN on one class, and return its web rows' relevance.
+
+    `loss` makes the gradient function for the episode, as `binary_slope` does. The result matches
+    that of `gcn.fit_relevance`.
+    """
     web, count = episode.web, len(episode) + -len(episode) % kernels.STEP
     affinity = block_diagonal([episode.graph or Graph.empty(web)], [0], count).matrix()
 
@@ -73,6 +79,7 @@ def fit_class(
     smoothed *= inverse_degree[:, None]
     cuts, draws = _cuts(count, kernels.STEP), Draws(seed, torch.arange(count), web)
     flat = torch.cat([parameter.flatten() for parameter in draws.parameters()]).numpy()
+    # `theta` is a view of `flat`, so it follows Adam's updates. flat[-1] is the output's bias.
     theta, hidden = flat[:-1].reshape(-1, HIDDEN), web.new_empty(count, HIDDEN).numpy()
     wide = web.new_empty(len(cuts) - 1, HIDDEN, smoothed.shape[1] - kernels.LINE).numpy()
     narrow = web.new_empty(len(cuts) - 1, 2, HIDDEN).numpy()
@@ -96,7 +103,10 @@ def fit_class(
 
 
 def _summed_with_neighbours(episode: Episode, affinity: Tensor) -> Tensor:
-    """(A + I) V in whole strips and a spare cache line, or a column would fall in one cache set."""
+    """Return (A + I) V, with its width padded to whole strips plus one cache line.
+
+    Without the spare line, the row stride could map a whole column to one cache set.
+    """
     web, width = episode.web.shape
     rows = episode.web.new_zeros(len(affinity), width + -width % kernels.STRIP + kernels.LINE)
     rows[:web, :width], rows[web : len(episode), :width] = episode.web, episode.clean
@@ -117,6 +127,9 @@ class _Adam:
 
 
 def _cuts(rows: int, step: int = 1) -> np.ndarray:
-    """A power of two of chunks, so that the usual thread counts share them evenly."""
+    """Return the bounds of the chunks of rows that threads take, as multiples of `step`.
+
+    The number of chunks is a power of two, so that the usual thread counts share them evenly.
+    """
     chunks = min(_MAX_CHUNKS, 2 << (rows // (4 * _CHUNK_ROWS)).bit_length())
     return np.arange(chunks + 1) * rows // (chunks * step) * step

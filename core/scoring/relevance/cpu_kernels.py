@@ -21,7 +21,7 @@ from weakshot.core.ops.simd import (
     where_positive,
 )
 
-HIDDEN = 16
+HIDDEN = 16  # The GCN's hidden width, as in Iscen et al.
 STRIP = 8 * LANES
 """The sums that are kept in registers. The backward pass takes columns in multiples of this."""
 STEP = STRIP // HIDDEN
@@ -29,7 +29,7 @@ STEP = STRIP // HIDDEN
 LINE = 16
 """The float32 values in a cache line."""
 _BLOCK_ROWS = 64  # A bit for each in an int64.
-_SUMS = {"reassoc", "contract"}
+_SUMS = {"reassoc", "contract"}  # The fastmath flags that vectorise sums but still respect NaNs.
 
 
 @njit(parallel=True, nogil=True, cache=True)
@@ -60,9 +60,12 @@ def backward(
     wide: np.ndarray,
     narrow: np.ndarray,
 ) -> None:
-    """Each chunk's sums of `of_column` times three things, for each unit over its active rows.
+    """Compute each chunk's part of the parameters' gradients, into `wide` and `narrow`.
 
-    `wide` [chunks, 16, D] takes the rows of ÃV, and `narrow` [chunks, 2, 16] takes 1 and `hidden`.
+    For each hidden unit, it sums `of_column` times some value over the rows where the unit is
+    active. That value is the row of ÃV for `wide` [chunks, 16, D], and 1 and `hidden` for `narrow`
+    [chunks, 2, 16]. They lead to the gradients of Θ1, its bias and Θ2.
+
     ReLU and dropout leave about 30% of the units active, so this skips most of a dense product.
     """
     for chunk in prange(len(cuts) - 1):
@@ -74,7 +77,7 @@ def backward(
 def group_sums(
     v: np.ndarray, shares: np.ndarray, groups: np.ndarray, cuts: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Each chunk's Σ shares_i v_i by group, as [chunks, T, D]."""
+    """Write each chunk's Σ shares_i v_i for each of T groups into `sums` [chunks, T, D]."""
     for chunk in prange(len(cuts) - 1):
         partial_sums = sums[chunk]
         partial_sums[:] = 0
@@ -86,7 +89,7 @@ def group_sums(
 
 @njit(parallel=True, nogil=True, cache=True, fastmath=_SUMS)
 def group_dots(v: np.ndarray, vectors: np.ndarray, groups: np.ndarray, dots: np.ndarray) -> None:
-    """v_i · vectors[groups_i]."""
+    """Write v_i · vectors[groups_i] into dots[i], for v [N, D] and vectors [T, D]."""
     for row in prange(len(v)):
         values, vector = v[row], vectors[groups[row]]
         total = values[0] * vector[0]

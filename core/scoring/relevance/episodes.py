@@ -12,6 +12,7 @@ from torch import Tensor
 from weakshot.core.ops.graphs.reciprocal import Graph, block_diagonal
 
 TILE = 128
+"""The rows in a tile. Each class is padded to whole tiles, so larger ones would waste more."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class Episode:
 
 
 class Episodes:
-    """Per-row tensors are [tiles, TILE, ...]. A tile holds rows of one class, then zeros."""
+    """A batch of classes, in which every per-row tensor is [tiles, TILE, ...].
+
+    A tile holds rows of one class only. Each class has its web rows, then its clean rows, then
+    zeros up to the end of its last tile.
+    """
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
         self.episodes = episodes
@@ -55,6 +60,7 @@ class Episodes:
 
     @cached_property
     def features(self) -> Tensor:
+        """[tiles, TILE, D]: the unit features V."""
         sample = self.episodes[0].web
         features = sample.new_zeros(self.position.numel(), sample.shape[1])
         for episode, start in zip(self.episodes, self._starts, strict=True):
@@ -69,7 +75,7 @@ class Episodes:
 
     @cached_property
     def clean_prototype(self) -> Tensor:
-        """[classes, D]."""
+        """[classes, D]: the direction of each class's clean prototype."""
         return torch.stack([episode.clean_prototype for episode in self.episodes])
 
     def spread(self, per_class: Tensor) -> Tensor:
@@ -95,12 +101,14 @@ class Episodes:
         return _SymmetricProduct.apply(values.flatten(), self.affinity).view_as(values)
 
     def web_values(self, values: Tensor) -> list[Tensor]:
+        """Split values [tiles, TILE] into a view of each class's web rows."""
         flat = values.flatten()
         return [
             flat[at : at + len(e.web)] for e, at in zip(self.episodes, self._starts, strict=True)
         ]
 
     def from_web_values(self, values: Sequence[Tensor]) -> Tensor:
+        """Lay out each class's web values as [tiles, TILE], with zeros in all other rows."""
         rows = values[0].new_zeros(self.position.shape)
         for target, class_values in zip(self.web_values(rows), values, strict=True):
             target.copy_(class_values)
@@ -108,7 +116,7 @@ class Episodes:
 
 
 class _SymmetricProduct(torch.autograd.Function):
-    """Autograd would transpose the matrix in every step."""
+    """A symmetric sparse matrix times a vector, which spares autograd's transpose in each step."""
 
     @staticmethod
     def forward(ctx: Any, vector: Tensor, matrix: Tensor) -> Tensor:

@@ -14,13 +14,23 @@ from weakshot.core.settings import RelevanceSettings
 KEPT = 2.0
 """What dropout of a half multiplies the units that it keeps by."""
 _MASKS = 1 << 12
+"""The size of the pool of dropout masks. As a power of two, any odd stride visits them all."""
 
 Loss = Callable[[Tensor], Tensor]
 """From the logits [tiles, TILE] to the sum of the classes' losses."""
 
 
 class Draws:
-    """Initial parameters and dropout masks, from the seed and a row's place in its class alone."""
+    """The GCN's initial parameters and dropout masks.
+
+    They depend only on the seed and on a row's index within its class, so a class gets the same
+    result in any batch and from every implementation.
+
+    Args:
+        seed: The run's seed.
+        position: Each row's index within its class, in any shape.
+        like: Features [..., D] that give the width, the dtype and the device.
+    """
 
     def __init__(self, seed: int, position: Tensor, like: Tensor) -> None:
         self._seed, self._like = seed, like
@@ -39,10 +49,11 @@ class Draws:
         return [self._tensor(rng.uniform(-limit, limit, shape)) for shape, limit in shapes]
 
     def chosen(self, step: int) -> Tensor:
-        """Which of `masks` each row takes."""
+        """Return the index into `masks` that each row takes at this step, flattened."""
         return (self._start + step * self._stride) & (_MASKS - 1)
 
     def dropout(self, step: int) -> Tensor:
+        """Return this step's masks [*position.shape, 16], whose values are 0 or KEPT."""
         return self.masks.index_select(0, self.chosen(step)).view(self._shape)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
@@ -50,13 +61,16 @@ class Draws:
 
 
 def learning_rate(step: int, settings: RelevanceSettings) -> float:
-    """A tenth after each 30% of the steps: every 30 of the paper's 100."""
+    """Return the rate, which falls tenfold after each 30% of the steps (30 of the paper's 100)."""
     return settings.lr * 0.1 ** (10 * step // (3 * settings.steps))
 
 
 @torch.enable_grad()
 def fit_relevance(batch: Episodes, loss: Loss, settings: RelevanceSettings, seed: int) -> Tensor:
-    """r = sigmoid(Ã relu(Ã V Θ1) Θ2) with Ã = D⁻¹(A + I), after training. [tiles, TILE]."""
+    """Train a GCN for each class, and return every row's relevance as [tiles, TILE].
+
+    It is Eq. 1: r = sigmoid(Ã relu(Ã V Θ1) Θ2), with Ã = D⁻¹(A + I).
+    """
     flat = batch.features.flatten(0, 1)
     inverse_degree = 1 / (1 + batch.neighbour_sums(flat.new_ones(batch.position.shape)))
     # Ã and V are fixed, so ÃV is computed once, and the second layer propagates one column.

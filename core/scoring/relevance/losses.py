@@ -69,7 +69,10 @@ def _windows(batch: Episodes, relevance: Tensor, count: int) -> Tensor:
 
 
 def ranked_clusters(episode: Episode, count: int, seed: int) -> Tensor:
-    """Eq. 9's k-means groups, numbered by rising similarity to the clean prototype."""
+    """Return each web row's k-means group (Eq. 9), from 0 to `count` - 1.
+
+    Groups are numbered by rising similarity to the clean prototype.
+    """
     members, centres = kmeans(episode.web, count, seed)
     ranks = (normalize(centres, dim=1) @ episode.clean_prototype).argsort().argsort()
     return ranks[members] + count - len(centres)

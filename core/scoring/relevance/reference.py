@@ -39,9 +39,16 @@ def relevance(
     *,
     once: bool = False,
 ) -> Tensor:
-    """The raw relevance of the first `web` rows of v [N, D]. The other rows are clean.
+    """Train the GCN on one class, and return its web rows' relevance without rescaling.
 
-    With `once`, ÃV is computed before the steps. The authors apply Ã to VΘ1 in each.
+    Args:
+        v: Unit features [N, D], the web rows first and then the clean ones.
+        web: The number of web rows.
+        affinity: Ã [N, N], from `normalised_affinity`.
+        method: "simnoipro" for Eq. 12-13. Any other name takes the binary loss of Eq. 2.
+        options: The settings and the seed.
+        clusters: A fixed group for each web row. None uses windows of relevance.
+        once: Compute ÃV before the steps. The authors apply Ã to VΘ1 in each step.
     """
     smoothed = torch.sparse.mm(affinity, v) if once else v
     draws = Draws(options.seed, torch.arange(len(v), device=v.device), v)

@@ -15,12 +15,14 @@ from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
 CLASS_BY_CLASS = {"cpu"}
 """The devices on which the GCN is faster for one class at a time than for a batch."""
-PROPAGATION = 0.9
+PROPAGATION = 0.9  # Label propagation's α: the weight of a row's neighbours.
 _SOLVER_STEPS = 40  # The condition number is at most 19, so the error falls by 0.63 a step.
 
 
 @dataclass(frozen=True)
 class Options:
+    """The settings that any scorer may read."""
+
     relevance: RelevanceSettings
     simnoipro: SimNoiProSettings
     seed: int
@@ -75,6 +77,8 @@ def _propagation(batch: Episodes, options: Options) -> Tensor:
 
 
 class Scorer(NamedTuple):
+    """A relevance method and its traits. `relevance` returns a raw [tiles, TILE]."""
+
     relevance: Callable[[Episodes, Options], Tensor]
     needs_graph: bool
     rescaled: bool
@@ -95,7 +99,11 @@ SCORERS = {
 
 
 def relevance_of(name: str, episodes: Sequence[Episode], options: Options) -> list[Tensor]:
-    """Each class's web relevance, from 0 to 1. Every class needs a web and a clean row."""
+    """Score each episode's web rows with the method `name`, a key of SCORERS.
+
+    Returns a tensor [web rows] for each episode, with values from 0 to 1. Every episode needs at
+    least one web row and one clean row.
+    """
     scorer, batch = SCORERS[name], Episodes(episodes)
     relevance, rescale = scorer.relevance(batch, options), options.relevance.rescale
     if scorer.rescaled if rescale is None else rescale:

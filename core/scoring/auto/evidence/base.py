@@ -29,7 +29,11 @@ class Round(NamedTuple):
 
 
 class Evidence:
-    """Override whichever apply. Kinds take their turns in the order of the list."""
+    """Hooks into `fit_auto` that do nothing by default.
+
+    A kind overrides those that apply. At each hook, the kinds are called in the order in which
+    `fit_auto` was given them.
+    """
 
     def clean_components(self, axes: Tensor, web_rows: int) -> tuple[Tensor, Tensor] | None:
         """Before the rounds: further background components, from rows of no web class.

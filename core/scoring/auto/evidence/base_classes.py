@@ -19,11 +19,13 @@ class BaseClasses(Evidence):
     rows: Rows
     labels: Tensor
     foreign: Tensor
-    """For each of its classes, whether that is no class of the web's."""
+    """A mask over the base classes: those that are not web classes too. Only these are used."""
 
     def clean_components(self, axes: Tensor, web_rows: int) -> tuple[Tensor, Tensor]:
+        """Return the sums and the scatter of the foreign classes, weighed against the web rows."""
         weight = CONSTANTS.base_weight * min(1, web_rows / len(self.labels))
         weights = torch.full(self.labels.shape, weight) * self.foreign[self.labels]
+        # Base rows are never judged, so they need no folds, and all go into fold 0.
         folds, add = torch.zeros_like(self.labels), partial(sums_by_fold, axes, len(self.foreign))
         (sums,) = self.rows.total(add, folds, self.labels[:, None], weights[:, None])
         (scatter,) = self.rows.total(partial(scatter_by_fold, axes), folds, weights)

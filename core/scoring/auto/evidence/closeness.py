@@ -9,10 +9,20 @@ from weakshot.core.scoring.auto.constants import CONSTANTS
 
 
 def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tensor) -> Tensor:
-    """A value for the rows [web; clean] of one class. `verified` [web] marks more shots.
+    """Measure how much nearer each row of one class lies to its shots than to its pool.
 
-    Shots link to web images and never the reverse, and each is compared with the others only. So
-    a shot's value is what a right web image would get. That of a lone shot is NaN.
+    Features are first smoothed over their neighbours. Shots link to web images and never the
+    reverse, and no row is compared with itself, so a shot's value is what a right web image would
+    get.
+
+    Args:
+        web: The class's web features [W, D], of unit length.
+        neighbours: Their neighbours among themselves.
+        clean: The class's clean features [K, D]. K may be 0.
+        verified: A mask [W] of the web rows that count as shots too.
+
+    Returns:
+        [W + K] for the rows [web; clean], with mean 0 over the web rows. A lone shot gets NaN.
     """
     count = len(web)
     k = max(
@@ -29,6 +39,7 @@ def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tens
     smooth = normalize(smooth, dim=1, out=smooth)
     is_shot = torch.cat([verified, verified.new_ones(len(clean))])
 
+    # The mean cosine to the members. A member's own cosine, which is 1, is taken out.
     def to_others(members: Tensor | slice) -> Tensor:
         is_member = torch.zeros_like(smooth[:, 0])
         is_member[members] = 1

@@ -17,8 +17,10 @@ from weakshot.core.scoring.auto.noise import Posterior
 
 @dataclass(frozen=True)
 class LookAlikes(Evidence):
+    """Evidence that a row which is untypical of its class is an outlier."""
+
     closeness: Tensor
-    """[N]: to the shots of the row's class, and NaN where there are none."""
+    """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Move the least typical members of each class to the background."""
@@ -34,6 +36,7 @@ class LookAlikes(Evidence):
             values = values - means[candidates.classes[:, : values.shape[1]]]
             return values / _mean(values[:, 0].square(), weights).sqrt().clamp_min(TINY)
 
+        # A typical row is near its class, and nearer to it than to the background.
         typical = standard(standard(candidates.cosines) + standard(margins))
         combined = standard(typical[:, :1] + standard(self.closeness.nan_to_num()[:, None]) / 2)
         gates = (
@@ -41,6 +44,8 @@ class LookAlikes(Evidence):
             + (1 - CONSTANTS.min_kept)
             * (CONSTANTS.gate_slope * (combined + torch.tensor(CONSTANTS.gate_shifts))).sigmoid()
         )
+        # The prior is exponential in the share that a gate hides. The gates are unevenly spaced in
+        # that share, so each is weighted by the interval that it stands for.
         hidden = 1 - _mean(gates, weights)
         prior = (torch.gradient(hidden)[0] + 1e-9).log() - hidden / expected_share(
             CONSTANTS.look_alikes, right, data
@@ -51,7 +56,11 @@ class LookAlikes(Evidence):
 
 
 def _flips_kept(typical: Tensor, weights: Tensor) -> Tensor:
-    """Flipped images are as typical as right ones, so a surplus of untypical ones is outliers."""
+    """Return the share [N, T - 1] to keep of each row's probability of being a flip.
+
+    Truly flipped images are about as typical of their class as right ones are, so a surplus of
+    untypical ones must be outliers.
+    """
     labelled, others = typical[:, 0], typical[:, 1:]
     right, flipped = weights[:, 0] + 1e-9, weights[:, 1:].flatten() + 1e-9
     usual = _mean((labelled > 0).float(), right).clamp_min(TINY)

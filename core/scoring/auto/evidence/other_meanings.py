@@ -17,8 +17,10 @@ from weakshot.core.scoring.auto.noise import Posterior, minimise
 
 @dataclass(frozen=True)
 class OtherMeanings(Evidence):
+    """Evidence that the web images far from a class's shots show something else of that name."""
+
     closeness: Tensor
-    """[N]: to the shots of the row's class, and NaN where there are none."""
+    """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Split each class from what else its name means, if its shots call for that."""
@@ -28,6 +30,8 @@ class OtherMeanings(Evidence):
             return posterior
         values = closeness.nan_to_num()
         values = values / values[judged & data.noisy].square().mean().sqrt().clamp_min(TINY)
+        # The prior means of three values that all classes share: the gate's level, its slope, and
+        # the logit of the share of classes that have another meaning.
         centre = torch.tensor([0, 2, expected_share(CONSTANTS.other_meanings, right, data).logit()])
         fitted = centre.clone().requires_grad_()
 
@@ -50,6 +54,8 @@ class OtherMeanings(Evidence):
         )
         with torch.no_grad():
             gates, odds = hypotheses()
+        # `split` [C] is the probability that a class has another meaning, and `gate` [N] is the
+        # probability that a row shows the intended one if so.
         split = (1 - odds.softmax(1)[:, -1]) * (data.by_class(judged.float()) > 0)
         gate = (gates * odds[:, :-1].softmax(1)[data.labels]).sum(1)
         if state.is_first:  # The other meanings have no means yet.

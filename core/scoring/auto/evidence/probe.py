@@ -13,7 +13,10 @@ from weakshot.core.scoring.auto.noise import minimise
 
 
 class Probe(Evidence):
-    """It acts in the last round alone. Any earlier, it would learn the wrong labels too."""
+    """Corrects the class means by logistic regression on the sampled rows.
+
+    It acts only in the last round. Any earlier, it would learn the wrong labels too.
+    """
 
     def sharpen(
         self, components: Components, sample: Sample, classes: int, sharpness: float
@@ -22,6 +25,7 @@ class Probe(Evidence):
         features, folds, shares = sample
         if len(features) < CONSTANTS.probe_rows_per_class * classes:
             return components
+        # All components past the classes fall into one spare column, which is then dropped.
         columns = shares.components.clamp_max(classes).long()
         targets = features.new_zeros(len(features), classes + 1)
         targets = targets.scatter_add_(1, columns, shares.weights)[:, :classes]
