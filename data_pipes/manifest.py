@@ -42,9 +42,11 @@ SKIPPED_SCHEMA = pa.schema([("source", pa.string()), ("reason", pa.string())])
 
 @dataclass(frozen=True)
 class Shard:
+    """A tar file, and how many of the manifest's images lie in it."""
+
     path: Location
     digest: str
-    """Of the images that the manifest takes from it."""
+    """Identifies the images that the manifest takes from it, wherever the file lies."""
     count: int
 
 
@@ -56,7 +58,10 @@ class Manifest(Samples):
     files: tuple[Location, ...] = ()
     """The Parquet files that hold all these rows with their sketches, if any do."""
     renames: tuple[tuple[str, str], ...] = ()
-    """The labels that differ from the stored ones, or a digest of them."""
+    """The changes made to the stored labels, so that `fingerprint` covers them.
+
+    Each is (old, new), or ("", a digest) where `only` replaced the labels row by row.
+    """
 
     @cached_property
     def fingerprint(self) -> str:
@@ -75,12 +80,17 @@ class Manifest(Samples):
         return parts
 
     def renamed(self, renames: Mapping[str, str]) -> "Manifest":
+        """Return the manifest with its labels mapped from old name to new."""
         if not renames:
             return self
         return replace(self, table=with_labels(self.table, renames), renames=(*renames.items(),))
 
     def only(self, kept: np.ndarray, labels: np.ndarray | None = None) -> "Manifest":
-        """The rows of a mask, under any new `labels`. A shard left whole keeps its features."""
+        """Keep the rows of the mask `kept` [N], and give them `labels` if those are passed.
+
+        `labels` has an entry for each kept row. A shard that loses no row keeps its digest, so its
+        stored features are reused. A manifest that has lost rows cannot give `sketches`.
+        """
         if labels is not None:
             rest, changed = self.only(kept), ("", fingerprint([*labels]))
             table = with_column(rest.table, "label", pa.array(labels, pa.large_string()))
@@ -95,7 +105,7 @@ class Manifest(Samples):
         return Manifest(*numbered(self.table.filter(kept), shards), renames=self.renames)
 
     def sketches(self) -> np.ndarray:
-        """[N, SKETCH_BYTES]."""
+        """Read every image's sketch from `files`, as uint8 [N, SKETCH_BYTES]."""
         out, done = np.empty((len(self), SKETCH_BYTES), np.uint8), 0
         for file in self.files:
             for chunk in read_table(file, ["sketch"])["sketch"].chunks:
@@ -108,14 +118,17 @@ class Manifest(Samples):
 
 
 def numbered(table: pa.Table, shards: Iterable[Shard]) -> tuple[pa.Table, tuple[Shard, ...]]:
-    """The shards that have images, and the table with their numbers."""
+    """Drop the empty shards, and renumber the table's `shard` column to match.
+
+    The table's rows must be in the order of `shards`. Returns the first two fields of a `Manifest`.
+    """
     filled = tuple(shard for shard in shards if shard.count)
     numbers = np.repeat(np.arange(len(filled), dtype=np.int32), [shard.count for shard in filled])
     return with_column(table, "shard", numbers), filled
 
 
 def join(manifests: Sequence[Manifest]) -> Manifest:
-    """Concatenate data sets."""
+    """Concatenate data sets. A sample that recurs gets a new id, so that ids stay unique."""
     table = with_distinct_ids(pa.concat_tables(manifest.table for manifest in manifests))
     return Manifest(
         *numbered(table, (shard for manifest in manifests for shard in manifest.shards)),
@@ -125,10 +138,12 @@ def join(manifests: Sequence[Manifest]) -> Manifest:
 
 
 def is_pack(folder: Location) -> bool:
+    """Whether the folder holds a finished pack, whose marker is written last."""
     return (folder / PACK_MARKER).is_file()
 
 
 def open_pack(folder: Location) -> Manifest:
+    """Read a pack's manifest, after checking that every shard is there at its full size."""
     described = read_json(folder / PACK_MARKER, PACK_VERSION)["shards"]
 
     def checked(item: dict) -> Shard:
@@ -144,6 +159,7 @@ def open_pack(folder: Location) -> Manifest:
 
 
 def read_skipped(folder: Location) -> list[Skipped]:
+    """Return the inputs that were left out of the pack in `folder`."""
     return [Skipped(**row) for row in _read(folder / "skipped.parquet", SKIPPED_SCHEMA).to_pylist()]
 
 

@@ -15,10 +15,14 @@ IDENTITY = ["id", "source", "label"]
 
 
 def sample_id(*parts: str | bytes) -> int:
-    """63 bits that depend on the sample alone, so additions to its source leave them unchanged."""
+    """Hash `parts` to a non-negative int64.
+
+    An id depends on its sample alone, so adding images to a source leaves the others' unchanged.
+    """
     digest = hashlib.sha256()
     for part in parts:
         data = part.encode() if isinstance(part, str) else part
+        # The length keeps ("ab", "c") apart from ("a", "bc").
         digest.update(len(data).to_bytes(8))
         digest.update(data)
     return int.from_bytes(digest.digest()[:8]) >> 1
@@ -31,6 +35,8 @@ def repeated_id(earlier: int) -> int:
 
 @dataclass(frozen=True)
 class Samples:
+    """A table with a row for each sample. Manifests and feature stores build on it."""
+
     table: pa.Table
     """Holds at least the IDENTITY columns."""
 
@@ -42,6 +48,7 @@ class Samples:
 
     @cached_property
     def classes(self) -> list[str]:
+        """The distinct labels, sorted."""
         return sorted(pc.unique(self.table["label"]).to_pylist())
 
     def class_counts(self) -> Counter[str]:
@@ -49,30 +56,32 @@ class Samples:
         return Counter({row["values"]: row["counts"] for row in counted})
 
     def labels(self, classes: Sequence[str]) -> np.ndarray:
-        """Each sample's index in `classes`, or -1."""
+        """Return each sample's index in `classes` as int64 [N], with -1 for any other label."""
         known = pa.array(classes, self.table["label"].type)
         return pc.index_in(self.table["label"], known).fill_null(-1).to_numpy().astype(np.int64)
 
     def among(self, ids: np.ndarray) -> np.ndarray:
-        """Whether each sample has one of the ids."""
+        """Return a mask [N] of the samples whose id is in `ids`."""
         return np.isin(self.column("id"), ids)
 
     def rows_of(self, other: "Samples") -> np.ndarray:
-        """Where each of `other`'s samples lies here, joined on id."""
+        """Return the row in this table of each of `other`'s samples, joined on id."""
         return self.rows_at(other.column("id"))
 
     def rows_at(self, ids: Collection[int]) -> np.ndarray:
-        """The row of each id."""
+        """Return the row of each id. All of them must be in the table."""
         rows = pc.index_in(pa.array(ids, pa.int64()), self.table["id"].combine_chunks())
         assert rows.null_count == 0
         return rows.to_numpy().astype(np.int64)
 
 
 def with_column(table: pa.Table, name: str, values: np.ndarray | pa.Array) -> pa.Table:
+    """Return the table with its existing column `name` replaced."""
     return table.set_column(table.schema.get_field_index(name), name, [values])
 
 
 def with_labels(table: pa.Table, renames: Mapping[str, str]) -> pa.Table:
+    """Return the table with its labels renamed. Those not in `renames` stay as they are."""
     coded = table["label"].combine_chunks().dictionary_encode()
     names = [renames.get(name, name) for name in coded.dictionary.to_pylist()]
     return with_column(table, "label", pa.array(names, pa.large_string()).take(coded.indices))
@@ -88,5 +97,7 @@ def with_distinct_ids(table: pa.Table) -> pa.Table:
 
 
 class Skipped(NamedTuple):
+    """An input that is left out, with the reason that the user is shown."""
+
     source: str
     reason: str

@@ -20,6 +20,7 @@ Out = TypeVar("Out")
 
 
 def available_cores() -> int:
+    """Return the cores that this process may use, given its affinity and any cgroup quota."""
     return min([_scheduled_cores(), *(math.ceil(quota) for quota in _quotas())])
 
 
@@ -57,7 +58,10 @@ def _quotas() -> Iterator[float]:
 def prefetch_map(
     function: Callable[[In], Out], items: Iterable[In], *, threads: int, depth: int
 ) -> Generator[Out, None, None]:
-    """An ordered `map` that stays up to `depth` results ahead. Close it to stop early."""
+    """Map `function` over `items` in a thread pool, yielding the results in order.
+
+    It runs up to `depth` items ahead of the consumer. Close the generator to stop early.
+    """
     pending: deque[Future[Out]] = deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="weakshot")
     try:
@@ -72,7 +76,10 @@ def prefetch_map(
 
 
 class DecodeThreads:
-    """The threads that decode the images of one shard after another."""
+    """A process's budget of decoding threads, which one shard uses at a time.
+
+    `count` defaults to all available cores.
+    """
 
     def __init__(self, count: int | None = None) -> None:
         self._count, self._in_use = count or available_cores(), threading.Lock()
@@ -80,7 +87,11 @@ class DecodeThreads:
     def map(
         self, function: Callable[[In], Out], items: Iterable[In], *, at_least: int = 1
     ) -> Generator[Out, None, None]:
-        """An ordered map, to be closed. Work that waits for a network needs more threads."""
+        """Map `function` over `items` in order, once any earlier map has ended.
+
+        The generator holds a lock, so exhaust it or close it. `at_least` raises the number of
+        threads, for work that mostly waits for a network.
+        """
         threads = max(self._count, at_least)
         with self._in_use:  # A second shard starts decoding when the first is only being saved.
             yield from prefetch_map(function, items, threads=threads, depth=4 * threads)

@@ -13,7 +13,16 @@ from weakshot.data_pipes.images.views import Views
 
 
 def define(spec: DecoderSpec, batch_size: int, *, renders: bool, warps: bool) -> Pipeline:
-    """The graph, fed through `external_source` so that the host decides every batch."""
+    """Define the DALI pipeline, without building it.
+
+    It is fed through `external_source`, so that our sampler decides every batch.
+
+    Args:
+        spec: The device, the threads and the output size.
+        batch_size: The largest batch that will be fed.
+        renders: Whether DALI also resizes the crops. Otherwise it only decodes them.
+        warps: Whether, when it renders, it also rotates and mirrors.
+    """
     on_gpu = spec.device.type == "cuda"
     pipeline = Pipeline(
         batch_size,
@@ -47,6 +56,8 @@ def define(spec: DecoderSpec, batch_size: int, *, renders: bool, warps: bool) ->
 
 
 class DaliDecoder:
+    """A `Decoder` on DALI. Unless it `renders`, a `CpuRenderer` finishes the decoded crops."""
+
     def __init__(self, spec: DecoderSpec, batch_size: int, warps: bool, renders: bool) -> None:
         self._spec, self._warps = spec, warps and renders
         self._render = None if renders else CpuRenderer(spec, warps)
@@ -63,6 +74,7 @@ class DaliDecoder:
         }
         if self._warps:
             linear = views.matrices()
+            # DALI measures from the corner, so this shift keeps the image's centre fixed.
             shift = (1 - linear.sum(2, keepdims=True)) * np.float32(self._spec.image_size / 2)
             inputs["matrices"] = np.concatenate([linear, shift], axis=2)
         with self._lock:

@@ -14,6 +14,8 @@ from weakshot.data_pipes.images.views import Views
 
 
 class TorchvisionDecoder:
+    """A `Decoder` on torchvision. `warps` says whether views may rotate or flip."""
+
     def __init__(self, spec: DecoderSpec, warps: bool) -> None:
         self._spec, self._warps, self._render = spec, warps, CpuRenderer(spec, warps)
         self._threads = threading.local()

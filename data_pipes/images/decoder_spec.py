@@ -15,12 +15,19 @@ FILL = 114
 
 
 class Decoder(Protocol):
+    """Turns encoded images into a batch on the training device. `build_decoder` makes one."""
+
     def __call__(self, images: Sequence[np.ndarray], views: Views) -> "torch.Tensor":
-        """[B, 3, S, S] in uint8, channels last. Threads may call it at once."""
+        """Decode B JPEGs, each a uint8 array of its bytes, and apply their views.
+
+        Returns uint8 [B, 3, S, S] in channels-last memory. Several threads may call it at once.
+        """
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """Which decoder to build, and where. `image_size` is the side S of its square outputs."""
+
     name: DecoderName
     image_size: int
     device: "torch.device"

@@ -18,11 +18,15 @@ def installed(module: str) -> bool:
 
 
 def best_decoder() -> DecoderName:
+    """Choose DALI if it is installed, and torchvision otherwise."""
     return "dali" if installed("nvidia.dali") else "torchvision"
 
 
 def build_decoder(spec: DecoderSpec, batch_size: int, *, warps: bool) -> Decoder:
-    """`warps` says whether views may rotate or flip."""
+    """Build a decoder for batches of up to `batch_size`.
+
+    `warps` says whether views may rotate or flip. Without it, that step is left out.
+    """
     if spec.name == "dali":
         from weakshot.data_pipes.images.decode_dali import DaliDecoder
 

@@ -8,7 +8,9 @@ import re
 
 _FRAMES = {0xC0, 0xC1, 0xC2}  # Baseline, extended and progressive Huffman coding.
 _SCAN, _END = 0xDA, 0xD9
+# Also allowed: Huffman and quantisation tables, the restart interval, comments and APPn.
 _SEGMENTS = _FRAMES | {_SCAN, 0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)}
+# Within a scan, FF 00 is an escaped byte and FF D0 to D7 are restarts. Anything else ends it.
 _MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 _LUMA_SAMPLINGS = {0x11, 0x21, 0x12, 0x22}  # 4:4:4, 4:2:2, 4:4:0 and 4:2:0.
 
@@ -43,6 +45,7 @@ def is_ordinary_jpeg(data: bytes) -> bool:
 
 
 def _is_ordinary_frame(body: bytes) -> bool:
+    """Whether a frame header says 8 bits, three channels and a common chroma subsampling."""
     if len(body) != 15 or body[0] != 8:
         return False
     return body[7] in _LUMA_SAMPLINGS and body[10] == body[13] == 0x11

@@ -15,13 +15,14 @@ from weakshot.data_pipes.images.errors import UNREADABLE, BadImage
 from weakshot.data_pipes.images.jpeg_syntax import is_ordinary_jpeg
 from weakshot.data_pipes.images.pixels import as_seen, colour_transform, mend_colour_key, shrink
 
-MAX_PIXELS = 256_000_000
+MAX_PIXELS = 256_000_000  # Decoded at four bytes a pixel, this is about 1 GB.
 LARGE_PIXELS = 32_000_000
 """Larger images are decoded one at a time, so memory does not grow with the threads."""
-MAX_JPEG_SIDE = 65_500
+MAX_JPEG_SIDE = 65_500  # libjpeg's limit.
 DEFAULT_SHORT_SIDE = 256
 # Pillow's other readers include some that start programs, such as Ghostscript.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000")
+# From an EXIF orientation to the operation that makes the image upright.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,6 +32,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Patterns for the first bytes of a file that Pillow cannot open, each with a helpful reason.
 _NOT_IMAGES = (
     (rb"(?i).*<svg", "not an image of pixels: SVG is not read"),
     (rb"(?i).*<(!doctype|html|head|body|script|[?]xml)", "not an image, but a web page"),
@@ -45,17 +47,28 @@ warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImage
 
 
 class Jpeg(NamedTuple):
+    """An encoded image as packing stores it."""
+
     data: bytes
     width: int
     height: int
     sketch: bytes = b""
-    """What copies of it have in common."""
+    """A tiny thumbnail of SKETCH_BYTES bytes, by which copies are found."""
 
 
 def normalise(data: bytes, *, short_side: int, quality: int, slack: int = 1) -> Jpeg:
-    """Decode every pixel, and re-encode unless the bytes are already right.
+    """Check an image file by decoding it, and return it as an upright RGB JPEG.
 
-    A `short_side` of 0 caps nothing. A JPEG of up to `slack` times that side counts as right.
+    A file that is already in that form keeps its bytes: the result's `data` is the same object.
+
+    Args:
+        data: The file's bytes, in any of FORMATS.
+        short_side: Larger images are shrunk to this shorter side. 0 keeps their size.
+        quality: The JPEG quality, if the image has to be encoded again.
+        slack: A JPEG of up to this many times `short_side` is kept as it is.
+
+    Raises:
+        BadImage: If the file is empty, damaged, too large or not an image.
     """
     if not data:
         raise BadImage("empty file")
@@ -83,7 +96,10 @@ def normalise(data: bytes, *, short_side: int, quality: int, slack: int = 1) -> 
 
 
 def encode(image: Image.Image, *, short_side: int, quality: int) -> Jpeg:
-    """Store a decoded image as a viewer shows it on white."""
+    """Encode an opened image as a viewer shows it: upright, in sRGB and on white.
+
+    It is first shrunk to `short_side`, unless that is 0.
+    """
     image.load()  # A TIFF turns itself upright as it loads, and drops the tag.
     # Not ImageOps.exif_transpose, which rewrites the EXIF data and fails on any mistyped tag.
     turn, rgb = _turn(image), shrink(as_seen(image), _capped(image.size, short_side))
@@ -111,6 +127,7 @@ def _sketch(image: Image.Image) -> bytes:
 
 
 def _is_ready(image: Image.Image, data: bytes) -> bool:
+    """Whether the file's bytes can be stored and decoded for training as they are."""
     return (
         image.format == "JPEG"
         and image.mode == "RGB"

@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageCms, ImageFile
 from torch.nn.functional import interpolate
 
-_KEY_SCALES = {"L;2": 85, "L;4": 17}
+_KEY_SCALES = {"L;2": 85, "L;4": 17}  # 255 over the highest level of 2-bit and of 4-bit grey.
 _MAX_RATIO = 3
 """Past this, whole blocks of pixels are averaged first, which looks the same and costs less."""
 
@@ -18,7 +18,10 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable", modul
 
 
 def mend_colour_key(image: ImageFile.ImageFile) -> None:
-    """Pillow scales a PNG's pixels to 8 bits but not its transparent colour. Call it first."""
+    """Scale a PNG's transparent colour to 8 bits, as Pillow does only for its pixels.
+
+    Call it before the image loads, while the bit depth can still be read from `image.tile`.
+    """
     key = image.info.get("transparency")
     if image.format != "PNG" or key is None:
         return
@@ -30,7 +33,7 @@ def mend_colour_key(image: ImageFile.ImageFile) -> None:
 
 
 def as_seen(image: Image.Image) -> Image.Image:
-    """In sRGB, on white."""
+    """Convert an image of any mode to 8-bit sRGB, with any transparency laid on white."""
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip.
         levels = np.asarray(image)
         grey = (levels.clip(0, 65535) >> 8).astype(np.uint8)
@@ -50,7 +53,7 @@ def as_seen(image: Image.Image) -> Image.Image:
 
 
 def colour_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    """From its embedded profile to sRGB, unless that would change nothing."""
+    """Return the transform from the image's ICC profile to sRGB, or None if it needs none."""
     profile = image.info.get("icc_profile")
     if not profile or not isinstance(profile, bytes):
         return None
@@ -73,7 +76,10 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def shrink(rgb: Image.Image, size: tuple[int, int]) -> Image.Image:
-    """Bicubic with antialiasing. torch's vectorised filter is Pillow's, at a sixth of the time."""
+    """Resize an RGB image to (width, height), bicubically with antialiasing.
+
+    torch's vectorised filter is Pillow's, at a sixth of the time. A resized image has mode RGBX.
+    """
     if size == rgb.size:
         return rgb
     if (factor := rgb.width // (_MAX_RATIO * size[0])) > 1:

@@ -15,8 +15,9 @@ from weakshot.data_pipes.images.warp import warp
 
 
 class CpuRenderer:
-    """A thread takes an image from its crop to its place in the batch, while it is in the cache.
+    """Resizes, rotates and mirrors crops in a pool of CPU threads.
 
+    One thread takes an image through all the steps, while it is in the cache.
     DALI's own resize and warp have no vector code for CPUs, and cost six times what decoding does.
     """
 
@@ -25,12 +26,13 @@ class CpuRenderer:
         self._pool = ThreadPoolExecutor(spec.threads, thread_name_prefix="weakshot-decode")
 
     def __call__(self, crop: Callable[[int], Tensor], views: Views) -> Tensor:
-        """`crop(i)` is image i's box as [H, W, 3]."""
+        """Return the batch as uint8 [B, 3, S, S]. `crop(i)` gives image i's box as [H, W, 3]."""
         count, side, matrices = len(views.boxes), self._spec.image_size, views.matrices()
         batch = torch.empty(count, side, side, 3, dtype=torch.uint8)
         pixels, numbers = batch.numpy(), iter(range(count))
 
         def work(thread: int) -> None:
+            # The threads share this one iterator, so each takes the next image that is left.
             for number in numbers:
                 # Torch's own copy would start a team of threads in each of ours.
                 box = torch.from_numpy(np.ascontiguousarray(crop(number).numpy()))
@@ -45,7 +47,11 @@ class CpuRenderer:
 
 
 def render_with_torch(crops: Sequence[Tensor], views: Views, side: int, *, warps: bool) -> Tensor:
-    """The same on a GPU, which resizes floats only. This is also `warp`'s reference."""
+    """Render crops [H, W, 3] to uint8 [B, 3, side, side] with torch's own operators.
+
+    This is the GPU's path, in floats since a GPU cannot resize bytes. It is also the reference that
+    `warp` is tested against.
+    """
     batch = torch.stack([_resized(crop.float(), side) for crop in crops])
     batch = batch.clamp_(0, 255).permute(0, 3, 1, 2)
     if warps:

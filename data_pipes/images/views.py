@@ -6,7 +6,7 @@ import numpy as np
 
 from weakshot.data_pipes.settings import AugmentSettings
 
-_MAX_STRETCH = 4 / 3
+_MAX_STRETCH = 4 / 3  # The limit on a crop's aspect ratio, as in torchvision's RandomResizedCrop.
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,31 @@ class Views:
         return Views(self.boxes[rows], self.angles[rows], self.flips[rows])
 
     def matrices(self) -> np.ndarray:
-        """[B, 2, 2]: from an output (x, y) to the one it shows, both measured from the centre."""
+        """Return [B, 2, 2] maps from an output pixel's (x, y) to the input's that it shows.
+
+        Both are measured from the image's centre.
+        """
         cos, sin, mirror = np.cos(self.angles), np.sin(self.angles), np.where(self.flips, -1, 1)
         entries = np.stack([cos * mirror, -sin, sin * mirror, cos], axis=1)
         return entries.reshape(-1, 2, 2).astype(np.float32)
 
 
 def centre_views(sizes: np.ndarray, crop: float) -> Views:
-    """The central square, `crop` of the short side, of images sized [B, 2] (height, width)."""
+    """Return each image's central square, whose side is `crop` times the shorter one.
+
+    `sizes` is [B, 2], as height and width.
+    """
     side = np.maximum(1, np.rint(sizes.min(1, keepdims=True) * crop)).astype(np.int64)
     boxes = np.concatenate([(sizes - side) // 2, side, side], axis=1)
     return Views(boxes, np.zeros(len(sizes)), np.zeros(len(sizes), bool))
 
 
 def random_views(sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Generator) -> Views:
-    """SimTrans's augmentation. A crop that would overhang shrinks to fit and keeps its shape."""
+    """Draw a random crop, rotation and flip for each image, as SimTrans augments.
+
+    `sizes` is [B, 2], as height and width. A crop that would overhang shrinks to fit and keeps its
+    shape.
+    """
     scale, stretch, top, left, turn, coin = rng.random((len(sizes), 6)).T
     area = sizes.prod(1, dtype=np.float64) * (settings.min_scale + scale * (1 - settings.min_scale))
     aspect = _MAX_STRETCH ** (2 * stretch - 1)

@@ -10,12 +10,15 @@ from numba import njit
 from weakshot.core.ops.simd import load, store
 
 _ONE = 1 << 16  # Coordinates have 16 bits after the point, and weights 8.
-_EVERY_BYTE = 0x0101_0101_0101_0101
+_EVERY_BYTE = 0x0101_0101_0101_0101  # Multiplying by this repeats a weight in all eight bytes.
 
 
 @njit(nogil=True, cache=True)
 def warp(square: np.ndarray, matrix: np.ndarray, fill: int, out: np.ndarray) -> None:
-    """[S, S, 3] -> [S, S, 3]. `matrix` is one of `Views.matrices()`."""
+    """Rotate and mirror a uint8 image [S, S, 3] into `out`, which has the same shape.
+
+    `matrix` [2, 2] is one of `Views.matrices()`, and `fill` is the grey of the uncovered corners.
+    """
     side = len(square)
     # A border of the fill stands for all that lies outside, so clamping replaces every test.
     stride, pixels, written = 3 * (side + 4), square.reshape(side, -1), out.reshape(side, -1)
@@ -30,6 +33,8 @@ def warp(square: np.ndarray, matrix: np.ndarray, fill: int, out: np.ndarray) -> 
     lines = np.zeros((4, 8 * side + 8), np.uint8)
     upper, lower, between, blended = lines[0], lines[1], lines[2], lines[3]
     for y in range(side):
+        # The source position of the row's first pixel. The 1 skips the border, and the 128 rounds
+        # to the nearest 8-bit weight.
         u0 = round((centre + 1 - matrix[0, 0] * centre + matrix[0, 1] * (y - centre)) * _ONE) + 128
         v0 = round((centre + 1 - matrix[1, 0] * centre + matrix[1, 1] * (y - centre)) * _ONE) + 128
         for x in range(side):

@@ -30,12 +30,15 @@ CHUNK_ROWS = 16_384
 
 @dataclass(frozen=True)
 class FeatureFile:
-    """Rows of a .npy file. They are read, never mapped, so they leave memory after use."""
+    """A .npy file of float16 features [N, D].
+
+    Rows are read and never memory-mapped, so they leave the process's memory after use.
+    """
 
     path: Location
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """Scattered rows, for which a remote file is first copied to this node."""
+        """Read scattered rows as float16 [n, D]. A remote file is first copied to this node."""
         start, width = self._layout
         with (
             nullcontext(_held(self))
@@ -47,10 +50,11 @@ class FeatureFile:
         return np.frombuffer(bytearray().join(parts), np.float16).reshape(len(rows), width)
 
     def read(self, rows: range) -> np.ndarray:
-        """Consecutive rows, in float32."""
+        """Read consecutive rows as float32 [n, D]."""
         return torch.from_numpy(self.read_half(rows)).float().numpy()
 
     def read_half(self, rows: range) -> np.ndarray:
+        """Read consecutive rows as float16 [n, D], fetching only that range of a remote file."""
         start, width = self._layout
         offset, count = start + rows.start * width * 2, len(rows) * width
         if isinstance(self.path, Remote):
@@ -76,12 +80,13 @@ def _held(features: FeatureFile) -> BinaryIO:
 
 @dataclass(frozen=True)
 class UnitRows:
-    """A file's rows, moved to a centre and scaled to unit length."""
+    """A file's rows, with `centre` [D] subtracted and then scaled to unit length."""
 
     file: FeatureFile
     centre: np.ndarray
 
     def read(self, rows: range, device: torch.device) -> torch.Tensor:
+        """Read consecutive rows as float32 [n, D] on `device`."""
         values = to_device(self.file.read_half(rows), device).float()
         values -= to_device(self.centre.copy(), device)
         return values.div_(values.norm(dim=1, keepdim=True).clamp_min(1e-12))
@@ -93,6 +98,7 @@ class FeatureStore(Samples):
 
     file: FeatureFile
     counts: list[int]
+    """The number of rows of each of `classes`."""
     mean: np.ndarray
     fingerprint: str
 
@@ -102,10 +108,12 @@ class FeatureStore(Samples):
         return [range(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
 
     def chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield all features in order, as a slice of the rows and their float32 values [n, D]."""
         for rows, half in self.half_chunks(size):
             yield rows, torch.from_numpy(half).float().numpy()
 
     def half_chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield the same as `chunks`, in the stored float16."""
         for start in range(0, len(self), size):
             rows = range(start, min(start + size, len(self)))
             yield slice(rows.start, rows.stop), self.file.read_half(rows)
@@ -114,7 +122,15 @@ class FeatureStore(Samples):
 def write_features(
     folder: Location, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
 ) -> None:
-    """Regroup `chunks`, which hold the samples' features in their order, by class."""
+    """Write a feature store, regrouping the rows by class with one chunk in memory at a time.
+
+    Args:
+        folder: Where the store goes. `open_features` reads it from there.
+        samples: The ids, sources and labels.
+        chunks: Arrays [n, width] that together hold the samples' features, in their order.
+        width: The feature width D.
+        fingerprint: Identifies the features to the stages that depend on them.
+    """
     labels = samples.labels(samples.classes)
     order = np.argsort(labels, kind="stable")
     positions = np.empty_like(order)
@@ -143,6 +159,7 @@ def write_features(
 
 
 def open_features(folder: Location) -> FeatureStore:
+    """Open a store that `write_features` wrote. The features themselves stay on disk."""
     about = read_json(folder / "features.json", FEATURES_VERSION)
     return FeatureStore(
         read_table(folder / "index.parquet"),
@@ -154,12 +171,17 @@ def open_features(folder: Location) -> FeatureStore:
 
 
 def pooled_mean(stores: Sequence[FeatureStore]) -> np.ndarray:
+    """Return the mean feature [D] over all rows of the stores."""
     means, sizes = [store.mean for store in stores], [len(store) for store in stores]
     return np.average(means, axis=0, weights=sizes).astype(np.float32)
 
 
 class JoinedFeatures:
-    """Several stores as one column, each in the order of the samples that it is paired with."""
+    """Several stores as one `Column` of float16 features.
+
+    Each part is a store and some samples that it holds. Rows are numbered through the parts'
+    samples in their order, and not in the stores' order.
+    """
 
     def __init__(self, parts: Sequence[tuple[FeatureStore, Samples]]) -> None:
         self._files = [store.file for store, _ in parts]
@@ -177,7 +199,11 @@ class JoinedFeatures:
 
 
 def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> np.ndarray:
-    """The rows in half precision. One that it cannot hold is refused by its entry in `names`."""
+    """Convert features [n, D] to float16, refusing any row that does not survive it.
+
+    A row fails if it is not finite or rounds to all zeros. The `UsageError` calls it by its entry
+    in `names`, after the prefix `where`.
+    """
     given = torch.from_numpy(
         np.array(chunk, np.float16 if chunk.dtype == np.float16 else np.float32)
     )
@@ -193,7 +219,10 @@ def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> n
 
 
 def check_matrix(features: Any, name: str) -> np.ndarray:
-    """A user's array, tensor or lists as finite numbers of shape [N, D]."""
+    """Convert a user's array, tensor or lists to an array [N, D] of finite numbers.
+
+    Anything else raises a `UsageError` that calls the argument `name`.
+    """
     if isinstance(features, torch.Tensor):
         features = features.detach().cpu().float()
     try:

@@ -13,10 +13,16 @@ from weakshot.data_pipes.storage.locations import read_range
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
 
 CACHE_BYTES = 2 << 30
+"""The memory that a reader may hold in blocks that it has fetched but not used up."""
 
 
 class ShardReader:
-    """Safe to share between threads. A block is dropped once each of its images has been read."""
+    """Reads a manifest's encoded images by row.
+
+    It is safe to share between threads. With `blocks`, it fetches a whole block of consecutive
+    images at once, and keeps it in memory until each has been read or `cache_bytes` is exceeded.
+    Otherwise it reads images one by one, which suits random access.
+    """
 
     def __init__(self, manifest: Manifest, *, blocks: bool, cache_bytes: int = CACHE_BYTES) -> None:
         self._shards, self._blocks = manifest.shards, blocks
@@ -50,6 +56,7 @@ class ShardReader:
         ]
 
     def _block(self, block: int) -> Future[np.ndarray]:
+        """Return a block's bytes as a future, and count one of its images as read."""
         with self._lock:
             missing = block not in self._cache
             if missing:

@@ -10,10 +10,14 @@ from weakshot.core.rng import generator
 BLOCK_IMAGES = 128
 """The consecutive images that are fetched in one read."""
 WINDOW_BLOCKS = 2
+"""The blocks that a lane shuffles together, and so keeps in memory at once."""
 MAX_LANES = 64
+"""Every lane has a window open, so this bounds the reader's memory."""
 
 
 class Sampler(Protocol):
+    """Gives, by `rows(step)`, the data set's rows [size] that make up a global batch."""
+
     size: int
     """The samples in a batch, over all ranks."""
     count: int
@@ -34,6 +38,7 @@ class Epochs:
         self._orders: dict[int, np.ndarray] = {}
 
     def rows(self, step: int) -> np.ndarray:
+        """Return the rows [size] of the batch at `step`, which may straddle two epochs."""
         epoch, start = divmod(step * self.size, self.count)
         rows = self._cached(epoch)[start : start + self.size]
         if len(rows) < self.size:
@@ -65,6 +70,7 @@ class Lanes(Epochs):
         self._starts = block_starts(shard_counts)
         # The open windows cover at most a sixteenth of a large set, which bounds the cache.
         wanted = min(MAX_LANES, self.size, max(4, len(self._starts) // (16 * WINDOW_BLOCKS)))
+        # A power of two, so that the usual numbers of ranks divide the lanes evenly.
         self.lanes = 1 << (wanted.bit_length() - 1)
 
     def rows(self, step: int) -> np.ndarray:
@@ -86,7 +92,11 @@ class Lanes(Epochs):
 
 
 class ClassBatches:
-    """M rows from C_m random classes (SimTrans, section 4.1). A small class repeats rows."""
+    """Batches of `size` rows drawn evenly from `classes` random classes (SimTrans, section 4.1).
+
+    A small class repeats rows, and rows labelled -1 are never drawn. `purpose` names the random
+    stream, so that two samplers with one seed differ.
+    """
 
     streams = False
 
@@ -113,11 +123,12 @@ class ClassBatches:
 
 
 def block_starts(shard_counts: list[int]) -> np.ndarray:
-    """The first row of every block, and the total. No block crosses a shard."""
+    """Return the first row of every block, followed by the total. No block crosses a shard."""
     firsts = np.cumsum([0, *shard_counts])
     starts = [np.arange(a, b, BLOCK_IMAGES) for a, b in pairwise(firsts)]
     return np.concatenate([*starts, firsts[-1:]])
 
 
 def steps_for(epochs: int, sampler: Sampler) -> int:
+    """Return the number of steps that cover `epochs` passes, rounded up."""
     return -(-epochs * sampler.count // sampler.size)

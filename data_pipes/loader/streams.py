@@ -22,6 +22,8 @@ from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.threads import prefetch_map
 
+# In batches. Encoded ones are small and storage can stall, so reading runs further ahead than
+# decoding, whose results take memory on the training device.
 READ_PREFETCH = 8
 DECODE_PREFETCH = 2
 
@@ -40,6 +42,7 @@ class Images:
     augment: AugmentSettings
     seed: int
     purpose: str
+    """Names the random stream of the views, so that two streams with one seed differ."""
     cache_bytes: int = CACHE_BYTES
 
 
@@ -55,7 +58,10 @@ class Stream:
     def batches(
         self, steps: range, world: World, decoder: DecoderSpec | None = None
     ) -> Generator[Batch, None, None]:
-        """The given steps' batches on `world.device`. Close the generator to stop early."""
+        """Yield this rank's `Batch` for each of `steps`, on `world.device`.
+
+        `decoder` is needed only if the inputs are images. Close the generator to stop early.
+        """
         local = world.share(self.sampler.size)
         plan = ((step, self.sampler.rows(step)) for step in steps)
         if not isinstance(self.inputs, Images):
@@ -70,6 +76,7 @@ class Stream:
 
         def read(item: tuple[int, np.ndarray]) -> tuple[list[np.ndarray], Views, np.ndarray]:
             step, rows = item
+            # Views are drawn for the whole batch and then sliced, so the ranks do not change them.
             rng = generator(images.seed, f"{images.purpose} views", step)
             return (
                 reader.read(rows[local]),
@@ -94,7 +101,11 @@ class Stream:
 
 
 def epochs_over(images: Manifest, size: int, seed: int) -> Sampler:
-    """Lanes, unless several packs fit the cache: lanes would bring a small one in bursts."""
+    """Choose a sampler that shows every image once an epoch, in batches of `size`.
+
+    It is `Lanes`, unless the images come from several packs and all fit the reader's cache. Lanes
+    would bring a small pack's images in bursts, so a full shuffle is used then.
+    """
     mixed = len({shard.path.parent for shard in images.shards}) > 1
     if mixed and images.column("length").sum(dtype=np.int64) <= CACHE_BYTES:
         return Epochs(len(images), size, seed)
@@ -109,9 +120,11 @@ class CentreCrops:
         self._crop, self.batch_size = crop, batch_size
 
     def decode(self, encoded: list[np.ndarray], sizes: np.ndarray) -> Tensor:
+        """Decode JPEGs of `sizes` [B, 2] (height, width) to central crops, uint8 [B, 3, S, S]."""
         return self._decode(encoded, centre_views(sizes, self._crop))
 
     def batches(self, manifest: Manifest) -> Generator[Tensor, None, None]:
+        """Yield the manifest's images as uint8 [B, 3, S, S]. The last batch may be smaller."""
         reader, sizes = ShardReader(manifest, blocks=True), _sizes(manifest)
         parts = np.split(
             np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)

@@ -18,7 +18,12 @@ from weakshot.data_pipes.threads import DecodeThreads
 def load_source(
     content: Listing | Shards | Manifest, form: ImageFormat
 ) -> tuple[int, list[Skipped], Iterator[Loaded]]:
-    """About how many images there are, those known to be skipped, and the rest."""
+    """Read a source's images lazily, each as packing would store it.
+
+    Returns:
+        Roughly how many images there are, the inputs that are already known to be skipped, and an
+        iterator over all the others.
+    """
     if isinstance(content, Listing):
         loaded = load_listing(content.root, form, content.entries, DecodeThreads())
         return len(content.entries), list(content.skipped), loaded

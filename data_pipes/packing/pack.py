@@ -38,7 +38,9 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
 from weakshot.data_pipes.threads import DecodeThreads, prefetch_map
 
 SHARD_IMAGES = 1024
+"""The most images in a shard, which is the unit of work that is spread and resumed."""
 PARTS = ".parts"
+"""The subfolder with a Parquet file for each finished shard, until the pack is published."""
 _RUN_IMAGES = 8
 Item = TypeVar("Item")
 
@@ -54,16 +56,17 @@ class ImageFormat(NamedTuple):
     quality: int
 
     def of(self, data: bytes, slack: int = 1) -> Jpeg:
+        """Check a file's bytes and convert them to this format, as `normalise` does."""
         return normalise(data, short_side=self.short_side, quality=self.quality, slack=slack)
 
 
 def pack_identity(source: str, form: ImageFormat) -> str:
-    """`source` is its fingerprint."""
+    """Fingerprint a pack, given the fingerprint of its `source` and its format."""
     return fingerprint(PACK_VERSION, source, form)
 
 
 def plan_pack(listing: Listing, folder: Location, form: ImageFormat) -> "PackPlan":
-    """For a pack of a listing's files."""
+    """Plan a pack of a listing's files in `folder`. Nothing is read or written yet."""
     # Sorting by a hash shuffles the classes across shards, the same way every time.
     keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
     entries = [listing.entries[row] for row in np.argsort(keys, kind="stable")]
@@ -77,7 +80,10 @@ def plan_pack(listing: Listing, folder: Location, form: ImageFormat) -> "PackPla
 def plan_repack(
     images: Manifest, skipped: Sequence[Skipped], folder: Location, identity: str, form: ImageFormat
 ) -> "PackPlan":
-    """For a shuffled copy of images that are already checked, with no decoding."""
+    """Plan a shuffled copy of images that are already checked, so that none is decoded again.
+
+    `identity` is the new pack's fingerprint, and `skipped` is carried over into it.
+    """
     sketches = pa.py_buffer(images.sketches())
     column = pa.Array.from_buffers(STORED_SCHEMA.types[-1], len(images), [None, sketches])
     table = images.table.combine_chunks().append_column("sketch", column)
@@ -90,13 +96,19 @@ def plan_repack(
 def load_listing(
     root: Location, form: ImageFormat, entries: Sequence[Entry], threads: DecodeThreads
 ) -> Loading:
+    """Read and normalise `entries` in threads, and yield a `Loaded` for each in order.
+
+    A bad file yields its reason and does not raise. Close the generator to stop early.
+    """
+
     def load(entry: Entry) -> Loaded:
         try:
             return printable(entry.source), entry.label, form.of(entry.read(root))
         except BadImage as error:
             return printable(entry.source), entry.label, str(error)
 
-    # Handing over a few at once spares the threads most of their turns at the GIL.
+    # Local files go to the threads a few at a time, which cuts contention for the GIL. Remote
+    # ones go singly, so that many requests are in flight.
     waits = any(isinstance(entry.file or root, Remote) for entry in entries)
     size = 1 if waits else _RUN_IMAGES
     runs = (entries[start : start + size] for start in range(0, len(entries), size))
@@ -111,6 +123,7 @@ def readable_again(listing: Listing, folder: Location) -> list[str]:
     """The files that a finished pack skipped for a fault of the storage which has since passed."""
     failed = {row.source for row in read_skipped(folder) if row.reason.startswith(UNREADABLE)}
     entries = [e for e in listing.entries if printable(e.source) in failed] if failed else []
+    # The images are thrown away, so the cheapest format will do.
     loaded = load_listing(listing.root, ImageFormat(1, 1), entries, DecodeThreads())
     return [source for source, _, image in loaded if isinstance(image, Jpeg)]
 
@@ -141,14 +154,21 @@ def _copies(paths: list[Location], rows: pa.Table, threads: DecodeThreads) -> Lo
 
 @dataclass(frozen=True)
 class PackWriter(Generic[Item]):
+    """Writes one pack: `start` on the driver, `write_shard` on any worker, then `publish`."""
+
     folder: Location
     identity: str
+    """The pack's fingerprint. An attempt resumes only from parts that carry it."""
     form: ImageFormat
     classes: list[str]
     load: Callable[[Item, DecodeThreads], Loading]
+    """Yields a shard's images, given that shard's item of the plan."""
 
     def start(self, shards: Sequence[Item]) -> list[tuple[int, Item]]:
-        """The shards to write, by number. Those that an attempt on the same input finished stay."""
+        """Clear stale files, and return the (number, item) of each shard that is left to write.
+
+        Shards that an earlier attempt with the same `identity` finished are kept.
+        """
         parts = self.folder / PARTS
         finished = {part.name for part in parts.glob(f"{self.identity}-*")}
         stale = [*self.folder.glob(SCRATCH), *parts.glob(SCRATCH)]
@@ -167,6 +187,7 @@ class PackWriter(Generic[Item]):
         return self.folder / PARTS / f"{self.identity}-{number}.parquet"
 
     def write_shard(self, item: tuple[int, Item], threads: DecodeThreads, report: Listener) -> None:
+        """Write the tar for one (number, item), and then the part that marks it as finished."""
         number, rows, skipped = item[0], Rows(), []
         indexes = {name: index for index, name in enumerate(self.classes)}
         name = f"shard-{number:06d}.tar"
@@ -186,6 +207,11 @@ class PackWriter(Generic[Item]):
         write_part(self._part(number), [rows], skipped, facts)
 
     def publish(self, count: int, skipped: list[Skipped]) -> None:
+        """Merge the parts of `count` shards into the manifest, and write the pack's marker last.
+
+        `skipped` holds the inputs that listing left out. Those that failed to load are appended to
+        it.
+        """
         shards: list[dict[str, Any]] = []
         with (
             replacing(self.folder / "manifest.parquet") as scratch,
@@ -206,9 +232,9 @@ class PackWriter(Generic[Item]):
 
 
 class PackPlan(NamedTuple):
-    """`distributed.tasks.packing.write_pack` carries it out."""
+    """A pack that is yet to be written. `distributed.tasks.packing.write_pack` runs the plan."""
 
     writer: PackWriter[Any]
     shards: Sequence[Any]
-    """What goes into each."""
+    """What goes into each shard: the item that `writer.load` takes."""
     skipped: Sequence[Skipped]

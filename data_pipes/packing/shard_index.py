@@ -31,9 +31,12 @@ from weakshot.data_pipes.threads import DecodeThreads, prefetch_map
 IN_PLACE_SLACK = 2
 """A JPEG of up to this many times the capped side costs less to decode than to store twice."""
 MAX_CLUMPING = 0.05
+"""The most that a block's pairs may share a class, from 0 for shuffled to 1 for sorted."""
 
 
 class Indexed(NamedTuple):
+    """A source's shards as a manifest, with what had to be left out."""
+
     images: Manifest
     skipped: list[Skipped]
     damaged: list[str]
@@ -42,7 +45,10 @@ class Indexed(NamedTuple):
 
 @dataclass(frozen=True)
 class Index:
-    """Each tar's rows are kept in `folder`, so a source that gains tars indexes only those."""
+    """The index of other tools' tars: `add` each tar that is `missing`, then `read` the whole.
+
+    Each tar's rows are kept in `folder`, so a source that gains tars indexes only those.
+    """
 
     folder: Location
     labels: Labels
@@ -50,15 +56,18 @@ class Index:
     slack: int
 
     def key(self, tar: Tar) -> str:
+        """Fingerprint everything that a tar's rows depend on."""
         return fingerprint(
             PACK_VERSION, str(tar.file), tar.stat, self.labels, self.form, self.slack
         )
 
     def missing(self, tars: list[Tar]) -> list[Tar]:
+        """Return the tars that are not indexed yet."""
         finished = {part.name for part in self.folder.glob("*.parquet")}
         return [tar for tar in tars if self._part(tar).name not in finished]
 
     def read(self, source: Shards) -> Indexed:
+        """Assemble the manifest of a source, all of whose tars must have been added."""
         tables, shards, skipped, damaged = [SCHEMA.empty_table()], [], list(source.missing), []
         files = tuple(map(self._part, source.tars))
         parts = prefetch_map(partial(read_part, columns=SCHEMA.names), files, threads=8, depth=16)
@@ -79,6 +88,7 @@ class Index:
         return self.folder / f"{self.key(tar)}.tar"
 
     def add(self, tar: Tar, threads: DecodeThreads, report: Listener) -> None:
+        """Check every image of one tar, and write its rows."""
         in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
         with (
             replacing(self._extra_tar(tar)) as scratch,
@@ -95,6 +105,7 @@ class Index:
                     in_place.record(source, label, image, offset)
                 report(Event(1))
             extra_tar.write(TAR_END)
+        # Column 4 of a row is the image's offset in the tar.
         layout = fingerprint([row[4] for row in in_place.values])
         write_part(
             self._part(tar), [in_place, stored], skipped, {"damaged": damaged, "layout": layout}
@@ -104,7 +115,11 @@ class Index:
 def load_tar(
     tar: Tar, labels: Labels, form: ImageFormat, threads: DecodeThreads, slack: int = 1
 ) -> Generator[tuple[Loaded, int | None], None, None]:
-    """Each sample, with its offset if its bytes are good where they lie. Damage comes last."""
+    """Read and normalise a tar's samples, and yield each as (`Loaded`, offset).
+
+    The offset is where the image lies in the tar, or None if it cannot be used in place. If the tar
+    is damaged, a last item under the tar's own name gives the reason.
+    """
     damage: list[str] = []
 
     def samples() -> Iterator[Sample]:

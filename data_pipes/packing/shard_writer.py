@@ -16,6 +16,8 @@ from weakshot.data_pipes.storage.files import check_version, read_table, write_t
 from weakshot.data_pipes.storage.locations import Location
 
 TAR_END = bytes(2 * tarfile.BLOCKSIZE)
+# The fields that all our tar headers share, and their part of the checksum. In a ustar header the
+# name ends at byte 100, the size lies at 124, the time at 136 and the checksum at 148 to 156.
 _BLANK = tarfile.TarInfo().tobuf(tarfile.USTAR_FORMAT)
 _MODE, _REST = _BLANK[100:124], _BLANK[156:]
 _BLANK_SUM = sum(_MODE) + sum(_BLANK[136:148]) + sum(b" " * 8) + sum(_REST)
@@ -34,17 +36,20 @@ class Rows:
         return key
 
     def write(self, tar: BinaryIO, source: str, label: str, image: Jpeg, cls: int | None) -> None:
-        """Append a WebDataset sample to `tar`."""
+        """Append a WebDataset sample to `tar`, and record it. `cls` is its class number, if any."""
         key = self.record(source, label, image, tar.tell() + tarfile.BLOCKSIZE)
         members = {"jpg": image.data} | ({} if cls is None else {"cls": b"%d" % cls})
         members["json"] = json.dumps({"source": source, "label": label}).encode()
         tar.write(b"".join(tar_member(f"{key}.{kind}", data) for kind, data in members.items()))
 
     def digest(self) -> str:
+        """Hash the rows' ids in order. They cover each image's label, source and bytes."""
         return hashlib.sha256(b"".join(row[0].to_bytes(8) for row in self.values)).hexdigest()[:20]
 
 
 class Part(NamedTuple):
+    """The stored result of one packing or indexing task."""
+
     table: pa.Table
     tars: list[tuple[str, int]]
     """The digest and the count of each tar's rows, in the table's order."""
@@ -55,6 +60,7 @@ class Part(NamedTuple):
 def write_part(
     path: Location, tars: Sequence[Rows], skipped: Sequence[Skipped], facts: Mapping[str, Any]
 ) -> None:
+    """Write the rows of `tars` as one Parquet file, with the rest as JSON in its metadata."""
     about = {"tars": [(rows.digest(), len(rows.values)) for rows in tars], "skipped": skipped}
     metadata = {"format_version": str(PACK_VERSION), "about": json.dumps(about | {"facts": facts})}
     columns = [
@@ -64,6 +70,7 @@ def write_part(
 
 
 def read_part(path: Location, columns: Sequence[str] | None = None) -> Part:
+    """Read what `write_part` wrote, with all columns or only some."""
     table = read_table(path, columns)
     check_version(path, int(table.schema.metadata[b"format_version"]), PACK_VERSION)
     about = json.loads(table.schema.metadata[b"about"])
@@ -72,7 +79,10 @@ def read_part(path: Location, columns: Sequence[str] | None = None) -> Part:
 
 
 def tar_member(name: str, data: bytes) -> bytes:
-    """What TarInfo.tobuf would make of a short name, without its cost under the GIL."""
+    """Return a tar member's header, data and padding, for a name of at most 100 bytes.
+
+    The header is what `TarInfo.tobuf` would make, without that method's cost under the GIL.
+    """
     title, size = name.encode(), b"%011o\0" % len(data)
     check = b"%06o\0 " % (_BLANK_SUM + sum(title) + sum(size))
     header = title.ljust(100, b"\0") + _MODE + size + _BLANK[136:148] + check + _REST

@@ -24,7 +24,11 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote, Stat
 
 
 def list_folder(root: Location, *, labelled: bool = True) -> Listing:
-    """List a folder per class, at any depth. Unlabelled, loose files count too."""
+    """List the files under `root`, each labelled by the top-level folder that it lies in.
+
+    Files may lie at any depth. Those directly in `root` are skipped, unless `labelled` is false.
+    Raises `UsageError` if no file is left.
+    """
     entries, skipped = [], []
 
     @cache
@@ -48,7 +52,7 @@ def list_folder(root: Location, *, labelled: bool = True) -> Listing:
 
 
 def enclosing_zip(location: Location) -> Location | None:
-    """The zip file that `location` is, or names a folder within."""
+    """Return the zip file that `location` is or lies within, or None."""
     return next((up for up in lineage(location) if is_zip(up.name) and up.is_file()), None)
 
 

@@ -25,7 +25,11 @@ SPLITS |= {role: role for role in ("web", "base", "clean", "test")} | {"testing"
 
 
 def gather(specs: Sequence[Spec]) -> list[list[Spec]]:
-    """Tars of one folder are one source, since a shell turns a pattern into many arguments."""
+    """Group the specs into sources: tars with one folder and the same options form one.
+
+    A shell expands a pattern into many arguments, which the user meant as one source. Any other
+    spec is a group of its own.
+    """
     groups: dict[object, list[Spec]] = {}
     for number, spec in enumerate(specs):
         together = (spec.location.parent, *spec.options.items())
@@ -34,7 +38,17 @@ def gather(specs: Sequence[Spec]) -> list[list[Spec]]:
 
 
 def open_source(specs: Sequence[Spec], *, labelled: bool = True, alone: bool = True) -> Content:
-    """Open one group of `gather`. It is `alone` unless other sources add classes to it."""
+    """Detect a source's kind and open it, without decoding any image.
+
+    Args:
+        specs: One of the groups that `gather` returns.
+        labelled: Whether the images need labels. For prediction they do not.
+        alone: Whether no other source adds classes to it. A folder with one class is then suspected
+            of being a wrapper around the real classes.
+
+    Raises:
+        WrongLevel: If the path holds splits or a wrapper, and another path would work.
+    """
     spec, location = specs[0], specs[0].location
     is_file, suffix = location.is_file(), location.suffix.lower()
     if is_pattern(location) or (is_file and is_tar(location.name)):
@@ -62,6 +76,7 @@ def open_source(specs: Sequence[Spec], *, labelled: bool = True, alone: bool = T
 
 
 def class_counts(content: Content) -> Counter[str]:
+    """Count the images of each class. For large sets of shards, only a preview is counted."""
     return content.counts if isinstance(content, Listing | Shards) else content.class_counts()
 
 
@@ -89,7 +104,7 @@ def _check_level(listing: Listing, alone: bool) -> None:
         else:
             loose += is_image_name(second)
     splits = {key: top for top in inside if (key := top.lower().removesuffix(".zip")) in SPLITS}
-    # Trains are a class too, so it takes two such names, holding folders or standing alone.
+    # A class may be called "train", so it takes two such names, holding folders or standing alone.
     nested = any(len(inside[top]) > 1 for top in splits.values())
     if len(splits) > 1 and (nested or len(splits) == len(inside)):
         parts = {key: Spec(listing.root / top) for key, top in splits.items()}

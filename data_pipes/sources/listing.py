@@ -19,6 +19,8 @@ class File(Protocol):
 
 
 class Entry(NamedTuple):
+    """One file of a listing, which may or may not prove to be an image."""
+
     source: str
     """The path within the source, with forward slashes."""
     label: str
@@ -29,6 +31,10 @@ class Entry(NamedTuple):
     """Where it lies, unless that is `source` under the listing's root."""
 
     def read(self, root: Location) -> bytes:
+        """Read the file, raising `BadImage` if it alone is at fault.
+
+        A `StorageError` passes through, since a failing store must stop the work.
+        """
         check_size(self.size)
         try:
             return (self.file or root / self.source).read_bytes()
@@ -56,7 +62,8 @@ class Listing:
 
     @cached_property
     def fingerprint(self) -> str:
-        # Two folders can agree in every name, size and time, so the place counts too.
+        """A digest of the root and of each file's path, label, size and version."""
+        # Two folders can agree in every name, size and time, so the root's path counts too.
         digest = hashlib.sha256(os.fsencode(str(self.root)))
         for row in (*self.entries, *self.skipped):
             digest.update(ascii(row[:4]).encode())
@@ -64,6 +71,7 @@ class Listing:
 
 
 def sorted_listing(root: Location, entries: list[Entry], skipped: list[Skipped]) -> Listing:
+    """Make a `Listing`, sorting `entries` in place by path and then by label."""
     entries.sort(key=lambda entry: entry.label)
     entries.sort(key=lambda entry: entry.source)
     return Listing(root, entries, sorted(skipped))
@@ -75,6 +83,7 @@ def printable(name: str) -> str:
 
 
 def class_name(text: str) -> str:
+    """Normalise a label's Unicode form and white space."""
     # macOS stores accents decomposed, so the same class can be spelt in two ways.
     return " ".join(unicodedata.normalize("NFC", printable(text)).split())
 

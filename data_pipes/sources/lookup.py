@@ -14,12 +14,14 @@ from weakshot.data_pipes.storage.locations import Location, is_url, locate
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote, Stat
 
 Answer = tuple[Stat, Location | None] | str
-"""The file, with its place unless that is the path under the root; or why there is none."""
+"""A file's stat and its location (None if it is the path under the root), or why it is missing."""
 _MISSING = f"{UNREADABLE}: No such file or directory"
 _WORTH_LISTING = 16
+"""With this many wanted files in a remote folder, one listing replaces a request for each."""
 
 
 def look_up(root: Location, paths: Sequence[str]) -> Iterator[Answer]:
+    """Yield an `Answer` for each path, which is a URL, absolute, or relative to `root`."""
     remote = {path: file for path in paths if (file := _remote(root, path))}
     stats, local = _stat_all(list(remote.values())), _Local()
     for path in paths:

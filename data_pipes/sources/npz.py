@@ -25,27 +25,34 @@ _CHUNK_ROWS, _CHUNK_VALUES = 1 << 14, 1 << 23
 
 @dataclass(frozen=True)
 class Archive(Samples):
-    """A row's `source` is its number."""
+    """The samples of an .npz, whose features stay in the file until `chunks` reads them.
+
+    A sample's `source` is its row number in the file.
+    """
 
     path: Location
     width: int
     fingerprint: str
     member: str
+    """The name of the features' array within the zip."""
     count: int
     """The rows in the file, of which the table may hold only some."""
 
     def only(self, kept: np.ndarray) -> "Archive":
+        """Keep the samples of the mask `kept` [N]."""
         digest = hashlib.sha256(kept.tobytes()).hexdigest()
         table = self.table.filter(kept)
         return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, digest))
 
     def renamed(self, renames: Mapping[str, str]) -> "Archive":
+        """Return the archive with its labels mapped from old name to new."""
         if not renames:
             return self
         table = with_labels(self.table, renames)
         return replace(self, table=table, fingerprint=fingerprint(self.fingerprint, renames))
 
     def chunks(self) -> Iterator[np.ndarray]:
+        """Yield the kept samples' features in order, as arrays [n, D] of the file's dtype."""
         kept, first = np.zeros(self.count, bool), 0
         kept[self.table["source"].cast(pa.int64()).to_numpy()] = True
         for chunk in self._all_chunks():
@@ -74,6 +81,7 @@ class Archive(Samples):
 
 
 def open_archive(path: Location, *, labelled: bool = True) -> Archive:
+    """Check an .npz's shapes and types, and read its labels but not its features."""
     with _reading(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
         ending = "_all" * ("features" not in keys)  # As Iscen et al. name them.

@@ -18,8 +18,8 @@ from weakshot.data_pipes.storage.locations import Location, open_binary
 TEXT_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".lst", ".list")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PARQUET_SUFFIXES = (".parquet", ".pq")
-SAMPLE_ROWS = 100
-_END = "\0"
+SAMPLE_ROWS = 100  # The first rows, from which the delimiter, header and columns are guessed.
+_END = "\0"  # A sentinel for the end of the file. `read_text` refuses text that holds it.
 _IMAGE = r"\.(?:jpe?g|jfif|png|gif|webp|avif|tiff?|bmp|p[bgp]m|jp2|heic)(?:[?:!&]\S*)?"
 _IMAGE_NAME = re.compile(rf"(?i){_IMAGE}$")
 _FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{1,4}$")
@@ -32,23 +32,34 @@ Row = tuple[int, list[Any]]
 
 
 class Rows(NamedTuple):
+    """A table's column names, and an iterator over its rows of data."""
+
     header: list[str]
     """Empty where the file has none."""
     rows: Iterator[Row]
 
 
 def is_image_name(cell: object) -> bool:
+    """Whether it is text that ends in an image's extension, perhaps with a URL's query."""
     return isinstance(cell, str) and _IMAGE_NAME.search(cell) is not None
 
 
 def column_key(name: object) -> str:
+    """Normalise a column's name, so that `File Name` and `file_name` match."""
     return re.sub(r"[\s_-]+", "", str(name)).casefold()
 
 
 def read_rows(
     file: Location, path_names: Collection[str], is_path: Callable[[str], bool] = is_image_name
 ) -> Rows:
-    """`path_names` tell a header from a title above it, and `is_path` tells data from both."""
+    """Read a table in the format of its suffix. For text, guess the delimiter and the header.
+
+    Args:
+        file: The table.
+        path_names: The `column_key`s that a column of paths may have. They tell the header from any
+            titles above it.
+        is_path: Whether a cell is a path, which marks its row as data.
+    """
     if file.suffix.lower() in PARQUET_SUFFIXES:
         return _parquet(file)
     text = read_text(file)
@@ -83,7 +94,7 @@ def _split(file: Location, text: str, delimiter: str | None) -> Iterator[Row]:
             if found := _LIST_LINE.match(line.strip()):
                 yield number, [cell for cell in found.groups() if cell]
         return
-    # An open quotation mark swallows the closing line too, which no text can hold.
+    # An unclosed quotation mark swallows the sentinel line too, which is how it is detected.
     lines = chain(io.StringIO(text, newline=""), [_END])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     number, width = 1, 0
@@ -139,8 +150,9 @@ def _find_header(
 
 
 def _unknown_header(rows: list[list[str]], first: int, column: int) -> tuple[list[str], int]:
-    """For names that mean nothing to us. `first` is the first row with a known path, in `column`.
+    """Do as `_find_header` does, for a table with no column name that we know.
 
+    `first` is the first row with a known path, which is in `column`.
     A row above it may be data too, whose file is missing or no image. Then it shares a cell with
     the rest, or has something like a path in that column.
     """
@@ -202,6 +214,7 @@ def _parquet(file: Location) -> Rows:
 
 
 def _cell(value: Any) -> Any:
+    # Only NaN differs from itself.
     if value is None or value != value:
         return ""
     if isinstance(value, float) and value.is_integer():  # pandas' integers, once one is missing.

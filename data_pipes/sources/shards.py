@@ -27,7 +27,7 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS, Stat
 
 PREVIEW_BYTES = 1 << 30
 """How much is read to count the classes before the long work."""
-MAX_SHARDS = 1_000_000
+MAX_SHARDS = 1_000_000  # So that a mistyped {0..N} pattern is refused, and never expanded.
 _FIELDS = ("label", "class", "class_name", "category", "cls")
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test)(?![a-z])")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -35,6 +35,8 @@ _PROBED_SAMPLES = 64
 
 
 class Tar(NamedTuple):
+    """One shard of a source. Its samples' sources start with its `name`."""
+
     name: str
     file: Location
     stat: Stat
@@ -42,12 +44,15 @@ class Tar(NamedTuple):
 
 @dataclass(frozen=True)
 class Labels:
+    """Where the samples of a set of shards keep their labels."""
+
     origin: str | None
     """`cls`, `caption`, `folder`, `shard`, or a JSON field. None reads no labels."""
     names: dict[str, str] = field(default_factory=dict)
+    """From class numbers to names, as `Spec.class_names` gives them."""
 
     def of(self, sample: Sample, tar: Tar) -> str:
-        """Empty where the sample has none."""
+        """Return the sample's label, or "" if it has none."""
         if self.origin is None:
             return ""
         value: object = sample.texts.get("txt" if self.origin == "caption" else self.origin)
@@ -61,6 +66,7 @@ class Labels:
         return class_name(named(label, self.names).encode(errors="replace").decode())
 
     def problem(self, sample: Sample, label: str) -> str:
+        """Return why the sample must be skipped, or "" if it can be used."""
         if sample.image is None:
             return "no image"
         if sample.spare:
@@ -70,6 +76,8 @@ class Labels:
 
 @dataclass(frozen=True)
 class Shards:
+    """A source of WebDataset tars. `missing` holds absent shards, and stray files among them."""
+
     tars: list[Tar]
     labels: Labels
     missing: list[Skipped]
@@ -81,13 +89,13 @@ class Shards:
 
     @cached_property
     def previewed(self) -> list[Tar]:
-        """All of a small set, and tars from all over a large one."""
+        """The tars that `counts` reads: all of a small set, or an even sample of a large one."""
         total = sum(tar.stat.size for tar in self.tars)
         return self.tars[:: max(1, -(-total // PREVIEW_BYTES))]
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """Of the previewed tars."""
+        """The number of usable samples of each class, in the `previewed` tars only."""
 
         def count(tar: Tar) -> Counter[str]:
             found = ((sample, self.labels.of(sample, tar)) for sample in _whole_samples(tar))
@@ -104,6 +112,7 @@ class Shards:
 
 
 def is_pattern(location: Location) -> bool:
+    """Whether the name stands for several tars, by wildcards or by braces such as {00..99}."""
     return is_tar(location.name.rstrip("}")) and bool(re.search(r"[*?{]", location.name))
 
 
@@ -120,7 +129,10 @@ def _strays(names: dict[str, bool]) -> list[str]:
 
 
 def open_shards(specs: Sequence[Spec], *, labelled: bool = True) -> Shards:
-    """Each spec is a tar, a pattern or a folder of tars. They share the first one's options."""
+    """Find a source's tars, and decide from their first samples where the labels are.
+
+    Each spec is a tar, a pattern or a folder of tars. The first one's options apply to all.
+    """
     spec = specs[0]
     spec.allow(("label", "split", "classes"), "WebDataset shards")
     files = _of_split(spec, [file for s in specs for file in _expand(s.location)], labelled)
@@ -145,7 +157,10 @@ def open_shards(specs: Sequence[Spec], *, labelled: bool = True) -> Shards:
 
 
 def failed_downloads(tar: Tar) -> list[Skipped]:
-    """img2dataset records these only in a Parquet file beside the tar."""
+    """Return the samples that img2dataset failed to download for this tar.
+
+    It records them only in a Parquet file beside the tar. Without that file, the list is empty.
+    """
     beside = tar.file.parent / f"{tar.file.name.removesuffix('.tar')}.parquet"
     try:
         rows = read_table(beside, ["key", "status", "error_message"]).to_pylist()

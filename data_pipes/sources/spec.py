@@ -17,6 +17,8 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}(\.0*)?")
 
 @dataclass(frozen=True)
 class Spec:
+    """A parsed source: its absolute location, and its `#name=value` options."""
+
     location: Location
     options: dict[str, str] = field(default_factory=dict)
 
@@ -27,11 +29,15 @@ class Spec:
         return replace(self, options=self.options | {name: value})
 
     def allow(self, names: Collection[str], kind: str) -> None:
+        """Raise `UsageError` for any option outside `names`.
+
+        The message calls the source `kind`.
+        """
         for name in self.options.keys() - set(names):
             raise UsageError(f"#{name}= does not apply to {self.location}, which is {kind}.")
 
     def class_names(self) -> dict[str, str]:
-        """From a class's number as text, counted from 0, to its line in `#classes=`."""
+        """Map class numbers, as text from "0", to the lines of the `#classes=` file, if any."""
         if "classes" not in self.options:
             return {}
         lines = read_text(locate(self.options["classes"])).rstrip().splitlines()
@@ -44,11 +50,15 @@ class WrongLevel(UsageError):
     def __init__(self, problem: str, better: dict[str, Spec]) -> None:
         super().__init__(problem)
         self.better = better
-        """By the name of each part, such as `train`."""
+        """The sources to give instead, by the name of each part, such as `train`."""
 
 
 def named(label: str, names: dict[str, str]) -> str:
-    """The label under `Spec.class_names`. A number without a name shows that all are shifted."""
+    """Replace a numeric label by its name from `Spec.class_names`.
+
+    Other labels pass through. A number that has no name raises `UsageError`, since it suggests that
+    all the names are shifted.
+    """
     if not names or not _NUMBER.fullmatch(label):
         return label
     if (number := str(int(label.partition(".")[0]))) not in names:
@@ -60,6 +70,7 @@ def named(label: str, names: dict[str, str]) -> str:
 
 
 def parse_spec(value: object, origin: Path | None = None) -> Spec:
+    """Parse a source as typed. Relative paths count from `origin`, or the working folder."""
     where, *words = _OPTION.split(str(value))
     options = {name: text.strip() for name, text in zip(words[::2], words[1::2], strict=True)}
     for name in options.keys() & _LOCATIONS:

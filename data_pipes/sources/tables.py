@@ -26,6 +26,11 @@ SPLIT_NAMES = ("split", "dataset", "set", "subset")
 
 
 def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
+    """List the files that a table names, with their labels.
+
+    A row that has no path, label or file, or that repeats another, goes to `skipped`. Raises
+    `UsageError` if no row is left.
+    """
     file, names = spec.location, spec.class_names()
     root = locate(spec.options["root"]) if "root" in spec.options else file.parent
     wanted: dict[tuple[str, str], int] = {}
@@ -54,7 +59,10 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
 def entries_of(
     root: Location, wanted: Sequence[tuple[str, str]], skipped: list[Skipped]
 ) -> list[Entry]:
-    """Of paths and labels. Those that have no file are added to `skipped`."""
+    """Look up (path, label) pairs, and return an entry for each file that exists.
+
+    The others are appended to `skipped`.
+    """
     entries = []
     for (path, label), found in zip(wanted, look_up(root, [p for p, _ in wanted]), strict=True):
         if isinstance(found, str):
@@ -69,7 +77,10 @@ def _tidied(path: str) -> str:
 
 
 def _is_path(root: Location, cell: str) -> bool:
-    """Without an image's extension it must name a file, and not a table, as a title may."""
+    """Whether a cell is a path: it has an image's extension, or names a file that exists.
+
+    The name of a table does not count, since a title row may hold that.
+    """
     if is_image_name(cell):
         return True
     found = "" if is_url(cell) else next(look_up(root, [_tidied(cell)]))

@@ -17,7 +17,7 @@ from weakshot.data_pipes.storage.locations import Location, open_binary
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz")
 _TEXTS = ("cls", "txt", "json", "class", "label")
-_MAX_TEXT_BYTES = 16 << 20
+_MAX_TEXT_BYTES = 16 << 20  # Texts are read whole, so a member's claimed size must be bounded.
 
 
 class DamagedTar(Exception):
@@ -25,6 +25,8 @@ class DamagedTar(Exception):
 
 
 class Picture(NamedTuple):
+    """An image member of a tar."""
+
     name: str
     size: int
     offset: int | None
@@ -34,15 +36,17 @@ class Picture(NamedTuple):
 
 @dataclass
 class Sample:
+    """The consecutive members of a tar that share a key. `texts` goes by extension."""
+
     key: str
     extensions: set[str] = field(default_factory=set)
     image: Picture | None = None
     texts: dict[str, str] = field(default_factory=dict)
     spare: bool = False
-    """Whether the labels of its key belong to another image, as with a mask."""
+    """Whether it is an extra image, such as a mask, under a key that labels another image."""
 
     def fields(self) -> dict[str, Any]:
-        """Its JSON, with numbers as typed."""
+        """Parse the sample's JSON member, keeping numbers as text. Bad JSON gives no fields."""
         try:
             found = json.loads(self.texts.get("json", "{}"), parse_int=_Number, parse_float=_Number)
         except (ValueError, RecursionError):
@@ -50,7 +54,10 @@ class Sample:
         return found if isinstance(found, dict) else {}
 
     def takes(self, key: str, extension: str) -> bool:
-        """Keys may hold dots, and so may extensions: `a.b.jpg` goes with `a.b.cls` or `a.cls`."""
+        """Whether the tar's next member belongs to this sample.
+
+        Keys may hold dots, and so may extensions: `a.b.jpg` goes with `a.b.cls` or `a.cls`.
+        """
         short, long = sorted((key, self.key), key=len)
         return f"{long}.".startswith(f"{short}.") and extension not in self.extensions
 
@@ -69,7 +76,11 @@ def is_tar(name: str) -> bool:
 
 
 def read_samples(tar: Location, *, images: bool = True) -> Iterator[Sample]:
-    """Without `images`, pictures come with no data."""
+    """Stream a tar's samples in order.
+
+    Without `images`, each picture's `data` is empty. If the tar is cut short or damaged,
+    `DamagedTar` is raised after the samples before that point.
+    """
     sample, pictures = None, list[Picture]()
     try:
         for key, extension, content in _members(tar, images):
@@ -111,6 +122,7 @@ def _members(tar: Location, images: bool) -> Iterator[tuple[str, str, Picture | 
             return data
 
         while member := archive.next():
+            # tarfile would otherwise keep every header that it has read.
             archive.members.clear()
             name = member.name.removeprefix("./")
             if member.isdir() or is_hidden(name):

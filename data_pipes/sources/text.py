@@ -5,6 +5,7 @@ from weakshot.data_pipes.storage.locations import Location
 
 
 def read_text(file: Location) -> str:
+    """Read UTF-8 text, without any byte-order mark. A bad or missing file is a `UsageError`."""
     try:
         text = file.read_bytes().decode("utf-8-sig")
     except (FileNotFoundError, IsADirectoryError) as error:

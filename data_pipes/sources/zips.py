@@ -17,6 +17,7 @@ from weakshot.data_pipes.storage.remote import Stat
 MAX_DEPTH = 2
 """A zip within a zip is read, and a third level is not."""
 MAX_EXPANSION = 100
+"""An inner zip is unpacked to the cache, so one that expands more is refused as a zip bomb."""
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, ValueError)
 _opening = threading.RLock()
@@ -32,9 +33,11 @@ class Found(NamedTuple):
 
 
 class Member(NamedTuple):
+    """A file within a zip, by its index there. It holds no open file, so it can go to a worker."""
+
     archive: "Location | Member"
     version: str
-    """Of the outermost archive."""
+    """The outermost archive's version, so that a changed zip is opened afresh."""
     number: int
 
     def read_bytes(self) -> bytes:
@@ -56,7 +59,10 @@ def is_zip(name: str) -> bool:
 
 
 def walk_zip(archive: Location | Member, version: str, path: str, depth: int = 1) -> list[Found]:
-    """The archive's files, as if it were the folder `path`."""
+    """List the archive's files, and those of zips within it, as if it were the folder `path`.
+
+    A damaged archive gives one `Found` that names the problem. `version` must change with the file.
+    """
     try:
         infos = _zip(archive, version).filelist
     except _DAMAGE as error:

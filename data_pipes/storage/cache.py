@@ -26,13 +26,19 @@ _lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Cache:
+    """A folder of files by key. The least recently used are evicted past `limit` bytes."""
+
     folder: Path
     limit: int
 
     def open(self, key: object, fill: Callable[[IO[bytes]], object]) -> BinaryIO:
-        """The entry, which `fill` writes if it is absent. An open entry outlives its eviction."""
+        """Open the entry for `key`, first calling `fill` to write it if it is absent.
+
+        The key is hashed by its repr. An open entry stays readable after its eviction.
+        """
         path = self.path(key)
         with suppress(FileNotFoundError):
+            # Eviction goes by the modification time, so this marks the entry as recently used.
             os.utime(path)
             return path.open("rb")
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,6 +54,7 @@ class Cache:
         return entry
 
     def path(self, key: object) -> Path:
+        """Return where the entry for `key` lies, whether or not it exists."""
         return self.folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()[:32]}.cached"
 
     def _make_room(self, size: int) -> None:
@@ -68,7 +75,10 @@ class Cache:
 
 
 def node_cache() -> Cache:
-    """Set by each node's environment, since nodes differ in their disks."""
+    """Return this node's cache, as WEAKSHOT_CACHE_DIR and WEAKSHOT_CACHE_GIB set it.
+
+    They are environment variables and not settings of a run, since nodes differ in their disks.
+    """
     size = os.environ.get("WEAKSHOT_CACHE_GIB") or str(DEFAULT_GIB)
     if not size.replace(".", "", 1).isdecimal():
         raise UsageError(f"WEAKSHOT_CACHE_GIB must be a number such as 20 or 0.5, not {size!r}.")
@@ -77,12 +87,15 @@ def node_cache() -> Cache:
 
 
 def open_whole(file: Location) -> BinaryIO:
-    """The file on this node's disk, for many small reads."""
+    """Open a file for many small reads. A remote one is first copied whole into the cache."""
     return _copy(file)[0] if isinstance(file, Remote) else file.open("rb")
 
 
 def local_copy(file: Location) -> Path:
-    """For a library that takes only paths. Open it at once, before it can be evicted."""
+    """Return a local path to the file, for a library that takes only paths.
+
+    A remote file is copied into the cache, so open the path at once, before it can be evicted.
+    """
     if not isinstance(file, Remote):
         return file
     entry, path = _copy(file)
@@ -94,6 +107,7 @@ def named_copy(file: Remote) -> Path:
     """As `local_copy`, for a library that looks for a folder's files by their names."""
     entry, folder = local_copy(file), node_cache().path(file.parent.url).with_suffix(".links")
     folder.mkdir(exist_ok=True)
+    # The link is made under a random name and then renamed, so that processes cannot collide.
     (fresh := folder / secrets.token_hex(8)).symlink_to(entry.resolve())
     return fresh.replace(folder / file.name)
 

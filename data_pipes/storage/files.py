@@ -20,7 +20,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.remote import Remote
 
 SCRATCH = ".*.tmp"
-"""The files that a killed process leaves behind."""
+"""The glob pattern of `replacing`'s scratch files, which a killed process leaves behind."""
 
 
 @contextmanager
@@ -47,11 +47,13 @@ def replacing(path: Location) -> Iterator[Path]:
 
 
 def write_text(path: Location, text: str) -> None:
+    """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Location, version: int, content: Mapping[str, Any]) -> None:
+    """Write `content` atomically as JSON, with `version` under the key `format_version`."""
     write_text(path, json.dumps({"format_version": version, **content}, indent=2) + "\n")
 
 
@@ -67,16 +69,19 @@ def read_json(path: Location, version: int) -> dict[str, Any]:
 
 
 def write_table(path: Location, table: pa.Table) -> None:
+    """Write a Parquet file atomically."""
     with replacing(path) as scratch:
         pq.write_table(table, scratch)
 
 
 def read_table(path: Location, columns: Sequence[str] | None = None) -> pa.Table:
+    """Read a Parquet file, through the node's cache if it is remote."""
     with open_whole(path) as file:
         return pq.ParquetFile(file).read(columns)
 
 
 def check_version(path: Location, found: int, version: int) -> None:
+    """Raise `UsageError` if the format `found` in a file is newer than our `version`."""
     if found > version:
         raise UsageError(
             f"{path} has format version {found}, and this weakshot reads up to {version}. "
@@ -85,11 +90,12 @@ def check_version(path: Location, found: int, version: int) -> None:
 
 
 def fingerprint(*parts: Any) -> str:
-    """A digest of JSON values and dataclasses."""
+    """Hash JSON values and dataclasses to 20 hex digits, which are the same in every process."""
     text = json.dumps(parts, sort_keys=True, default=vars)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
 
 def file_digest(path: Path) -> str:
+    """Hash a file's content to 20 hex digits."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:20]

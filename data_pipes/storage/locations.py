@@ -26,11 +26,16 @@ def is_url(text: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
+    """Replace a URL's password and any signed query by "...". A path is returned as it is."""
     return _SIGNED.sub("?...", _USER.sub("...@", text)) if is_url(text) else text
 
 
 def locate(value: str | os.PathLike[str] | Remote, origin: Path | None = None) -> Location:
-    """What a user typed, made absolute from `origin` or the working folder."""
+    """Turn what a user typed into an absolute `Path` or a `Remote`.
+
+    Relative paths count from `origin`, or the working folder. A URL that holds credentials raises
+    `UsageError`.
+    """
     text = str(value)
     if text.startswith("file://"):
         text = unquote(text.removeprefix("file://"))
@@ -46,6 +51,7 @@ def locate(value: str | os.PathLike[str] | Remote, origin: Path | None = None) -
 
 
 def stat(file: Location) -> Stat:
+    """Return a file's size, and a version that changes when the file does."""
     if isinstance(file, Remote):
         return file.stat()
     found = file.stat()
@@ -76,6 +82,7 @@ def remove_tree(folder: Location) -> None:
 
 
 def read_range(file: Location, start: int, length: int) -> bytes:
+    """Read exactly `length` bytes from the offset `start`, and raise if the file is shorter."""
     if isinstance(file, Remote):
         return file.read_range(start, length)
     with file.open("rb") as opened:
@@ -95,6 +102,8 @@ def open_binary(file: Location, buffer: int = STREAM_BYTES) -> BinaryIO:
 
 
 class _Ranges(io.RawIOBase):
+    """A raw stream over a remote file, in which each read is one range request."""
+
     def __init__(self, file: Remote) -> None:
         self._file, self._size, self._at = file, file.stat().size, 0
 

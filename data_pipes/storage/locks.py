@@ -16,20 +16,22 @@ from weakshot.data_pipes.storage.remote import Remote, write_guards
 
 LEASE_SECONDS = 20.0
 """A lease that stays unchanged for this long has no holder. No two clocks are compared."""
-_RENEWALS = 8
+_RENEWALS = 8  # In each LEASE_SECONDS, so that a few slow or failed requests lose no lease.
 _POLL_SECONDS = 0.2
 
 Busy = Callable[[str], None]
-"""Told once who holds the lock. It raises to give up, or returns to wait."""
+"""Called once with who holds a lock that is taken. It raises to give up, or returns to wait."""
 
 
 class LeaseLost(OSError):
+    """Another process has taken over a lease that this one held."""
+
     pass
 
 
 @dataclass(frozen=True)
 class Lease:
-    """The right to write under `covers`, for as long as `path` starts with `owner`."""
+    """The right to write under `covers`, while the object at `path` starts with `owner`."""
 
     path: Remote
     owner: bytes
@@ -55,13 +57,21 @@ class Lease:
 
 
 def locked(path: Location, busy: Busy, covers: Location | None = None) -> AbstractContextManager:
-    """Hold the lock at `path`. It is for writing under `covers`, by default the lock's folder."""
+    """Return a context manager that waits for the lock at `path`, and holds it.
+
+    Args:
+        path: The lock's file, which exists only while the lock is held or its holder has died.
+        busy: Called if another process holds the lock.
+        covers: The folder that the lock protects, by default the one that holds `path`. At a URL,
+            writes under it raise `LeaseLost` once the lease has been taken over.
+    """
     if isinstance(path, Remote):
         return _leased(path, busy, covers or path.parent)
     return _flocked(path, busy)
 
 
 def held_leases() -> list[Lease]:
+    """Return the leases that this process writes under, to be sent along with work."""
     return [guard for guard in write_guards if isinstance(guard, Lease)]
 
 
@@ -130,6 +140,7 @@ def _leased(path: Remote, busy: Busy, covers: Location) -> Iterator[None]:
 
 
 def _take(lease: Lease, busy: Busy) -> None:
+    """Wait until the lease is absent or has stopped being renewed, and then claim it."""
     seen, since, told = None, 0.0, False
     lease.path.parent.mkdir()
     while True:
@@ -137,6 +148,7 @@ def _take(lease: Lease, busy: Busy) -> None:
         if held.startswith(lease.owner):  # A request was repeated after its answer got lost.
             return
         if held != seen:
+            # Only a lease that changes has a live holder, so a stale one is not reported.
             if held and seen and not told:
                 busy(held.decode(errors="replace").partition("\n")[0])
                 told = True

@@ -27,17 +27,22 @@ class StorageError(OSError):
 
 
 class Stat(NamedTuple):
+    """A file's size in bytes, and its ETag or modification time."""
+
     size: int
     version: str
     """Changes when the file does."""
 
     @property
     def stamp(self) -> str:
+        """The size and the version as one string, for a cache key."""
         return f"{self.size}:{self.version}"
 
 
 @dataclass(frozen=True, order=True)
 class Remote:
+    """A URL that acts like a `Path`. Failed requests are retried, and end in `StorageError`."""
+
     url: str
 
     def __str__(self) -> str:
@@ -71,7 +76,7 @@ class Remote:
         return _stat(self._call(lambda fs, path: fs.info(path)))
 
     def children(self) -> dict[str, Stat | None]:
-        """What lies directly in this folder. A folder has None."""
+        """Map each name directly in this folder to its `Stat`, or to None for a folder."""
         found = self._call(lambda fs, path: fs.ls(path, detail=True))
         return dict(self._relative(found))
 
@@ -81,6 +86,7 @@ class Remote:
         return {name: stat for name, stat in self._relative(found) if stat}
 
     def glob(self, pattern: str) -> list["Remote"]:
+        """Return the direct children whose names match. Unlike `Path.glob`, it never descends."""
         names = self.children() if self.is_dir() else ()
         return [self / name for name in names if fnmatchcase(name, pattern)]
 
@@ -88,6 +94,8 @@ class Remote:
         return self._call(lambda fs, path: fs.cat_file(path))
 
     def read_range(self, start: int, length: int) -> bytes:
+        """Read exactly `length` bytes from the offset `start`. A short answer is retried."""
+
         def read(fs: Any, path: str) -> bytes:
             data = fs.cat_file(path, start=start, end=start + length)
             if len(data) != length:
@@ -97,6 +105,7 @@ class Remote:
         return self._call(read) if length else b""
 
     def upload(self, file: Path) -> None:
+        """Copy a local file to this URL."""
         self._call(lambda fs, path: fs.put_file(str(file), path), guarded=True)
 
     def write_bytes(self, data: bytes) -> None:
@@ -152,6 +161,10 @@ class Remote:
                 yield name, None if folder else _stat(info)
 
     def _call(self, action: Callable[[Any, str], Result], *, guarded: bool = False) -> Result:
+        """Run `action(filesystem, path)` with retries, and turn the client's errors into ours.
+
+        A `guarded` action is a write, which the `write_guards` may forbid before each attempt.
+        """
         fs = _filesystem(self._protocol)
         pauses = iter(PAUSES)
         while True:

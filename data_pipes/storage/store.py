@@ -19,26 +19,34 @@ class Artifact:
     path: Location
     fingerprint: str
     facts: dict[str, Any]
+    """The JSON values that the stage published with its files."""
 
 
 @dataclass(frozen=True)
 class Store:
+    """A folder with each stage's output under `kind/fingerprint`.
+
+    To build one, take its `lock`, write into its `folder`, and then `publish` it.
+    """
+
     root: Location
 
     def folder(self, kind: str, fingerprint: str) -> Location:
         return self.root / kind / fingerprint
 
     def find(self, kind: str, fingerprint: str) -> Artifact | None:
+        """Return the artifact if it has been published, and otherwise None."""
         folder = self.folder(kind, fingerprint)
         if not (folder / MARKER).exists():
             return None
         return Artifact(folder, fingerprint, read_json(folder / MARKER, STORE_VERSION))
 
     def lock(self, fingerprint: str, busy: Busy) -> AbstractContextManager[None]:
-        """Hold this to build an artifact."""
+        """Return the lock to hold while building an artifact, so that only one run builds it."""
         return locked(self.root / "locks" / fingerprint, busy, self.root)
 
     def publish(self, kind: str, fingerprint: str, facts: dict[str, Any]) -> Artifact:
+        """Mark an artifact as finished. Call this after all its files are written."""
         folder = self.folder(kind, fingerprint)
         write_json(folder / MARKER, STORE_VERSION, facts)
         return Artifact(folder, fingerprint, read_json(folder / MARKER, STORE_VERSION))

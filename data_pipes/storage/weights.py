@@ -21,7 +21,10 @@ WEIGHTS = "model.safetensors"
 
 
 def dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies, because ZeRO keeps parameters as views of one buffer, which safetensors refuses."""
+    """Return contiguous CPU copies of the tensors.
+
+    ZeRO keeps parameters as views of one buffer, which safetensors refuses to save.
+    """
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
@@ -29,19 +32,21 @@ def dense(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def save_tensors(path: Location, tensors: Mapping[str, Tensor]) -> None:
+    """Write tensors from any device to a safetensors file, atomically."""
     save_dense(path, dense(tensors))
 
 
 def save_dense(
     path: Location, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
+    """Write tensors that have already been through `dense`, with optional metadata."""
     with replacing(path) as scratch:
         # Not save_file, which ignores the umask, and reports a full disk as no OSError.
         scratch.write_bytes(save(tensors, metadata))
 
 
 def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:
-    """The tensors whose names start with `prefix`, named without it."""
+    """Load onto the CPU the tensors whose names start with `prefix`, and strip that prefix."""
     try:
         with safe_open(local_copy(path), "pt") as file:
             names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
@@ -55,17 +60,22 @@ def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:
 def save_network(
     folder: Location, state: Mapping[str, Tensor], spec: BackboneSpec | None, **about: Any
 ) -> None:
-    """Store a state dict whose keys start with `backbone.` or `head.`."""
+    """Store a state dict whose keys start with `backbone.` or `head.`.
+
+    `spec` is None for a head on stored features. `about` adds JSON values to model.json.
+    """
     save_tensors(folder / WEIGHTS, state)
     backbone = None if spec is None else asdict(spec)
     write_json(folder / DESCRIPTION, MODEL_VERSION, {"backbone": backbone, **about})
 
 
 def describe(folder: Location) -> dict[str, Any]:
+    """Read a saved network's model.json."""
     return read_json(folder / DESCRIPTION, MODEL_VERSION)
 
 
 def load_spec(folder: Location) -> BackboneSpec:
+    """Read a saved network's backbone description, or raise `UsageError` if it has none."""
     if (spec := describe(folder)["backbone"]) is None:
         raise UsageError(
             f"{folder} was trained on features, and has no backbone to read images with."
@@ -74,10 +84,12 @@ def load_spec(folder: Location) -> BackboneSpec:
 
 
 def load_backbone(folder: Location) -> Backbone:
+    """Rebuild a saved network's backbone on the CPU, in evaluation mode."""
     backbone = Backbone(load_spec(folder))
     backbone.load_state_dict(load_tensors(folder / WEIGHTS, "backbone."))
     return backbone
 
 
 def load_head(folder: Location) -> dict[str, Tensor]:
+    """Return the state dict of a saved network's head, for that head's `restore`."""
     return load_tensors(folder / WEIGHTS, "head.")

@@ -23,6 +23,8 @@ _PLACE = re.compile(r"/[a-z]/(([^/\s]+)\S*)(?:\s+\d+)?")
 
 
 class Photo(NamedTuple):
+    """The fields of one line of the metadata that selection uses."""
+
     line: int | None
     """Its own line number, which the 23-column release lacks."""
     id: str
@@ -33,13 +35,15 @@ class Photo(NamedTuple):
     is_video: bool
 
     def path(self) -> str:
-        """Within a copy's `data/images`."""
+        """Return the photo's path within the `data/images` folder of a copy of the data set."""
         digest = hashlib.md5(self.url.encode(), usedforsecurity=False).digest()
+        # The data set's hashes drop each byte's leading zero, so this is not `hexdigest()`.
         name = self.hash or "".join(f"{byte:x}" for byte in digest)
         return f"{name[:3]}/{name[3:6]}/{name}.jpg"
 
 
 def parse_photo(line: bytes) -> Photo | None:
+    """Parse a line of the 23-column or the 25-column release. A malformed one gives None."""
     cells = line.rstrip(b"\r").decode(errors="replace").split("\t")
     if len(cells) == 23:
         cells = ["", cells[0], "", *cells[1:]]
@@ -52,11 +56,14 @@ def parse_photo(line: bytes) -> Photo | None:
 
 
 def words(text: str) -> tuple[str, ...]:
+    """Split text into case-folded words, without punctuation."""
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
 @dataclass(frozen=True)
 class Classes:
+    """The classes to select photos for, each with its synonyms."""
+
     labels: list[str]
     """In the order of their file, which numbers them from 0."""
     names: list[list[tuple[str, ...]]]
@@ -85,7 +92,10 @@ class Classes:
 
 
 def read_classes(file: Location) -> Classes:
-    """Lines such as `tench, Tinca tinca`, `n01440764 tench` or `/a/airport_terminal 2`."""
+    """Read a file with one class on each line.
+
+    A line looks like `tench, Tinca tinca`, `n01440764 tench` or `/a/airport_terminal 2`.
+    """
     classes = Classes([], [])
     for line in filter(None, map(str.strip, read_text(file).splitlines())):
         found = _WNID.fullmatch(line) or _PLACE.fullmatch(line)

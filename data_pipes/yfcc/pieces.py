@@ -17,18 +17,22 @@ from weakshot.data_pipes.storage.locations import Location, open_binary, stat
 PIECE_BYTES = 32 << 20
 _READ_BYTES = 1 << 20
 _MAX_LINE_BYTES = 64 << 20
+# bzip2's magic numbers for the start of a block and for the end of a stream.
 _BLOCK, _END, _MAGIC_BITS = 0x314159265359, 0x177245385090, 48
 _CRC_BITS = 32
-_MAX_BLOCK_BYTES = 2 << 20
+_MAX_BLOCK_BYTES = 2 << 20  # Well above any real block, which holds at most 900 kB.
 
 
 class Piece(NamedTuple):
+    """A range of a file's bytes as they are stored, so before any decompression."""
+
     file: Location
     start: int
     stop: int
 
 
 def cut(file: Location) -> list[Piece]:
+    """Split a file into pieces of PIECE_BYTES. A gzip file stays whole."""
     if not file.is_file():
         raise UsageError(f"{file} does not exist.")
     size = stat(file).size
@@ -37,7 +41,11 @@ def cut(file: Location) -> list[Piece]:
 
 
 def read_lines(piece: Piece) -> Iterator[bytes]:
-    """The lines after the piece's first line break, through the first line break after its end."""
+    """Yield a piece's lines, such that a file's pieces together give each line exactly once.
+
+    Every piece but the first skips to its first line break, and each reads on to the first line
+    break after its end.
+    """
     try:
         with open_binary(piece.file) as file:
             rest, begun = b"", piece.start == 0

@@ -36,6 +36,7 @@ class Listed:
     classes: np.ndarray
 
     def classes_of(self, line: int) -> list[int]:
+        """Return the classes under which the lists give this line of the metadata."""
         if line not in self._present:
             return []
         start, stop = np.searchsorted(self.lines, (line, line + 1))
@@ -47,6 +48,7 @@ class Listed:
 
 
 def read_lists(files: list[Location], classes: Classes) -> Listed:
+    """Read files of `yfcc_line, class_id` pairs, and merge them without repeats."""
     pairs = []
     for file in files:
         for number, line in enumerate(read_text(file).splitlines(), 1):
@@ -72,25 +74,35 @@ def read_lists(files: list[Location], classes: Classes) -> Listed:
 
 @dataclass(frozen=True)
 class Selection:
+    """Selects photos by their class names or, if `listed` is given, by their line numbers."""
+
     folder: Location
     """Where each piece's rows are kept, so that an interrupted pass resumes."""
     classes: Classes
     listed: Listed | None
 
     def part(self, piece: Piece, suffix: str) -> Location:
+        """Return the path of one of a piece's result files, named by all that it depends on."""
         key = fingerprint(self._identity, str(piece.file), stat(piece.file), piece[1:])
         return self.folder / f"{key}{suffix}"
 
     def count(self, piece: Piece, *_: object) -> None:
-        """Without line numbers in the metadata, lists need to know where each piece starts."""
+        """Count a piece's lines, and store the number for `lines`.
+
+        Where the metadata has no line numbers, this tells the lists where each piece starts.
+        """
         if not (path := self.part(piece, ".count.json")).exists():
             write_json(path, VERSION, {"lines": sum(1 for _ in read_lines(piece))})
 
     def lines(self, piece: Piece) -> int:
+        """Return the number of lines that `count` found in a piece."""
         return read_json(self.part(piece, ".count.json"), VERSION)["lines"]
 
     def select(self, item: tuple[Piece, int], _: DecodeThreads, report: Listener) -> None:
-        """Takes a piece, and the number of its first line."""
+        """Write the selected rows of one piece and then its counts, unless that is already done.
+
+        `item` is the piece and the number of its first line.
+        """
         piece, first = item
         if self.part(piece, ".json").exists():
             return
@@ -117,6 +129,8 @@ class Selection:
     def _choices(self, photo: Photo, line: int) -> list[tuple[int, int, bool]]:
         if self.listed is None:
             return [(label, 0, True) for label in self.classes.named_by(photo)]
+        # The lists may count lines from 0 or from 1. Both readings are kept, and the caller takes
+        # the one whose photos more often name their class.
         wanted = [(label, base) for base in (0, 1) for label in self.listed.classes_of(line + base)]
         named = self.classes.named_by(photo) if wanted else []
         return [(label, base, label in named) for label, base in wanted]
