@@ -1,4 +1,7 @@
-"""What a Ray cluster has, and whether it can grow. It needs Ray alone, so a bare head can ask."""
+"""What a Ray cluster has, and whether it can grow.
+
+It imports no third-party package but Ray, so that `probe` can use it on a bare head node.
+"""
 
 import json
 import logging
@@ -24,28 +27,34 @@ logger = logging.getLogger(__name__)
 
 
 VERDICT_SECONDS = 30
-"""An autoscaler looks at its cluster's demands every 5 seconds."""
+"""How long to wait for an autoscaler's answer. It looks at the demands every 5 seconds."""
 _REPORTS = 2
-"""The first report after a demand may have been under way before it."""
+"""The reports to let pass before trusting one, as the first may predate our demand."""
 SHORTAGE_SECONDS = 1800
-"""A cloud starts a GPU node, and pulls its image, in a quarter of an hour at most."""
+"""How long to wait for missing nodes.
+
+A cloud starts a GPU node, and pulls its image, in a quarter of an hour at most.
+"""
 CHECKED_RESOURCE = "WEAKSHOT_WORKER_RESOURCE"
-"""`submit` has checked the cluster, and sets this to what each worker takes. Its job is then never
-refused for the cluster's size, so that it resumes on the nodes that are left after a loss."""
+"""The variable in which `submit`, having checked the cluster, names each worker's resource.
+
+Its job is then never refused for the cluster's size, so that it resumes on the nodes that are left
+after a loss.
+"""
 _FAILURES = (NodeDeathInfo.UNEXPECTED_TERMINATION, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED)
 _UNMANAGED_TYPE = re.compile("node_[0-9a-f]+")
 _HEAD = "node:__internal_head__"
 
 
 def live_nodes() -> list[dict[str, Any]]:
-    """The head comes first."""
+    """Return the `ray.nodes()` that are alive and not draining, with the head first."""
     leaving = draining_nodes()
     nodes = (node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in leaving)
     return sorted(nodes, key=is_head, reverse=True)
 
 
 def draining_nodes() -> set[str]:
-    """Those that got SIGTERM or a notice of preemption."""
+    """Return the ids of the nodes that got SIGTERM or a notice of preemption."""
     return set(ray._private.state.state.get_draining_nodes())
 
 
@@ -54,17 +63,29 @@ def is_head(node: dict[str, Any]) -> bool:
 
 
 def slots(kind: str) -> int:
+    """Return the live nodes' total of the resource `kind`, "CPU" or "GPU", busy or not."""
     return sum(int(node["Resources"].get(kind, 0)) for node in live_nodes())
 
 
 def default_workers() -> int:
+    """Return one worker for each of the cluster's GPUs, and at least one."""
     return max(1, slots("GPU"))
 
 
 def obtain(workers: int, *, gpus: bool, nodes: int = 1) -> str:
-    """The resource that each worker takes, "GPU" or "CPU", once some `nodes` with it are up.
+    """Decide whether workers take GPUs or CPUs, and wait for nodes that have that resource.
 
-    Raises UsageError if the cluster neither has `workers` of it nor can grow to that.
+    Args:
+        workers: The number of workers that the cluster must have or be able to grow to.
+        gpus: Whether the work would use GPUs.
+        nodes: Stop waiting once this many nodes have the resource, even if not all workers fit.
+
+    Returns:
+        "GPU" or "CPU".
+
+    Raises:
+        UsageError: If the cluster is too small and cannot grow.
+        TimeoutError: If the nodes do not come within SHORTAGE_SECONDS.
     """
     kind = os.environ.get(CHECKED_RESOURCE) or _choose(workers, gpus)
 
@@ -89,6 +110,11 @@ class Shortage:
         self._since = time.monotonic()
 
     def endure(self, lacking: str) -> None:
+        """Call this on each poll.
+
+        It raises on a signal, or once the limit has passed. `lacking` says what is awaited, for the
+        `TimeoutError`'s message.
+        """
         signals.check()
         if time.monotonic() - self._since > SHORTAGE_SECONDS:
             minutes = SHORTAGE_SECONDS // 60
@@ -96,7 +122,10 @@ class Shortage:
 
 
 def _lost_slots(kind: str) -> int:
-    """Of nodes that failed and have not come back. A command that lost them may be resuming."""
+    """Count the resource on nodes that failed and have not come back.
+
+    It counts towards the cluster's size, so that a command which lost those nodes can resume.
+    """
     back = {node["NodeManagerAddress"] for node in live_nodes()}
     # ray.nodes() leaves out what a dead node had.
     nodes = GcsClient(ray.get_runtime_context().gcs_address).get_all_node_info().values()
@@ -109,7 +138,10 @@ def _lost_slots(kind: str) -> int:
 
 
 def _choose(workers: int, gpus: bool) -> str:
-    """GPU nodes may be scaled to zero, so only the autoscaler knows whether there are any."""
+    """Choose "GPU" or "CPU" for the workers, or raise `UsageError` if there are too few.
+
+    GPU nodes may be scaled to zero, so only the autoscaler knows whether there are any.
+    """
     if gpus and _can_have(workers, "GPU"):
         return "GPU"
     kind = "GPU" if gpus and workers > 1 and _can_have(1, "GPU") else "CPU"
@@ -122,6 +154,7 @@ def _choose(workers: int, gpus: bool) -> str:
 
 
 def _can_have(count: int, kind: str) -> bool:
+    """Whether the cluster has `count` of a resource, or its autoscaler would add them."""
     if count <= slots(kind) + _lost_slots(kind):
         return True
     read = _report_v2 if is_autoscaler_v2(fetch_from_server=True) else _report_v1
@@ -173,6 +206,7 @@ def _report_v1(client: GcsClient, demand: PlacementGroup, kind: str) -> _Report:
 
 @contextmanager
 def _demand(kind: str, count: int) -> Iterator[PlacementGroup]:
+    """Hold a placement group for the block, which an autoscaler sees as demand."""
     demand = ray.util.placement_group([{"CPU": 1, kind: 1}] * count)
     try:
         yield demand

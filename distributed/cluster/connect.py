@@ -28,8 +28,12 @@ from weakshot.distributed.runtime.signals import shielded
 MAX_THREADS = 16
 """A GPU worker's share of the cores is capped here, to leave some for other jobs."""
 ANYWHERE = {"scheduling_strategy": "DEFAULT"}
-"""Or what a Tune trial starts would have to fit into the trial's own resources."""
+"""Ray options that escape the caller's placement group.
+
+Without them, whatever a Tune trial starts would have to fit into the trial's own resources.
+"""
 _OBJECT_STORE_BYTES = 2 << 30  # Images and features go through files, not through Ray.
+# The embedded cluster's environment, which keeps it on loopback and off the network.
 QUIET = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray finds its address by a public DNS server.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -46,6 +50,8 @@ QUIET = {
 
 @dataclass(frozen=True)
 class Cluster:
+    """What each worker takes of the cluster that this process has joined."""
+
     threads: int
     """The cores of one worker."""
     gpu: bool
@@ -59,11 +65,11 @@ class Cluster:
 
     @property
     def bundle(self) -> dict[str, float]:
-        """What one worker takes."""
+        """The resources of one worker, as a bundle of a Ray placement group."""
         return {"CPU": self.threads} | ({"GPU": 1} if self.gpu else {})
 
     def capacity(self) -> int:
-        """The workers that its live nodes would hold if they were idle."""
+        """Return how many workers the live nodes would hold if they were idle."""
         nodes = (node["Resources"] for node in live_nodes())
         return int(sum(min(n.get(k, 0) // v for k, v in self.bundle.items()) for n in nodes))
 
@@ -74,7 +80,12 @@ def connect(
 ) -> Iterator[Cluster]:
     """Use the cluster that this process has joined, or the one at `address`, or a private one.
 
-    If the work wants `gpus` and the cluster has or can get any, each worker takes one.
+    Args:
+        workers: The number of workers that the cluster's cores are divided among.
+        address: A Ray address. If it is None and no cluster is joined, one is started for the
+            block.
+        local_gpus: This host's usable GPUs, which a private cluster gets.
+        gpus: Whether the work wants GPUs. If the cluster has or can get any, each worker takes one.
     """
     if address is None and not ray.is_initialized():
         with _embedded(workers, local_gpus * gpus) as scratch:
@@ -86,6 +97,10 @@ def connect(
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
+    """Be connected to the cluster at `address` for the block.
+
+    An existing connection is used as it is, and left open.
+    """
     if ray.is_initialized():
         yield
         return
@@ -101,12 +116,16 @@ def joined(address: str) -> Iterator[None]:
 
 
 def beside_us() -> dict[str, Any]:
-    """Options for light work on this process's node, where it is lost only when we are."""
+    """Return Ray options that put a light actor on this process's node.
+
+    There, no node failure can take the actor without taking this process too.
+    """
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     return {"num_cpus": 0, "label_selector": here, **ANYWHERE}
 
 
 def _divide(workers: int, gpu: bool, scratch: Path | None) -> Cluster:
+    """Decide how many cores each worker gets, such that the workers fit on the nodes."""
     nodes = [node["Resources"] for node in live_nodes()]
     if gpu:
         shares = (node.get("CPU", 0) // node["GPU"] for node in nodes if node.get("GPU"))
@@ -120,6 +139,7 @@ def _divide(workers: int, gpu: bool, scratch: Path | None) -> Cluster:
 
 @contextmanager
 def _embedded(workers: int, gpus: int) -> Iterator[Path]:
+    """Run a private one-node cluster for the block, and yield its scratch folder."""
     # Not under TMPDIR, which may be too deep for the 107 bytes of a socket's path.
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     with tempfile.TemporaryDirectory(prefix="ws", dir=parent, ignore_cleanup_errors=True) as name:
@@ -181,6 +201,7 @@ def _ray_environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block, and then restore them."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -15,15 +15,17 @@ Result = TypeVar("Result")
 
 
 class Visit(NamedTuple):
+    """One node, and what a function returned there."""
+
     address: str
     is_head: bool
     resources: dict[str, float]
     result: Any
-    """Or the error that the function met."""
+    """The function's result, or the `RayError` if it failed."""
 
 
 def on_every_node(address: str, function: Callable[[], object]) -> list[Visit]:
-    """The head comes first."""
+    """Run `function` on every live node of the cluster at `address`. The head is listed first."""
     with joined(address):
         nodes = live_nodes()
         pending = [on_node(node["NodeID"], function) for node in nodes]
@@ -34,6 +36,10 @@ def on_every_node(address: str, function: Callable[[], object]) -> list[Visit]:
 
 
 def on_head(function: Callable[[], Result]) -> Result:
+    """Run `function` on the head of the current cluster, and return its result.
+
+    A `UsageError` or `OSError` from it is raised as itself, without Ray's wrapper.
+    """
     with joined("auto"):
         try:
             return ray.get(on_node(next(filter(is_head, live_nodes()))["NodeID"], function))

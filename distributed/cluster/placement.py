@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 STABLE_SECONDS = 5
 """Nodes come, and other work ends, in bursts. A group is sized once a burst is over."""
-_QUIET_SECONDS = 30
+_QUIET_SECONDS = 30  # A shorter wait is not worth a message to the user.
 _POLL_SECONDS = 0.1
 
 
@@ -50,6 +50,7 @@ class Reservations:
         return time.monotonic() - self._changed_at >= STABLE_SECONDS
 
     def close(self) -> None:
+        """Release the room, and withdraw any demand that is still pending."""
         while self._groups:
             ray.util.remove_placement_group(self._groups.pop())
 
@@ -63,8 +64,10 @@ class Wait:
         self._explain_at: float | None = time.monotonic() + _QUIET_SECONDS
 
     def endure(self) -> None:
+        """Call this on each poll. It raises on a signal, or after too long a shortage of nodes."""
         signals.check()
         wanted = f"room for {self._min_workers} worker{'s' * (self._min_workers > 1)}"
+        # The nodes exist and are only busy, so the time limit starts again.
         if self._cluster.capacity() >= self._min_workers:
             self._shortage = Shortage()
         self._shortage.endure(wanted)
@@ -74,9 +77,12 @@ class Wait:
 
 
 def find_room(cluster: Cluster, min_workers: int, maximum: int) -> int:
-    """How many workers can start now. It waits until that is at least `min_workers`."""
+    """Wait for room for `min_workers`, and return how many can start now, up to `maximum`.
+
+    The room is released on return, so that the caller's group can take it.
+    """
     wait = Wait(cluster, min_workers)
-    # All of the fewest or none come first: two jobs that each held a part would wait for ever.
+    # The minimum is reserved all or nothing: two jobs that each held a part would wait for ever.
     with closing(Reservations(cluster, [min_workers])) as needed:
         while not needed.filled():
             wait.endure()

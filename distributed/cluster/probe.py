@@ -1,6 +1,7 @@
-"""A small job that tells `submit` about a cluster. It needs Ray alone, as images may.
+"""A small Ray job that tells `submit` about a cluster.
 
-It reads a `Question` from a JSON file, and prints the `Answer` as one line after MARK.
+It imports no third-party package but Ray, since the cluster's image may have nothing else. It reads
+a `Question` from a JSON file, and prints the `Answer` as one line after MARK.
 """
 
 import hashlib
@@ -27,7 +28,11 @@ NOTE = "weakshot-note "
 
 
 def signature(path: Path) -> str | None:
-    """None if it cannot be read. A folder goes by the names in it and in its subfolders."""
+    """Return a cheap digest of a path, to tell whether two machines see the same data there.
+
+    A file goes by its size and its first bytes, and a folder by the names in it and in its first
+    subfolders. A path that cannot be read gives None.
+    """
     try:
         if path.is_dir():
             below = sorted(path.iterdir())
@@ -40,6 +45,8 @@ def signature(path: Path) -> str | None:
 
 
 class Question(TypedDict):
+    """What `submit` needs: paths that nodes must read, paths that they must share, and workers."""
+
     inputs: list[str]
     outputs: list[str]
     workers: int
@@ -48,6 +55,8 @@ class Question(TypedDict):
 
 
 class Node(TypedDict):
+    """What the probe found on one node."""
+
     id: str
     address: str
     works: bool
@@ -55,21 +64,25 @@ class Node(TypedDict):
     python: str
     packages: dict[str, str]
     inputs: dict[str, str | None]
-    """Each one's signature."""
+    """The `signature` of each input path, as this node sees it."""
 
 
 class Answer(TypedDict):
+    """What the probe found out about the cluster."""
+
     head: Node
     others: list[Node]
     unshared: list[str]
     """The outputs that some working node cannot write, or would not share with the rest."""
     refusal: str | None
+    """Why the cluster cannot supply the workers, or None if it can."""
     resource: str
     """What each worker takes: "GPU" or "CPU"."""
     default_workers: int
 
 
 def answer(question: Question) -> Answer:
+    """Inspect every live node of the cluster that this process has joined."""
     # A cluster that is scaled to zero grows first, or there would be only its head to look at.
     # It takes two nodes to show that a path is shared.
     wanted = 2 if question["inputs"] or question["outputs"] else 1
@@ -93,12 +106,15 @@ def answer(question: Question) -> Answer:
 
 
 def working_nodes(nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Those that offer cores or, until there are any, the head."""
+    """Return the nodes that offer cores or, until there are any, the head alone."""
     return [node for node in nodes if node["Resources"].get("CPU")] or nodes[:1]
 
 
 def on_node(node_id: str, function: Callable[..., Any], *arguments: Any) -> ray.ObjectRef:
-    """It takes no resources, so it runs on a busy node too."""
+    """Start `function(*arguments)` on one node, and return a reference to its result.
+
+    The task takes no resources, so it runs on a busy node too.
+    """
     there = {"ray.io/node-id": node_id}
     # Without the strategy, a Tune trial's task would be bound to the trial's own node too.
     task = ray.remote(
@@ -127,6 +143,7 @@ def _look(node: dict[str, Any], inputs: list[str]) -> Node:
 
 
 def _is_shared(path: Path, nodes: list[str]) -> bool:
+    """Whether all nodes can write beside `path`, and see a file that one of them leaves there."""
     if (witness := ray.get(on_node(nodes[0], _leave_witness, path))) is None:
         return False
     try:

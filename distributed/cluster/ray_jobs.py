@@ -19,19 +19,24 @@ from weakshot.distributed.cluster.connect import environment
 STOP_SECONDS = 120
 """What a stopped job gets to checkpoint. Ray's own 3 seconds are too few."""
 _POLL_SECONDS = 1
-_SILENT_SECONDS = 300
+_SILENT_SECONDS = 300  # How long the dashboard may be out of reach before we give up on it.
 ANSWER_SECONDS = 15
-"""The dashboard never answers for the log of a job whose node has lost power or its network."""
+"""The time limit on a request for a log.
+
+The dashboard never answers one for a job whose node has lost power or its network.
+"""
 _LOG_ATTEMPTS = 3
 _LOST = tuple(f"JOB_SUPERVISOR_ACTOR_{how}" for how in ("DIED", "START_FAILURE", "UNKNOWN_FAILURE"))
 _NO_LOG = "Ray gave no log. Look for job-driver-{}.log among Ray's logs on each node."
 
 
 class State(NamedTuple):
+    """The state of a Ray job."""
+
     name: str
     """PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED."""
     status: int | None
-    """As a shell would give it. None until the job has ended."""
+    """The exit status, as a shell would give it. None until the job has ended."""
     problem: str
     """What went wrong, where its log cannot say."""
     lost: bool
@@ -47,6 +52,8 @@ class _Client(JobSubmissionClient):
 
 
 class RayJobs:
+    """A client of the Ray dashboard at `address`. Its methods take a job's submission id."""
+
     def __init__(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
             raise UsageError(
@@ -68,9 +75,13 @@ class RayJobs:
         *,
         gpu: bool = False,
     ) -> str:
-        """Run a module of the working folder on `job.json`, on the head or where `labels` say.
+        """Submit `python -m module job.json`, and return the job's id.
 
-        With `gpu`, its process leases one.
+        Args:
+            module: The module to run, in the job's working folder.
+            runtime: Ray's runtime environment, whose working folder must hold job.json.
+            labels: Selects the node that runs it. By default that is the head.
+            gpu: Whether its process leases a GPU.
         """
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(STOP_SECONDS), **runtime.get("env_vars", {})}
         with self._explained():
@@ -83,6 +94,7 @@ class RayJobs:
             )
 
     def state(self, job: str) -> State:
+        """Ask for the job's current state."""
         with self._explained(job):
             info = self._client.get_job_info(job)
         name, code = info.status.value, info.driver_exit_code
@@ -91,12 +103,14 @@ class RayJobs:
         if name != "FAILED":
             return State(name, 0 if name == "SUCCEEDED" else 143, "", False)
         if code:
+            # A negative code is a signal, which a shell reports as 128 plus its number. So 137 is
+            # SIGKILL and 143 is SIGTERM.
             status = code if code > 0 else 128 - code
             return State(name, status, "", status in (137, 143))
         return State(name, 1, info.message or "", info.error_type in _LOST)
 
     def log(self, job: str) -> str:
-        """Without Ray's own lines at its start."""
+        """Return the job's output so far, without Ray's own lines at its start."""
         return self._from_its_command(job).partition("\n")[2]
 
     def _from_its_command(self, job: str) -> str:
@@ -105,7 +119,10 @@ class RayJobs:
             return self._client.get_job_logs(job).partition("Running entrypoint for job ")[2]
 
     def follow(self, job: str, write: Callable[[str], object]) -> State:
-        """Pass the log on as it grows, until the job ends. A brief outage is waited out."""
+        """Pass new output to `write` until the job ends, and return its last state.
+
+        A brief outage of the dashboard is waited out.
+        """
         shown, heard_at, command, attempts = 0, time.monotonic(), "", _LOG_ATTEMPTS
         while True:
             state = None
@@ -131,15 +148,18 @@ class RayJobs:
             time.sleep(_POLL_SECONDS)
 
     def stop(self, job: str) -> None:
+        """Ask the job to stop, without waiting. It has STOP_SECONDS to checkpoint."""
         with self._explained(job):
             self._client.stop_job(job)
 
     def forget(self, job: str) -> None:
+        """Delete an ended job from the dashboard's list."""
         with self._explained(job):
             self._client.delete_job(job)
 
     @contextmanager
     def _explained(self, job: str | None = None) -> Iterator[None]:
+        """Turn the client's errors into a `UsageError`, or a `ConnectionError` worth retrying."""
         try:
             yield
         except AuthenticationError:

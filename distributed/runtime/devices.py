@@ -23,6 +23,8 @@ from weakshot.distributed.settings import EngineSettings
 
 @dataclass(frozen=True)
 class WorkerContext:
+    """What a piece of work is given by the worker that runs it: its rank, device and listener."""
+
     world: World = field(default_factory=World)
     report: Listener = ignore
     deepspeed: bool = False
@@ -31,16 +33,22 @@ class WorkerContext:
     """Its share of a node's cores. None stands for all that this process may use."""
 
     def decoder(self, settings: EngineSettings, image_size: int) -> DecoderSpec:
+        """Describe an image decoder for this worker's device and threads."""
         name = best_decoder() if settings.decoder == "auto" else settings.decoder
         return DecoderSpec(name, image_size, self.world.device, torch.get_num_threads())
 
 
 class UnusableGpu(OSError):
+    """Ray gave a worker a GPU on which torch cannot run."""
+
     pass
 
 
 def leased_device(gpu: bool, index: int = 0) -> torch.device:
-    """The device of a process on a cluster: the GPU that Ray gave it, or without one the CPU."""
+    """Return the device of a process on a cluster: the GPU that Ray gave it, or the CPU.
+
+    The GPU, at `index` among the visible ones, is tested and made the current device.
+    """
     if not gpu:
         return torch.device("cpu")
     device = torch.device("cuda", index)
@@ -66,7 +74,10 @@ def has_unusable_gpu() -> bool:
 
 @contextmanager
 def within_cpu_quota() -> Iterator[None]:
-    """For a program that imported torch before we could size its thread pool."""
+    """Cap torch's threads at the available cores for the block.
+
+    This is for a program that imported torch before `limit_thread_pools` could size its pool.
+    """
     before = torch.get_num_threads()
     torch.set_num_threads(min(before, available_cores()))
     try:
@@ -76,14 +87,20 @@ def within_cpu_quota() -> Iterator[None]:
 
 
 def local_device() -> torch.device:
-    """For work outside any cluster. Within one, a GPU may be used only by whoever has leased it."""
+    """Return this host's current GPU if it has one, and otherwise the CPU.
+
+    Use it only outside a cluster. Within one, a GPU belongs to the process that has leased it.
+    """
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def local_gpus() -> int:
-    """Those that torch can use. It counts GPUs whose driver is too old for it too."""
+    """Count the GPUs that torch can use.
+
+    `device_count` alone would include those whose driver is too old.
+    """
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -118,4 +135,5 @@ def prepare(module: nn.Module, world: World, settings: EngineSettings) -> None:
 
 
 def to_channels_last(module: nn.Module) -> None:
+    """Convert the module's convolution weights to channels-last, in place."""
     nn.utils.convert_conv2d_weight_memory_format(module, torch.channels_last)

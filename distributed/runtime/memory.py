@@ -17,11 +17,12 @@ from weakshot.core.progress import Peak
 _STATM = Path("/proc/self/statm")
 _POLL_SECONDS = 0.02
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# mallopt's parameter numbers, from glibc's malloc.h.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
 
 def in_use() -> Peak:
-    """Now. Without Linux's /proc, the host's figure is the most so far."""
+    """Return the memory in use now. Without Linux's /proc, the host's figure is its peak."""
     host = _record()
     if sys.platform == "linux":
         host = int(_STATM.read_text().split()[1]) * resource.getpagesize()
@@ -30,9 +31,10 @@ def in_use() -> Peak:
 
 @contextmanager
 def watch_memory() -> Iterator[Peak]:
-    """What is yielded holds the peak once the block has ended.
+    """Yield a `Peak` that holds the block's peak memory once the block has ended.
 
-    The kernel's own record could be reset instead, but `time -v` and schedulers read it too.
+    A thread polls the host's figure. The kernel's high-water mark could be reset instead, but
+    `time -v` and schedulers read that too.
     """
     peak, record, ended = in_use(), _record(), threading.Event()
     if torch.cuda.is_initialized():
@@ -50,12 +52,17 @@ def watch_memory() -> Iterator[Peak]:
         ended.set()
         poller.join()
     gpu = torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else 0
+    # If the high-water mark rose during the block, it is exact where polling may miss a spike.
     peak.include(Peak(_record() if _record() > record else in_use().host, gpu))
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """glibc hands large blocks back at once, so each step would fault in all its activations."""
+    """Make glibc keep freed memory for reuse during the block.
+
+    By default it returns large allocations to the kernel at once, so each training step on a CPU
+    would page-fault on all its activations.
+    """
     _tune({_MMAP_MAX: 0, _TRIM_THRESHOLD: -1})
     try:
         yield
@@ -80,6 +87,7 @@ def freeing_cycles() -> Iterator[None]:
 
 
 def release_freed_memory() -> None:
+    """Return the heap's free pages to the kernel. Without glibc, this does nothing."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
@@ -91,5 +99,6 @@ def _tune(options: dict[int, int]) -> None:
 
 
 def _record() -> int:
+    """Return the process's peak resident bytes. Linux reports KiB, and macOS bytes."""
     maximum = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return maximum if sys.platform == "darwin" else maximum << 10

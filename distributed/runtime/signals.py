@@ -17,16 +17,19 @@ _deferring, _interrupted = 0, False
 
 
 class Stopped(SystemExit):
+    """Raised for SIGTERM. Uncaught, it exits with the status that the signal would have given."""
+
     def __init__(self, code: int = 128 + signal.SIGTERM) -> None:
         super().__init__(code)
 
 
 def stop() -> NoReturn:
-    """Raise what Python programs expect of the signal that came."""
+    """Raise `KeyboardInterrupt` if Ctrl-C was pressed, and `Stopped` otherwise."""
     raise KeyboardInterrupt if _interrupted else Stopped
 
 
 def check() -> None:
+    """Call `stop` if a stop has been asked for. Loops that wait call this on each turn."""
     if asked.is_set():
         stop()
 
@@ -52,7 +55,10 @@ def on_signals() -> Iterator[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Here a first signal only sets `asked`, which the block must watch."""
+    """Within the block, a first signal only sets `asked`, which the block must watch.
+
+    A stop that is still pending is raised when the outermost such block ends.
+    """
     global _deferring
     _deferring += 1
     try:
@@ -65,10 +71,10 @@ def deferred() -> Iterator[None]:
 
 @contextmanager
 def shielded() -> Iterator[None]:
-    """Keep our handler from Ray's, and the processes that start here deaf to SIGTERM.
+    """Wrap `ray.init`, so that our SIGTERM handler survives it and Ray's processes block SIGTERM.
 
-    A scheduler signals a whole process group, whose workers must outlive that to checkpoint. Ray
-    itself makes them deaf to SIGINT.
+    A scheduler signals a whole process group, whose workers must outlive that to checkpoint. They
+    inherit the signal mask that is set here. Ray itself makes them ignore SIGINT.
     """
     handler = signal.getsignal(signal.SIGTERM)
     with deferred():

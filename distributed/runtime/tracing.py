@@ -8,14 +8,15 @@ import torch
 from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location
 
-SKIPPED_STEPS, TRACED_STEPS = 3, 5
+SKIPPED_STEPS, TRACED_STEPS = 3, 5  # Traces are large, and a few steps show the pattern.
 
 
 @contextmanager
 def tracing(file: Location | None, steps: int) -> Iterator[Callable[[], None]]:
-    """Yield what to call before each of `steps` steps. A few of them are traced into `file`.
+    """Yield a function to call before each of `steps` steps, and trace a few into `file`.
 
-    The first are left out where there are enough, since they compile and tune kernels.
+    The first steps are left out if there are enough, since they compile and tune kernels. If `file`
+    is None, nothing is traced.
     """
     first, begun = min(SKIPPED_STEPS, max(0, steps - TRACED_STEPS)), 0
     with ExitStack() as stack:

@@ -20,7 +20,7 @@ from weakshot.distributed.workers.base import Workers
 
 CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
 MIN_TASK_ROWS = 50_000
-"""A smaller set is done sooner than its tasks could be handed out."""
+"""The fewest rows worth a task. A smaller set is done in this process, sooner than on Ray."""
 
 
 class _Piece(NamedTuple):
@@ -31,16 +31,21 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardedRows:
-    """Feature files, each with its number of rows, laid end to end."""
+    """Implements `auto`'s `Rows` by splitting feature files among the workers.
+
+    `files` holds each file with its number of rows. Their rows are numbered end to end.
+    """
 
     files: Sequence[tuple[UnitRows, int]]
     workers: Workers
     listener: Listener
 
     def gather(self, work: Work, *columns: Tensor) -> list[Tensor]:
+        """Run `work` on every chunk, and concatenate each of its outputs in row order."""
         return _joined(self._map(partial(_over_chunks, work, False), columns))
 
     def total(self, work: Work, *columns: Tensor) -> list[Tensor]:
+        """Run `work` on every chunk, and sum each of its outputs over the chunks."""
         return _added(self._map(partial(_over_chunks, work, True), columns))
 
     def _map(self, task: partial[list[Tensor]], columns: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -49,7 +54,7 @@ class ShardedRows:
             parts = max(1, min(self.workers.count, count // MIN_TASK_ROWS))
             for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
                 piece_columns = [column[first + start : first + stop] for column in columns]
-                # A view would be sent along with all of its base.
+                # Pickling a view would send the whole tensor that it is a view of.
                 piece_columns = (
                     [column.clone() for column in piece_columns]
                     if parts > 1 or first
@@ -85,6 +90,8 @@ def _added(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class ClosenessTask:
+    """Computes `closeness` for each class that has shots."""
+
     web: UnitRows
     clean: UnitRows | None
     shots: Mapping[range, tuple[Tensor, Tensor]]
@@ -92,7 +99,10 @@ class ClosenessTask:
     neighbours: NeighbourFiles
 
     def spread(self, workers: Workers, web: int, total: int) -> Tensor:
-        """A value for the rows [web; clean], which is NaN in classes without shots."""
+        """Run on the workers, and return the closeness [total] of the rows [web; clean].
+
+        `web` is the number of web rows. Classes without shots get NaN.
+        """
         values, packs = torch.full((total,), torch.nan), pack_classes([*self.shots], workers)
         workers = workers if web >= MIN_TASK_ROWS else workers.in_process
         results = workers.map(self._of_classes, packs)

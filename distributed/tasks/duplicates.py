@@ -30,9 +30,10 @@ TASK_IMAGES = 1024
 BY_FEATURES, BY_OUTLINE = 2, 2
 """How many held-out images each kind of search proposes for an image."""
 MIN_CORRELATION, HIGH_CORRELATION = 0.5, 0.8
-"""Of sketches. An image's best candidate is aligned if it has the first, and any with the second.
+"""Thresholds on the correlation of two sketches, for a pair to be worth aligning.
 
-A deep crop or a turn of 8° falls to the first. Nineteen in twenty strangers stay below the second.
+An image's best candidate needs the first, and any other the second. A deep crop or a turn of 8°
+falls to the first. Nineteen in twenty strangers stay below the second.
 """
 
 
@@ -41,13 +42,14 @@ class StoredImages:
     """Some packed images: enough to compare their sketches, and to read any of them."""
 
     paths: np.ndarray
-    """Of each one's shard."""
+    """[N]: the location of each image's shard."""
     spans: np.ndarray
     """[N, 2]: the offset and the length."""
     sketches: np.ndarray
 
     @classmethod
     def of(cls, manifest: Manifest) -> "StoredImages":
+        """Describe all of a manifest's images, reading their sketches from disk."""
         paths = np.array([shard.path for shard in manifest.shards], object)
         spans = np.stack([manifest.column("offset"), manifest.column("length")], 1)
         return cls(paths[manifest.column("shard")], spans, manifest.sketches())
@@ -57,9 +59,12 @@ class StoredImages:
 
     @property
     def grey(self) -> np.ndarray:
+        """[N, SKETCH_SIDE, SKETCH_SIDE]: the grey part of the sketches."""
         return self.sketches[:, : SKETCH_SIDE**2].reshape(-1, SKETCH_SIDE, SKETCH_SIDE)
 
     def read(self) -> Iterator[bytes]:
+        """Yield each image's JPEG bytes, in order."""
+
         def read(image: tuple[Location, list[int]]) -> bytes:
             return read_range(image[0], *image[1])
 
@@ -70,7 +75,10 @@ class StoredImages:
 
 
 def find_copies(workers: Workers, images: StoredImages, ranks: np.ndarray) -> np.ndarray:
-    """For each image, the row of its group's leader, which is the first by `ranks`."""
+    """Group the images that are copies, and return the row of each one's group leader, [N].
+
+    The leader is the member that is lowest in `ranks` [N]. An image with no copy leads itself.
+    """
     count = len(ranks)
     # The passes' sets are joined, so their split changes nothing.
     shares = np.array_split(np.arange(PASSES), min(PASSES, workers.count))
@@ -146,7 +154,19 @@ def find_overlaps(
     name: str,
     listener: Listener,
 ) -> np.ndarray:
-    """The OVERLAPS of the images of `sets` with those of `held_out`. `name` is unique to those."""
+    """Find the pairs of an image and a held-out image that show one picture, at least in part.
+
+    Args:
+        workers: Run the search.
+        images: All images, which the `rows` of both kinds of set index.
+        sets: The sets whose images are checked.
+        held_out: The sets that they are checked against.
+        name: Unique to `held_out`. Workers cache their search index under it.
+        listener: Is told of the images that have been checked.
+
+    Returns:
+        A structured array of the dtype OVERLAPS, with an entry for each pair.
+    """
     rows = np.concatenate([embedded.rows for embedded in held_out])
     references, tasks = _References(name, held_out, rows, images[rows]), []
     for features, rows in sets:

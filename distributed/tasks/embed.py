@@ -29,6 +29,8 @@ INFERENCE_BATCH = {"cpu": 32, "cuda": 256}
 
 
 class ShardToEmbed(NamedTuple):
+    """A one-shard manifest, the .npy file for its features, and where to write any trace."""
+
     shard: Manifest
     target: Location
     trace: Location | None = None
@@ -36,8 +38,10 @@ class ShardToEmbed(NamedTuple):
 
 @dataclass(frozen=True)
 class Embedder:
+    """The work for `Workers.map` over `ShardToEmbed`s. It is hashable, so workers cache by it."""
+
     backbone: Location
-    """A finished artifact, whose weights never change."""
+    """The folder of a saved network. Its weights must never change, as workers keep them loaded."""
     engine: EngineSettings
 
     def __call__(self, item: ShardToEmbed, worker: WorkerContext) -> None:

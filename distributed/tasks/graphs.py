@@ -21,6 +21,7 @@ from weakshot.distributed.tasks.per_class import pack_classes
 from weakshot.distributed.workers.base import Workers
 
 BLOCK_ROWS = 65_536
+"""Search time grows with the square of a class's size, so a larger class is split among tasks."""
 
 
 class _Pair(NamedTuple):
@@ -32,16 +33,19 @@ class _Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class NeighbourFiles:
+    """A folder with the neighbour lists of each class, which is named by its range of rows."""
+
     folder: Location
 
     def path(self, rows: range) -> Location:
         return self.folder / f"class-{rows.start}.safetensors"
 
     def part(self, rows: range, among: range) -> Location:
+        """Return the temporary file for one block's neighbours `among` another block."""
         return self.folder / f"part-{rows.start}-{among.start}.safetensors"
 
     def read(self, rows: range, device: torch.device) -> Neighbours:
-        """The class's lists, numbered from its first row."""
+        """Load a class's lists [len(rows), k], whose indices count from its first row."""
         return _load(self.path(rows), device)
 
 
@@ -53,7 +57,11 @@ def find_neighbours(
     files: NeighbourFiles,
     listener: Listener,
 ) -> None:
-    """Fill `files`, keeping the classes and pairs of blocks that an interrupted call finished."""
+    """Find each row's k nearest neighbours within its class, and write them to `files`.
+
+    `classes` holds each class's rows of `features`. Classes and pairs of blocks that an interrupted
+    call finished are kept.
+    """
     present = set(files.folder.glob("*.safetensors"))
     missing = [rows for rows in classes if files.path(rows) not in present]
     huge = [rows for rows in missing if len(rows) > BLOCK_ROWS]

@@ -14,6 +14,7 @@ _REPORTED_AT_ONCE = 32
 """On Ray, each event is a call to an actor, which costs as much as packing an image."""
 
 FileTask = Callable[[Any, DecodeThreads, Listener], None]
+"""Takes an item, the process's decoding threads and a listener, and writes its result to files."""
 
 
 def write_pack(plan: PackPlan, workers: Workers = IN_PROCESS, listener: Listener = ignore) -> None:

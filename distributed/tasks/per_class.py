@@ -10,6 +10,8 @@ from weakshot.core.progress import Event, Listener
 from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers.base import Workers
 
+# Several tasks for each worker even out the load. The maximum bounds a task's memory, and the
+# minimum keeps its overhead small.
 MAX_TASK_ROWS = 1 << 20
 MIN_TASK_ROWS = 4096
 TASKS_PER_WORKER = 16
@@ -19,7 +21,10 @@ Scorer = Callable[[list[range], torch.device], list[np.ndarray]]
 
 
 def pack_rows(classes: Sequence[range], maximum: int) -> list[list[range]]:
-    """The largest classes first, with small ones packed together up to `maximum` rows."""
+    """Group classes, each a range of rows, into lists of up to `maximum` rows, largest first.
+
+    A class is never split, so a larger one gets a list to itself.
+    """
     packs: list[list[range]] = []
     room = 0
     for rows in sorted(classes, key=len, reverse=True):
@@ -32,7 +37,7 @@ def pack_rows(classes: Sequence[range], maximum: int) -> list[list[range]]:
 
 
 def pack_classes(classes: Sequence[range], workers: Workers) -> list[list[range]]:
-    """Tasks that are small enough to even out the workers' loads, and large enough to batch."""
+    """Group classes into tasks, small enough to balance the workers and large enough to batch."""
     share = sum(map(len, classes)) // (TASKS_PER_WORKER * workers.count)
     return pack_rows(classes, min(MAX_TASK_ROWS, max(MIN_TASK_ROWS, share)))
 
@@ -40,7 +45,10 @@ def pack_classes(classes: Sequence[range], workers: Workers) -> list[list[range]
 def map_classes(
     workers: Workers, scorer: Scorer, classes: Sequence[range], listener: Listener
 ) -> np.ndarray:
-    """A value for every row of every class."""
+    """Run `scorer` over the classes on the workers, and return its values as float32 [N].
+
+    The ranges in `classes` must together cover the rows 0 to N - 1.
+    """
     tasks = pack_classes(classes, workers)
     values = np.empty(sum(map(len, classes)), np.float32)
     results = workers.map(partial(_score, scorer), tasks, listener)

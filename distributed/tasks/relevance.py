@@ -20,6 +20,8 @@ BATCH_ROWS = {"cpu": 4096, "cuda": 1 << 20}  # On a CPU, a batch should stay in 
 
 @dataclass(frozen=True)
 class RelevanceTask:
+    """The scorer that `map_classes` runs for a relevance method, a key of SCORERS."""
+
     method: str
     options: Options
     web: UnitRows
@@ -27,13 +29,16 @@ class RelevanceTask:
     shots: Mapping[range, range]
     """From a class's web rows to its clean rows."""
     neighbours: NeighbourFiles | None
+    """The web images' stored neighbours, or None for a method that needs no graph."""
 
     def __call__(self, classes: list[range], device: torch.device) -> list[np.ndarray]:
+        """Return the relevance of each class's web rows, from 0 to 1."""
         values = {rows: torch.full((len(rows),), UNJUDGED) for rows in classes}
         judged = [rows for rows in classes if rows in self.shots]
         for batch in pack_rows(judged, BATCH_ROWS[device.type]):
             episodes = {rows: self._episode(rows, device) for rows in batch}
-            # Ties would give copies of one image different neighbours, and so different scores.
+            # In a class whose web rows are all equal, ties would give them different neighbours
+            # and so different scores. Such a class is scored by plain similarity instead.
             alike = {rows for rows, e in episodes.items() if torch.equal(e.web[:-1], e.web[1:])}
             if SCORERS[self.method].is_constant:
                 alike = set()

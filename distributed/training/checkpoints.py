@@ -25,9 +25,12 @@ CHECKPOINT_VERSION = 1
 _PATTERN = "checkpoint-*.safetensors"
 
 Curves = list[tuple[int, dict[str, float]]]
+"""The logged scalars so far, as (step, values by name)."""
 
 
 class Position(NamedTuple):
+    """How far a training run has come."""
+
     step: int
     """The steps taken. Batches are a function of the step, so no reader's state is needed."""
     curves: Curves
@@ -36,14 +39,17 @@ class Position(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """A loaded checkpoint. Restoring hands its tensors over, so it can be done only once."""
+
     at: Position
     tensors: dict[str, Tensor]
 
     def restore_weights(self, objective: Objective) -> None:
-        """Call this before making engines, which copy the weights."""
+        """Load the objective's state. Call this before making engines, which copy the weights."""
         objective.load_state_dict(self._under("objective/"))
 
     def restore_optimizers(self, engines: Mapping[str, Engine]) -> None:
+        """Load each engine's optimiser state. Every rank must call this."""
         for module, engine in engines.items():
             engine.load_state(self._under(f"optimizer/{module}/"), self.at.step)
 
@@ -59,7 +65,10 @@ def save(
     at: Position,
     world: World,
 ) -> None:
-    """Keep this one and the one before. Every rank must call it, since ZeRO spreads the state."""
+    """Write a checkpoint to `folder`, and delete all but it and the one before.
+
+    Rank 0 writes the file, but every rank must call this, since ZeRO shards the optimiser's state.
+    """
     tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
     for module, engine in engines.items():
         tensors |= {f"optimizer/{module}/{name}": value for name, value in engine.state().items()}
@@ -75,7 +84,10 @@ def save(
 
 
 def latest(folder: Location, world: World, note: Callable[[str], None]) -> Checkpoint | None:
-    """The last one that is whole. Rank 0 removes any damaged one after it."""
+    """Load the newest intact checkpoint in `folder`, or return None if there is none.
+
+    Each damaged one on the way is reported through `note`, and rank 0 deletes it.
+    """
     for path in _newest_first(folder):
         try:
             return _read(path)
@@ -87,6 +99,7 @@ def latest(folder: Location, world: World, note: Callable[[str], None]) -> Check
 
 
 def remove_all(folder: Location) -> None:
+    """Delete the folder's checkpoints, and leave its other files."""
     for path in _newest_first(folder):
         path.unlink(missing_ok=True)
 

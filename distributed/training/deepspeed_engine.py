@@ -15,13 +15,15 @@ from weakshot.distributed.training.engine import Engine
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.utils.logger.setLevel(logging.ERROR)
 
-_BUCKET_VALUES = (
-    1 << 23
-)  # DeepSpeed's default buckets take 2 GB each, and leave nothing to overlap.
+# DeepSpeed's default buckets take 2 GB each, and leave nothing to overlap.
+_BUCKET_VALUES = 1 << 23
 
 
 class DeepSpeedEngine(Engine):
-    """Objectives call the raw module; the engine only reduces gradients and steps."""
+    """An `Engine` for several ranks, at the ZeRO stage `zero`.
+
+    Objectives call the unwrapped module, so DeepSpeed only reduces the gradients and steps.
+    """
 
     def __init__(
         self, module: nn.Module, settings: OptimizerSettings, world: World, zero: int
@@ -44,7 +46,7 @@ class DeepSpeedEngine(Engine):
                 "overlap_comm": self._world.device.type == "cuda",
             },
         }
-        # It would make a second group of all ranks, with torch's default time limit and not ours.
+        # DeepSpeed would make a second group of all ranks, with torch's time limit and not ours.
         deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
         self._engine = deepspeed.initialize(
             model=self.module, optimizer=self.optimizer, config=config

@@ -14,6 +14,8 @@ _STATE_KEYS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ("momentum_buffer",)}
 
 
 class Engine:
+    """Owns one module's optimiser. Parameters under `backbone.` have their own learning rate."""
+
     def __init__(self, module: nn.Module, settings: OptimizerSettings) -> None:
         self.module = module
         self.optimizer = _optimizer(module, settings)
@@ -22,13 +24,16 @@ class Engine:
         self._arrange()
 
     def update(self, loss: Tensor, rate: float) -> None:
-        """Step on the gradient of the ranks' summed losses, at `rate` times the learning rates."""
+        """Backpropagate and take one optimiser step, at `rate` times the peak learning rates.
+
+        `loss` is this rank's part. The gradient is that of the sum over all ranks.
+        """
         for group, peak in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * peak
         self._step(loss)
 
     def state(self) -> dict[str, Tensor]:
-        """The optimiser's state by parameter, whole, so any number of workers can load it."""
+        """Return the optimiser's state by "parameter/key", unsharded, so any group can load it."""
         return {
             f"{name}/{key}": self._get(parameter, key)
             for name, parameter in self.module.named_parameters()
@@ -36,6 +41,7 @@ class Engine:
         }
 
     def load_state(self, state: Mapping[str, Tensor], steps: int) -> None:
+        """Restore what `state` returned after `steps` steps."""
         # Optimisers allocate their state in the first step, so take one that changes nothing.
         self.update(0 * torch.stack([p.sum() for p in self.module.parameters()]).sum(), 0)
         for name, parameter in self.module.named_parameters():
@@ -49,6 +55,7 @@ class Engine:
         """Release what the engine holds."""
 
     def _arrange(self) -> None:
+        """Finish setting up, once the optimiser exists. DeepSpeed wraps the module here."""
         to_channels_last(self.module)
 
     def _step(self, loss: Tensor) -> None:

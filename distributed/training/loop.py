@@ -31,12 +31,14 @@ from weakshot.distributed.training.engine import Engine
 
 logger = logging.getLogger(__name__)
 WARMUP_SHARE = 0.05
+# Reading the losses waits for the GPU, so it happens about CURVE_POINTS times in a run. The cap on
+# the steps between readings keeps a long run's progress and its check for divergence prompt.
 CURVE_POINTS = 100
 MAX_STEPS_PER_POINT = 100
 
 
 class Diverged(UsageError):
-    """`step` counts from 0."""
+    """A loss term became NaN or infinite at `step`, which counts from 0."""
 
     def __init__(self, step: int, term: str, value: float) -> None:
         super().__init__(step, term, value)
@@ -47,7 +49,10 @@ class Diverged(UsageError):
 
 
 class Meter:
-    """The steps from `first` on."""
+    """Collects the losses, rows and data waits of the steps from `first` on.
+
+    Values stay on the device until they are read, so that no step waits for the GPU.
+    """
 
     def __init__(self, first: int) -> None:
         self.first, self.waited = first, 0.0
@@ -68,7 +73,11 @@ class Meter:
             self._terms[name].append(value.detach().float())
 
     def read(self, world: World, images: int) -> dict[str, float]:
-        """Means over those steps, which took `images`. Every rank must call this."""
+        """Return the mean losses, the throughput and the data wait of these steps.
+
+        `images` is how many they took over all ranks. Every rank must call this, and all raise
+        `Diverged` if a loss was not finite.
+        """
         names = list(self._terms)
         values = world.sum(torch.stack([torch.stack(self._terms[n]) for n in names], 1)).cpu()
         for step, term in (~values.isfinite()).nonzero()[:1].tolist():
@@ -80,7 +89,12 @@ class Meter:
         }
 
     def seen(self, before: int) -> int:
-        """Add to a sum of hashes, which changes if any sample comes more or less often."""
+        """Add these steps' rows to the digest `before`, and return the new digest.
+
+        It is a sum of hashes, so it ignores order, but changes if any sample comes more or less
+        often.
+        """
+        # The high bits tell the streams apart. The odd multipliers only scramble the bits.
         rows = [torch.cat(row) + (number << 40) for number, row in self._rows.items()]
         mixed = (torch.cat(rows) + 1) * 0x2545F4914F6CDD1D
         return (before + int(((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85).sum())) % 2**64
@@ -92,13 +106,16 @@ class Training:
 
     build: Callable[[], Objective]
     streams: Mapping[str, Stream]
+    """The inputs, by the names that the objective reads. The first one defines an epoch."""
     steps: int
     keep: str
-    """The objective's network that is saved to `folder` at the end."""
+    """The name of the objective's child network that is saved to `folder` at the end."""
     folder: Location
+    """Where the checkpoints and the trained network go."""
     engine: EngineSettings
     seed: int = 0
     image_size: int | None = None
+    """The side of the decoded images, or None when training on stored features."""
     trace: Location | None = None
     """Where rank 0 writes a profile of a few steps."""
     also: Sequence[str] = ()
@@ -127,9 +144,13 @@ class Trainer:
         stack: ExitStack,
         saved: Checkpoint | None = None,
     ) -> None:
-        """`stack` takes what must be closed."""
+        """Build everything, from `saved` if given.
+
+        Closing `stack` frees the engines and loaders.
+        """
         self._training, self._world = training, worker.world
         torch.default_generator.manual_seed(training.seed)
+        # Only the children that have an optimiser go into training mode, in `_engine`.
         self.objective = objective = training.build().eval()
         if saved:
             saved.restore_weights(objective)
@@ -152,7 +173,7 @@ class Trainer:
         }
 
     def take_step(self, step: int, meter: Meter) -> None:
-        """The host never waits for the device here."""
+        """Fetch the batches and run each phase of one step, without waiting for the device."""
         asked_at = time.monotonic()
         with record_function("wait for data"):
             batches = {name: next(loader) for name, loader in self._loaders.items()}
@@ -163,13 +184,18 @@ class Trainer:
                 self.engines[phase.module].update(phase.loss, rate_at(step, self._training.steps))
             meter.add_terms(phase.terms)
         sampler = next(iter(self._training.streams.values())).sampler
+        # These are the epochs that ended within this step, of which there are usually none.
         for epoch in range(*(s * sampler.size // sampler.count for s in (step, step + 1))):
             self.objective.end_epoch(epoch, self._world)
 
 
 @freeing_cycles()
 def train(training: Training, worker: WorkerContext) -> Position:
-    """Run, or resume, to the last step. Every rank calls this."""
+    """Run, or resume, to the last step, save the networks, and return the final position.
+
+    Every rank calls this. On SIGTERM or Ctrl-C it writes a checkpoint, and then raises as
+    `signals.stop` does.
+    """
     world, folder = worker.world, training.folder
     saved = checkpoints.latest(folder, world, lambda text: worker.report(Event(note=text)))
     with ExitStack() as stack:
@@ -190,6 +216,7 @@ def train(training: Training, worker: WorkerContext) -> Position:
         for step in steps:
             before_step()
             trainer.take_step(step, meter)
+            # Clocks and signals differ between ranks, which must all save at the same step.
             overdue = time.monotonic() - saved_at >= training.engine.checkpoint_seconds
             done, (stop, due) = step + 1, world.any(signals.asked.is_set(), overdue)
             if done % interval and done < training.steps and not (stop or due):

@@ -1,4 +1,7 @@
-"""The two ways to hand out work, and the in-process workers that are the reference for both."""
+"""The `Workers` interface, whose in-process form is the reference for Ray's.
+
+Work runs either `together`, as the ranks of one process group, or as a `map` over items.
+"""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -20,7 +23,11 @@ LOGS = "logs"
 
 
 class Workers:
-    """One worker: this process."""
+    """Runs work in this process, as a single worker.
+
+    `RayWorkers` has the same methods. On Ray, work is pickled, and runs again if its worker is
+    lost. So it must be safe to repeat.
+    """
 
     count = 1
 
@@ -30,12 +37,12 @@ class Workers:
 
     @property
     def device(self) -> torch.device:
-        """What this process itself may compute on."""
+        """The device that the calling process itself may compute on."""
         return self._device or local_device()
 
     @property
     def in_process(self) -> "Workers":
-        """For work that would be done sooner than it could be handed out."""
+        """Workers that run in this process, for work too small to be worth sending to Ray."""
         return self
 
     def check(self) -> None:
@@ -44,11 +51,14 @@ class Workers:
     def together(
         self, work: Callable[[WorkerContext], Result], listener: Listener = ignore
     ) -> Result:
-        """Run `work` on all workers at once, as ranks. Rank 0 reports, and gives the result."""
+        """Run `work` on all workers at once, as ranks, and return rank 0's result.
+
+        Only rank 0's events reach the `listener`.
+        """
         return work(WorkerContext(World(device=self.device), listener))
 
     def alone(self, work: Callable[[WorkerContext], Result], listener: Listener = ignore) -> Result:
-        """As `together`, for work that gains from a GPU but not from a second worker."""
+        """Run `work` on one worker, for work that gains from a GPU but not from a second one."""
         return self.together(work, listener)
 
     def map(
@@ -59,10 +69,17 @@ class Workers:
         *,
         overlap: bool = False,
     ) -> list[Result]:
-        """Run `work` once on each item, alone, and return the results in order.
+        """Call `work(item, worker)` for each item, and return the results in order.
 
-        Items start in order, so put the largest first. With `overlap`, this process keeps two under
-        way, so that one computes while the other waits for storage.
+        Each call runs on one worker, with no process group.
+
+        Args:
+            work: The function to run.
+            items: They start in order, so put the largest first.
+            listener: Gets the events that any call reports.
+            overlap: In process, keep two items under way in threads, so that one computes while the
+                other waits for storage. Such work gets the CPU as its device. Ray's workers ignore
+                it.
         """
         if not overlap:
             return [

@@ -21,11 +21,14 @@ TIMEOUT_VARIABLE = "WEAKSHOT_COLLECTIVE_TIMEOUT"
 DEFAULT_TIMEOUT_SECONDS = 600
 """The other ranks wait in a collective while one compiles a network or uploads a checkpoint."""
 JOIN_SECONDS = 120
-"""For ranks that are all up to finish a first all-reduce. NCCL takes about 30 s for 64 of them."""
+"""The limit on the first all-reduce, once all ranks are up. NCCL takes about 30 s for 64."""
 
 
 def collective_timeout() -> int:
-    """In seconds. It depends on the cluster and not on the job, so it is no setting of a run."""
+    """Return the time limit on a collective, in seconds.
+
+    It suits a cluster and not a run, so it comes from the environment and is not a setting.
+    """
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip() or str(DEFAULT_TIMEOUT_SECONDS)
     if not (text.isdecimal() and int(text)):
         raise UsageError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, not {text!r}.")
@@ -33,7 +36,16 @@ def collective_timeout() -> int:
 
 
 def join(world: World, scratch: Path | None, seconds: int) -> World:
-    """Start NCCL or gloo, with a limit of `seconds` on every collective. Every rank calls this."""
+    """Start NCCL or gloo, and test it with an all-reduce. Every rank calls this.
+
+    Args:
+        world: This rank, the group's size and the device.
+        scratch: A folder that all ranks share, for a rendezvous by file. None uses TCP.
+        seconds: The time limit on every collective.
+
+    Returns:
+        `world`, which on GPUs has gained a gloo group for CPU tensors.
+    """
     on_gpu, timeout = world.device.type == "cuda", timedelta(seconds=seconds)
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # Or its errors give a category, but no cause.
     # gloo would use the host name's address, which Debian maps to loopback.
@@ -50,7 +62,7 @@ def join(world: World, scratch: Path | None, seconds: int) -> World:
 
 
 def all_reduce_seconds(world: World, values: int) -> float:
-    """Sum that many float32 values over the ranks, and check the result."""
+    """Sum `values` float32 numbers over the ranks, check the result, and return the time."""
     tensor, began = torch.full((values,), world.rank + 1.0, device=world.device), time.monotonic()
     dist.all_reduce(tensor)
     if not bool((tensor == world.size * (world.size + 1) / 2).all()):

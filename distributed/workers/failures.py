@@ -22,7 +22,7 @@ from weakshot.distributed.runtime import signals
 _ANSWER_SECONDS = 90
 """With its default health checks, Ray takes up to 65 s to give a silent node up."""
 _TAIL_BYTES = 64 << 10
-# NCCL's watchdog aborts its process. The remote error is left out, since a dead peer causes it too.
+# NCCL's watchdog aborts its process. The remote error is left out, since a dead rank causes it too.
 _NCCL_ABORT = re.compile(r"Watchdog caught collective operation timeout|nccl(?!Remote)\w+Error")
 _TELLING = re.compile(r"NCCL WARN|Watchdog caught|nccl\w+Error|CUDA error|Fatal Python error")
 RUNNING, DEAD, NODE_LOST = "running", "dead", "lost with its node"
@@ -30,18 +30,22 @@ UNREACHABLE = "on a node that Ray's head can reach, and the driver's node cannot
 
 
 class WorkerLost(OSError):
-    """No fault of the work's, so it is worth another try."""
+    """A worker failed through no fault of the work, which is therefore worth another try."""
 
 
 class CollectiveFailed(WorkerLost):
-    """As a rank sees it, which cannot tell a broken network from a dead peer."""
+    """A collective failed. The rank that saw it cannot tell a broken network from a dead rank."""
 
 
 class GpuMemoryFull(OSError):
+    """A worker ran out of GPU memory."""
+
     pass
 
 
 class WorkerProcess(NamedTuple):
+    """Where a worker's process and its log files are, so that it can be examined on failure."""
+
     name: str
     node: str
     address: str
@@ -50,6 +54,7 @@ class WorkerProcess(NamedTuple):
 
     @classmethod
     def this(cls, name: str) -> "WorkerProcess":
+        """Describe the calling process, which must be a Ray worker."""
         worker = ray._private.worker.global_worker
         logs = [worker.get_out_file_path(), worker.get_err_file_path()]
         node = ray.get_runtime_context().get_node_id()
@@ -57,17 +62,22 @@ class WorkerProcess(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """One worker's state after a failure, and the end of its logs."""
+
     process: WorkerProcess
     state: str
     log: str
 
 
 class Diagnosis(NamedTuple):
+    """An error that reached the driver, with what was then found of each worker."""
+
     error: Exception
     findings: list[Finding]
 
     @property
     def lost_nodes(self) -> list[str]:
+        """The addresses of the nodes that were lost with a worker on them."""
         return sorted(
             {finding.process.address for finding in self.findings if finding.state == NODE_LOST}
         )
@@ -81,6 +91,7 @@ class Diagnosis(NamedTuple):
         return not self.lost_nodes and (broken or aborted or UNREACHABLE in states)
 
     def headline(self) -> str:
+        """Say in one clause what went wrong, for the user."""
         if self.lost_nodes:
             return f"The node at {', '.join(self.lost_nodes)} was lost"
         if self.is_collective:
@@ -97,7 +108,10 @@ class Diagnosis(NamedTuple):
         return str(self.error).strip().rpartition("\n")[2]
 
     def save(self, folder: Location) -> Location:
-        """Ray's own logs end with their nodes, and an embedded cluster's with the command."""
+        """Write the error and the workers' logs to a new file in `folder`, and return its path.
+
+        Ray's own logs are lost with their nodes, and an embedded cluster's when the command ends.
+        """
         parts = [f"{self.headline()}.\n\n{self.error}"]
         for (name, _, address, pid, _), state, log in self.findings:
             parts.append(f"==== {name}, process {pid} at {address}: {state}\n{log}")
@@ -107,7 +121,10 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(error: Exception, processes: Sequence[WorkerProcess]) -> Diagnosis:
-    """Ask each process's node about it. Call this before the processes that live are ended."""
+    """Ask each worker's node whether the process lives, and for the end of its logs.
+
+    Call this before the surviving workers are ended, or they too would seem to have died.
+    """
     asked = [on_node(process.node, _inspect, process.pid, process.logs) for process in processes]
     deadline, alive = time.monotonic() + _ANSWER_SECONDS, set()
     while asked and time.monotonic() < deadline:

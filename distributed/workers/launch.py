@@ -15,7 +15,17 @@ def open_workers(
     *,
     gpus: bool = True,
 ) -> Workers:
-    """Nothing starts until there is work to do. Work that needs no `gpus` leaves them alone."""
+    """Return in-process workers for a count of 1 with no address, and otherwise Ray's.
+
+    Nothing starts until there is work to do.
+
+    Args:
+        count: The number of workers.
+        address: The Ray cluster to join. With None, a private one is started if it is needed.
+        retries: How often one piece of work is tried again after losing a worker.
+        logs: The folder that gets the logs of workers that fail.
+        gpus: Whether Ray's workers should take GPUs, if there are any.
+    """
     if count == 1 and address is None:
         return IN_PROCESS
     from weakshot.distributed.workers.ray_workers import RayWorkers
@@ -24,7 +34,7 @@ def open_workers(
 
 
 def default_workers(address: str | None) -> int:
-    """One for each GPU of the cluster or, without one, of this host."""
+    """Return one worker for each GPU of the cluster or, with no address, of this host."""
     if address is None:
         return max(1, local_gpus())
     from weakshot.distributed.cluster import capacity, connect
@@ -34,7 +44,10 @@ def default_workers(address: str | None) -> int:
 
 
 def task_workers(count: int | None, address: str | None) -> Workers:
-    """For a command that only spreads tasks, and so needs neither DeepSpeed nor GPUs."""
+    """Open workers for a command that only maps tasks, and so needs neither DeepSpeed nor GPUs.
+
+    Without a `count`, it uses `default_workers` on a cluster and this process otherwise.
+    """
     if count is not None and count < 1:
         raise UsageError(f"--workers must be at least 1, not {count}.")
     count = count or (default_workers(address) if address else 1)

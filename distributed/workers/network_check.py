@@ -18,7 +18,11 @@ VALUES = 1 << 23
 
 
 def check_network(address: str | None) -> tuple[str, str]:
-    """What was found, and a remedy if nothing could be tried. Raises WorkerLost if it failed."""
+    """Time an all-reduce over the idle workers of a cluster or, with no address, this host.
+
+    Returns a line that says what was found, and a remedy that is empty unless there was no room to
+    try. Raises `WorkerLost` if the all-reduce failed.
+    """
     with joined(address) if address else nullcontext():
         cluster, count = _idle_share() if address else (None, local_gpus())
         if cluster and count > 1:  # Take what is idle now, rather than wait for other jobs.

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 _POLL_SECONDS = 1  # A message ends the wait at once, and each poll takes time from the workers.
-_PARTING_SECONDS = 30
+_PARTING_SECONDS = 30  # The longest wait for Ray Train to shut a dismissed group down.
 
 
 class Regroup(Exception):
@@ -41,8 +41,23 @@ class Regroup(Exception):
 
 
 class Pool:
+    """The driver's side of some worker processes, which write to it through a `WorkQueue`.
+
+    Each message is a pair (kind, content), of one of these kinds:
+
+    - "up": a process has started, and sends its `WorkerProcess`.
+    - "joined": a rank's first collective has worked.
+    - "free": the `MapActor` with this number can take an item.
+    - "began": a task has started.
+    - "event" and "log": a progress event or a log record.
+    - "halted": the work has stopped on request.
+    - "error": an exception to raise on the driver.
+    - An integer: the result of that item or rank. A negative one is a rank that has left a map.
+    """
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
+        # Every worker keeps calls waiting on the queue, and they must not block the others.
         queue = ray.remote(WorkQueue).options(max_concurrency=10_000, **beside_us())
         self._queue: Any = queue.remote()
         self.processes: list[WorkerProcess] = []
@@ -60,14 +75,18 @@ class Pool:
         *,
         saves: bool = False,
     ) -> None:
-        """Add each item's result to `results` under its number, as it comes.
+        """Run `work` on each of `items`, and add each result to `results` under the item's key.
 
-        Work that `saves` is asked to stop at a checkpoint, where other work is just ended.
+        Results are added as they come, so after a failure the caller sees what is left to do. Work
+        that `saves` can checkpoint, so it is asked to stop where other work is simply ended.
         """
         raise NotImplementedError
 
     def dismiss(self, *, wait: bool) -> None:
-        """With `wait`, the resources are free when this returns."""
+        """End the pool's processes.
+
+        With `wait`, a training group is given time to free its room.
+        """
         with suppress(RayError):
             for actor in (*self._actors, self._queue):
                 ray.kill(actor)
@@ -80,7 +99,7 @@ class Pool:
         saves: bool,
         deal: Callable[[], None] = lambda: None,
     ) -> None:
-        """Pass events on until there are `count` results."""
+        """Handle messages until there are `count` results, calling `deal` to hand out items."""
         self._busy = True
         began, looked_at = False, 0.0
         while len(results) < count:
@@ -118,7 +137,10 @@ class Pool:
             raise content
 
     def _watch(self, *, halts: bool) -> None:
-        """Called about once a second. Work that `halts` is under way, and can checkpoint."""
+        """Check for signals and draining nodes, about once a second.
+
+        `halts` says that work which can checkpoint is under way, and must be asked to stop.
+        """
         if halts and signals.asked.is_set():
             self._queue.halt.remote()
         elif not draining_nodes().isdisjoint(process.node for process in self.processes):
@@ -131,7 +153,7 @@ class Pool:
 
 
 class ActorPool(Pool):
-    """Up to `count` actors. Each starts when there is room for it, and then takes its share."""
+    """Up to `count` `MapActor`s. Each starts when there is room, and takes items when free."""
 
     def __init__(self, cluster: Cluster, count: int) -> None:
         super().__init__(cluster)
@@ -169,7 +191,10 @@ class ActorPool(Pool):
 
 
 class TrainGroup(Pool):
-    """`size` ranks. If more are `wanted`, it asks for a regrouping once there is room for any."""
+    """A Ray Train group of `size` ranks, with a collective process group.
+
+    If more ranks are `wanted`, it raises `Regroup` once the cluster has room for any of them.
+    """
 
     def __init__(self, cluster: Cluster, size: int, wanted: int) -> None:
         timeout = collective_timeout()
@@ -188,6 +213,7 @@ class TrainGroup(Pool):
         return len(self.processes) == self.size and self._joined < self.size
 
     def together(self, work: Callable[[WorkerContext], Any], listener: Listener) -> Any:
+        """Run `work` on every rank, and return rank 0's result."""
         results: dict[int, Any] = {}
         self._post(partial(worker_process.as_rank, work))
         self._collect(results, self.size, listener, saves=True)
@@ -202,6 +228,7 @@ class TrainGroup(Pool):
         *,
         saves: bool = False,
     ) -> None:
+        # Ranks claim items until none is left, and then each sends one more, negative, result.
         self._post(partial(worker_process.claim_items, work, [*items.items()]))
         try:
             self._collect(results, len(results) + len(items) + self.size, listener, saves)

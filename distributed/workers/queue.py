@@ -8,6 +8,11 @@ from contextlib import suppress
 
 
 class WorkQueue:
+    """Holds a training group's current task, and the workers' messages to the driver.
+
+    As an asyncio actor it runs on one thread, so its counters need no lock.
+    """
+
     def __init__(self) -> None:
         self._changed = asyncio.Condition()
         self._number, self._work = 0, b""
@@ -22,6 +27,7 @@ class WorkQueue:
             self._changed.notify_all()
 
     async def work_after(self, number: int) -> tuple[int, bytes]:
+        """Wait for work that is newer than `number`, and return its number and its bytes."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._number > number)
             return self._number, self._work
@@ -31,14 +37,16 @@ class WorkQueue:
         self._halted.set()
 
     async def halted(self) -> None:
+        """Wait until `halt` has been called."""
         await self._halted.wait()
 
     async def claim(self) -> int:
-        """The next item of the current work that no worker has taken."""
+        """Return the index of the next item that no rank has taken. It may lie past the end."""
         self._claimed += 1
         return self._claimed - 1
 
     async def send(self, message: bytes) -> None:
+        """Leave a message for the driver."""
         async with self._changed:
             self._messages.append(message)
             self._changed.notify_all()

@@ -38,6 +38,8 @@ _NETWORK_REMEDY = (
 
 
 class RayWorkers(Workers):
+    """`Workers` on a Ray cluster. `launch.open_workers` describes the arguments."""
+
     def __init__(
         self,
         count: int,
@@ -48,7 +50,7 @@ class RayWorkers(Workers):
         gpus: bool = True,
         cluster: Cluster | None = None,
     ) -> None:
-        """A given `cluster` is one that this process has joined, and has a share of."""
+        """Start nothing yet. A caller that has already joined a cluster may pass its `cluster`."""
         super().__init__(torch.device("cpu"))  # The driver has leased no GPU.
         self.count, self._address, self._retries, self._share = count, address, retries, cluster
         self._logs, self._gpus, self._stack = logs, gpus, ExitStack()
@@ -58,6 +60,7 @@ class RayWorkers(Workers):
 
     @cached_property
     def cluster(self) -> Cluster:
+        """The cluster, which is joined or started on first use."""
         joining = connect(self.count, self._address, local_gpus(), gpus=self._gpus)
         return self._share or self._stack.enter_context(joining)
 
@@ -92,6 +95,7 @@ class RayWorkers(Workers):
         return self._resuming(attempt, listener)
 
     def alone(self, work: Callable[[WorkerContext], Result], listener: Listener = ignore) -> Result:
+        """Run `work` on one GPU worker or, if there are no GPUs, in this process."""
         has_cluster = self._address is not None or ray.is_initialized()
         if not (self.cluster.gpu if has_cluster else local_gpus()):
             return self.in_process.alone(work, listener)
@@ -128,10 +132,15 @@ class RayWorkers(Workers):
         self._stack.close()
 
     def _outlives_us(self) -> bool:
+        """Whether the pool's cluster goes on after `close`, so its room must be freed first."""
         return self._pool is not None and bool(self._share or not self.cluster.scratch)
 
     def _any_pool(self) -> Pool:
-        """A group that is up serves maps too, since it holds what actors would wait for."""
+        """Return the current pool, or a new `ActorPool`.
+
+        A training group that is up serves maps too, since it holds the room that actors would wait
+        for.
+        """
         self._pool = self._pool or ActorPool(self.cluster, self.count)
         return self._pool
 
@@ -153,7 +162,11 @@ class RayWorkers(Workers):
             pool.dismiss(wait=wait)
 
     def _resuming(self, attempt: Callable[[Listener], Result], listener: Listener) -> Result:
-        """For work that reports its checkpoint's share of the progress when it starts again."""
+        """Retry work that resumes from a checkpoint, without counting its progress twice.
+
+        Such work reports its checkpoint's progress when it starts, so each attempt first takes back
+        what the earlier ones reported.
+        """
         reported = 0
 
         def listen(event: Event) -> None:

@@ -34,7 +34,10 @@ class GroupOwner:
     """
 
     def run(self, count: int, cluster: Cluster, queue: Any, timeout: int) -> None:
-        """Keep `count` workers serving the queue until it says to stop."""
+        """Keep `count` ranks serving the queue until it says to stop.
+
+        `timeout` is the limit on each collective, in seconds.
+        """
         with tempfile.TemporaryDirectory(dir=cluster.scratch) as storage:
             DataParallelTrainer(
                 lambda: _serve(cluster, queue, timeout),

@@ -30,7 +30,7 @@ from weakshot.distributed.workers.base import Workers
 from weakshot.distributed.workers.failures import WorkerLost
 from weakshot.distributed.workers.ray_workers import RayWorkers
 
-REDUCTION = 3
+REDUCTION = 3  # ASHA promotes one trial in this many from each rung to the next.
 BUDGETS = (1, 3, 9)
 """ASHA's rungs. The last is a whole trial."""
 _QUIET = {
@@ -42,11 +42,14 @@ _QUIET = {
 }
 
 Point = dict[str, Any]
+"""One choice of values for the settings that are searched."""
 Trial = Callable[[Point, int, Workers], float]
 """The score of a point on a budget. Higher is better."""
 
 
 class Report(NamedTuple):
+    """A trial's result on one budget. If it failed, `score` is NaN and `error` says why."""
+
     point: Point
     budget: int
     score: float
@@ -65,6 +68,8 @@ class Suggestions(NamedTuple):
 
 @dataclass(frozen=True)
 class Placement:
+    """Where trials run: `workers` in all, so that `workers // each` trials run at once."""
+
     workers: int
     each: int
     """The workers of one trial."""
@@ -80,6 +85,18 @@ def run_trials(
     where: Placement,
     listen: Callable[[Report], None],
 ) -> None:
+    """Run a search on Ray Tune, and return when every trial has ended.
+
+    Args:
+        trial: Scores a point on a budget, using the workers that it is given.
+        points: The points to try, or how Optuna should suggest them.
+        asha: Run each trial on rising BUDGETS, and stop the poor ones early.
+        where: The cluster, and the workers that each trial takes.
+        listen: Called on the driver with each result.
+
+    Raises:
+        WorkerLost: If a trial lost its worker more often than `where.retries`.
+    """
     with (
         environment(_QUIET),
         connect(where.workers, where.address, local_gpus()) as cluster,

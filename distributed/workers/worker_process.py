@@ -31,10 +31,13 @@ logger = logging.getLogger(__name__)
 
 
 _ORPHAN_SECONDS = 10
-"""Ray usually ends a dismissed worker sooner, and then does not report it as a crash."""
+"""How long a worker outlives its queue before it exits by itself.
+
+Ray usually ends a dismissed worker sooner, and then does not report it as a crash.
+"""
 
 Task = Callable[[Any, World], None]
-"""Takes the queue, and this worker's place among the others."""
+"""What a worker runs. It takes the `WorkQueue`'s handle, and the worker's `World`."""
 
 
 def serve_as_rank(cluster: Cluster, queue: Any, timeout: int) -> None:
@@ -69,13 +72,17 @@ def serve_as_rank(cluster: Cluster, queue: Any, timeout: int) -> None:
 
 
 def run_task(task: Task, leases: Sequence[Lease], queue: Any, world: World) -> None:
-    """`leases` are the driver's. A worker stops writing when the driver has lost one."""
+    """Run a task, and send any error to the driver instead of raising it.
+
+    `leases` are the driver's. The worker stops writing if the driver has lost one.
+    """
     _send(queue, "began", None)
     with _relaying_errors(queue), writing_under(leases):
         task(queue, world)
 
 
 def as_rank(work: Callable[[WorkerContext], Any], queue: Any, world: World) -> None:
+    """Run `work` as this rank of the group, and send back its result. Only rank 0 reports."""
     report = partial(_send, queue, "event") if world.rank == 0 else ignore
     _deliver(queue, world.rank, partial(work, WorkerContext(world, report, deepspeed=True)))
 
@@ -83,6 +90,7 @@ def as_rank(work: Callable[[WorkerContext], Any], queue: Any, world: World) -> N
 def claim_items(
     work: Callable[..., Any], items: Sequence[tuple[int, Any]], queue: Any, world: World
 ) -> None:
+    """Take (index, item) pairs in turn with the other ranks, and send back each result."""
     while (at := ray.get(queue.claim.remote())) < len(items):
         index, item = items[at]
         _one_item(work, index, item, queue, world)
@@ -91,9 +99,10 @@ def claim_items(
 
 
 class MapActor:
-    """An actor that does one item after another.
+    """An actor of an `ActorPool`, which does one item after another.
 
-    A task would not do: a process that has used one GPU cannot move to its next lease's.
+    A Ray task would not do: Ray reuses a task's process, which cannot move to another GPU once it
+    has used one.
     """
 
     def __init__(self, number: int, cluster: Cluster, queue: Any) -> None:
@@ -101,18 +110,20 @@ class MapActor:
         torch.set_num_threads(cluster.threads)
 
     def start(self) -> None:
+        """Set up the device, and tell the driver that this actor is free."""
         with _relaying_errors(self._queue):
             self._world = World(device=leased_device(self._cluster.gpu))
             _introduce(self._queue, f"worker {self._number}")
             _send(self._queue, "free", self._number)
 
     def do(self, work: Callable[..., Any], leases: Sequence[Lease], index: int, item: Any) -> None:
+        """Run `work` on one item, send back its result under `index`, and ask for the next."""
         run_task(partial(_one_item, work, index, item), leases, self._queue, self._world)
         _send(self._queue, "free", self._number)
 
 
 def _gpu_index() -> int:
-    """A rank sees all the GPUs that the group has on its node."""
+    """Return the index of this rank's GPU, among all that the group has on its node."""
     return os.environ["CUDA_VISIBLE_DEVICES"].split(",").index(str(ray.get_gpu_ids()[0]))
 
 
@@ -129,6 +140,7 @@ class _ToDriver(logging.Handler):
 
 
 def _introduce(queue: Any, name: str) -> None:
+    """Announce this process to the driver, forward its logs there, and listen for a halt."""
     _send(queue, "up", WorkerProcess.this(name))
     root = logging.getLogger("weakshot")
     root.handlers, root.propagate = [_ToDriver(queue, name)], False
@@ -154,7 +166,7 @@ def _relaying_errors(queue: Any) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         _send(queue, "error", GpuMemoryFull(str(error)))
     except Exception as error:
-        # gloo reports a dead peer, and a time-out, as a plain RuntimeError.
+        # gloo reports a dead rank, and a time-out, as a plain RuntimeError.
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
             os.write(2, traceback.format_exc().encode())  # Only the first error is relayed.
             _send(queue, "error", CollectiveFailed(str(error)))
@@ -177,5 +189,5 @@ def _deliver(queue: Any, index: int, work: Callable[[], Any]) -> None:
 
 
 def _send(queue: Any, kind: str | int, content: Any) -> None:
-    """Messages from one process arrive in order. A result's kind is its index."""
+    """Send a message of a kind that `Pool` lists. Those of one process arrive in order."""
     ray.get(queue.send.remote(cloudpickle.dumps((kind, content))))
