@@ -15,7 +15,7 @@ class World:
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    hosts: Any = field(default=None, compare=False)
+    cpu_group: Any = field(default=None, compare=False)
     """A gloo group for CPU tensors when the default group is NCCL. None means the default."""
 
     def share(self, total: int) -> slice:
@@ -40,7 +40,7 @@ class World:
         """
         if self.size == 1:
             return list(flags)
-        dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=self.hosts)
+        dist.all_reduce(counts := torch.tensor(flags, dtype=torch.int32), group=self.cpu_group)
         return counts.bool().tolist()
 
     def gather(self, rows: Tensor, total: int) -> Tensor:

@@ -36,7 +36,7 @@ def measure(bench: Bench, worker: WorkerContext) -> Iterator[Result]:
                 stepper()
             if bench.on_gpu:
                 torch.cuda.synchronize()
-            dist.barrier(world.hosts)
+            dist.barrier(world.cpu_group)
 
         first_only = partial(turn, lone, 0 if world.rank else steps)
         sides = {OURS: partial(turn, together, steps), ONE: first_only}

@@ -1,12 +1,8 @@
 """Choosing and building a decoder. Each library is imported only if it is used."""
 
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from weakshot.data_pipes.images.decoder_spec import Decoder, DecoderName, DecoderSpec
-
-if TYPE_CHECKING:
-    pass
 
 
 def installed(module: str) -> bool:

@@ -23,7 +23,7 @@ from weakshot.data_pipes.manifest import (
     Manifest,
     read_skipped,
 )
-from weakshot.data_pipes.packing.shard_writer import TAR_END, Rows, read_part, write_part
+from weakshot.data_pipes.packing.shard_writer import TAR_END, ShardRows, read_part, write_part
 from weakshot.data_pipes.samples import Skipped, sample_id, with_column
 from weakshot.data_pipes.sources.listing import Entry, Listing, printable
 from weakshot.data_pipes.storage.files import (
@@ -188,7 +188,7 @@ class PackWriter(Generic[Item]):
 
     def write_shard(self, item: tuple[int, Item], threads: DecodeThreads, report: Listener) -> None:
         """Write the tar for one (number, item), and then the part that marks it as finished."""
-        number, rows, skipped = item[0], Rows(), []
+        number, rows, skipped = item[0], ShardRows(), []
         indexes = {name: index for index, name in enumerate(self.classes)}
         name = f"shard-{number:06d}.tar"
         with (

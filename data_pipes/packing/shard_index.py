@@ -19,7 +19,7 @@ from weakshot.data_pipes.images.normalise import Jpeg
 from weakshot.data_pipes.loader.samplers import block_starts
 from weakshot.data_pipes.manifest import PACK_VERSION, SCHEMA, Manifest, Shard, numbered
 from weakshot.data_pipes.packing.pack import ImageFormat, Loaded
-from weakshot.data_pipes.packing.shard_writer import TAR_END, Rows, read_part, write_part
+from weakshot.data_pipes.packing.shard_writer import TAR_END, ShardRows, read_part, write_part
 from weakshot.data_pipes.samples import Skipped
 from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.sources.shards import Labels, Shards, Tar, failed_downloads
@@ -89,7 +89,7 @@ class Index:
 
     def add(self, tar: Tar, threads: DecodeThreads, report: Listener) -> None:
         """Check every image of one tar, and write its rows."""
-        in_place, stored, skipped, damaged = Rows(), Rows(), failed_downloads(tar), False
+        in_place, stored, skipped, damaged = ShardRows(), ShardRows(), failed_downloads(tar), False
         with (
             replacing(self._extra_tar(tar)) as scratch,
             scratch.open("wb") as extra_tar,

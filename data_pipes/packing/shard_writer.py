@@ -24,7 +24,7 @@ _BLANK_SUM = sum(_MODE) + sum(_BLANK[136:148]) + sum(b" " * 8) + sum(_REST)
 
 
 @dataclass
-class Rows:
+class ShardRows:
     """The manifest's rows for the images of one tar."""
 
     values: list[tuple[Any, ...]] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Part(NamedTuple):
 
 
 def write_part(
-    path: Location, tars: Sequence[Rows], skipped: Sequence[Skipped], facts: Mapping[str, Any]
+    path: Location, tars: Sequence[ShardRows], skipped: Sequence[Skipped], facts: Mapping[str, Any]
 ) -> None:
     """Write the rows of `tars` as one Parquet file, with the rest as JSON in its metadata."""
     about = {"tars": [(rows.digest(), len(rows.values)) for rows in tars], "skipped": skipped}

@@ -24,7 +24,7 @@ SPLITS |= {role: role for role in ("web", "base", "clean", "test")} | {"testing"
 """The names that parts of a data set go by, and the role that each suits."""
 
 
-def gather(specs: Sequence[Spec]) -> list[list[Spec]]:
+def group_specs(specs: Sequence[Spec]) -> list[list[Spec]]:
     """Group the specs into sources: tars with one folder and the same options form one.
 
     A shell expands a pattern into many arguments, which the user meant as one source. Any other
@@ -41,7 +41,7 @@ def open_source(specs: Sequence[Spec], *, labelled: bool = True, alone: bool = T
     """Detect a source's kind and open it, without decoding any image.
 
     Args:
-        specs: One of the groups that `gather` returns.
+        specs: One of the groups that `group_specs` returns.
         labelled: Whether the images need labels. For prediction they do not.
         alone: Whether no other source adds classes to it. A folder with one class is then suspected
             of being a wrapper around the real classes.

@@ -14,6 +14,7 @@ from weakshot.core.errors import UsageError
 
 Result = TypeVar("Result")
 
+_S3 = ("s3", "s3a")
 CONNECTIONS = 32
 """The requests that one process keeps in flight."""
 PAUSES = (0.2, 1, 4, 15)
@@ -122,7 +123,7 @@ class Remote:
         Returns whether it wrote. S3 decides that atomically. Other protocols' clients have no
         such request, so there the caller's look at the version is the only check.
         """
-        condition = {"IfMatch": version} if self._protocol in ("s3", "s3a") else {}
+        condition = {"IfMatch": version} if self._protocol in _S3 else {}
         options = {"mode": "create"} if version is None else condition
         try:
             self._call(lambda fs, path: fs.pipe_file(path, data, **options))
@@ -135,7 +136,7 @@ class Remote:
         return True
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
-        if self._protocol not in ("s3", "gs", "gcs"):  # There it would try to make the bucket.
+        if self._protocol not in (*_S3, "gs", "gcs"):  # There it would try to make the bucket.
             self._call(lambda fs, path: fs.makedirs(path, exist_ok=True))
 
     def unlink(self, missing_ok: bool = False) -> None:
@@ -200,7 +201,7 @@ def _failed_its_condition(error: Exception) -> bool:
 
 def _filesystem(protocol: str) -> Any:
     options: dict[str, Any] = {"use_listings_cache": False}  # Other processes write there too.
-    if protocol == "s3":
+    if protocol in _S3:
         given = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options["config_kwargs"] = {"max_pool_connections": CONNECTIONS} | given
     try:

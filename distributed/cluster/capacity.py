@@ -98,7 +98,7 @@ def obtain(workers: int, *, gpus: bool, nodes: int = 1) -> str:
         with _demand(kind, workers):
             shortage = Shortage()
             while not is_up():
-                shortage.endure(f"nodes with {kind}s")
+                shortage.check(f"nodes with {kind}s")
                 time.sleep(0.5)
     return kind
 
@@ -109,7 +109,7 @@ class Shortage:
     def __init__(self) -> None:
         self._since = time.monotonic()
 
-    def endure(self, lacking: str) -> None:
+    def check(self, lacking: str) -> None:
         """Call this on each poll.
 
         It raises on a signal, or once the limit has passed. `lacking` says what is awaited, for the

@@ -63,14 +63,14 @@ class Wait:
         self._shortage = Shortage()
         self._explain_at: float | None = time.monotonic() + _QUIET_SECONDS
 
-    def endure(self) -> None:
+    def check(self) -> None:
         """Call this on each poll. It raises on a signal, or after too long a shortage of nodes."""
         signals.check()
         wanted = f"room for {self._min_workers} worker{'s' * (self._min_workers > 1)}"
         # The nodes exist and are only busy, so the time limit starts again.
         if self._cluster.capacity() >= self._min_workers:
             self._shortage = Shortage()
-        self._shortage.endure(wanted)
+        self._shortage.check(wanted)
         if self._explain_at and time.monotonic() > self._explain_at:
             logger.warning(f"Waiting for the cluster to have {wanted}.")
             self._explain_at = None
@@ -85,7 +85,7 @@ def find_room(cluster: Cluster, min_workers: int, maximum: int) -> int:
     # The minimum is reserved all or nothing: two jobs that each held a part would wait for ever.
     with closing(Reservations(cluster, [min_workers])) as needed:
         while not needed.filled():
-            wait.endure()
+            wait.check()
             time.sleep(_POLL_SECONDS)
         with closing(Reservations(cluster, [1] * (maximum - min_workers))) as wanted:
             return min_workers + wanted.wait_until_stable()

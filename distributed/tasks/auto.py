@@ -15,7 +15,7 @@ from weakshot.core.scoring.auto.rows import Work
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.graphs import NeighbourFiles
-from weakshot.distributed.tasks.per_class import pack_classes
+from weakshot.distributed.tasks.per_class import batch_classes
 from weakshot.distributed.workers.base import Workers
 
 CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
@@ -103,11 +103,11 @@ class ClosenessTask:
 
         `web` is the number of web rows. Classes without shots get NaN.
         """
-        values, packs = torch.full((total,), torch.nan), pack_classes([*self.shots], workers)
+        values, batches = torch.full((total,), torch.nan), batch_classes([*self.shots], workers)
         workers = workers if web >= MIN_TASK_ROWS else workers.in_process
-        results = workers.map(self._of_classes, packs)
-        for pack, result in zip(packs, results, strict=True):
-            for rows, class_values in zip(pack, result, strict=True):
+        results = workers.map(self._of_classes, batches)
+        for batch, result in zip(batches, results, strict=True):
+            for rows, class_values in zip(batch, result, strict=True):
                 values[rows.start : rows.stop] = class_values[: len(rows)]
                 values[web + self.shots[rows][0]] = class_values[len(rows) :]
         return values

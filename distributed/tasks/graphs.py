@@ -17,7 +17,7 @@ from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_tensors, save_tensors
 from weakshot.distributed.runtime.devices import WorkerContext
-from weakshot.distributed.tasks.per_class import pack_classes
+from weakshot.distributed.tasks.per_class import batch_classes
 from weakshot.distributed.workers.base import Workers
 
 BLOCK_ROWS = 65_536
@@ -66,11 +66,13 @@ def find_neighbours(
     missing = [rows for rows in classes if files.path(rows) not in present]
     huge = [rows for rows in missing if len(rows) > BLOCK_ROWS]
     pairs = [pair for rows in huge for pair in _pairs(rows) if files.part(*pair[:2]) not in present]
-    packs = pack_classes([rows for rows in missing if len(rows) <= BLOCK_ROWS], workers)
-    left = sum(pair.images for pair in pairs) + sum(len(rows) for pack in packs for rows in pack)
+    batches = batch_classes([rows for rows in missing if len(rows) <= BLOCK_ROWS], workers)
+    left = sum(pair.images for pair in pairs) + sum(
+        len(rows) for batch in batches for rows in batch
+    )
     listener(Event(sum(map(len, classes)) - left, earlier=True))
     task = _Task(features, k, files)
-    items: list[_Pair | list[range]] = [*pairs, *packs]
+    items: list[_Pair | list[range]] = [*pairs, *batches]
     workers.map(task.search, sorted(items, key=_cost, reverse=True), listener)
     workers.map(task.merge, huge)
     for part in files.folder.glob("part-*"):

@@ -20,26 +20,26 @@ Scorer = Callable[[list[range], torch.device], list[np.ndarray]]
 """Given some classes' rows, it reads their features itself and returns a value per row."""
 
 
-def pack_rows(classes: Sequence[range], maximum: int) -> list[list[range]]:
+def batch_by_rows(classes: Sequence[range], maximum: int) -> list[list[range]]:
     """Group classes, each a range of rows, into lists of up to `maximum` rows, largest first.
 
     A class is never split, so a larger one gets a list to itself.
     """
-    packs: list[list[range]] = []
+    batches: list[list[range]] = []
     room = 0
     for rows in sorted(classes, key=len, reverse=True):
         if len(rows) > room:
-            packs.append([])
+            batches.append([])
             room = maximum
-        packs[-1].append(rows)
+        batches[-1].append(rows)
         room -= len(rows)
-    return packs
+    return batches
 
 
-def pack_classes(classes: Sequence[range], workers: Workers) -> list[list[range]]:
+def batch_classes(classes: Sequence[range], workers: Workers) -> list[list[range]]:
     """Group classes into tasks, small enough to balance the workers and large enough to batch."""
     share = sum(map(len, classes)) // (TASKS_PER_WORKER * workers.count)
-    return pack_rows(classes, min(MAX_TASK_ROWS, max(MIN_TASK_ROWS, share)))
+    return batch_by_rows(classes, min(MAX_TASK_ROWS, max(MIN_TASK_ROWS, share)))
 
 
 def map_classes(
@@ -49,7 +49,7 @@ def map_classes(
 
     The ranges in `classes` must together cover the rows 0 to N - 1.
     """
-    tasks = pack_classes(classes, workers)
+    tasks = batch_classes(classes, workers)
     values = np.empty(sum(map(len, classes)), np.float32)
     results = workers.map(partial(_score, scorer), tasks, listener)
     for task, result in zip(tasks, results, strict=True):

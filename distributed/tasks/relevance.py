@@ -11,7 +11,7 @@ from weakshot.core.scoring.relevance.episodes import Episode
 from weakshot.core.scoring.relevance.scorers import SCORERS, Options, relevance_of
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.distributed.tasks.graphs import NeighbourFiles
-from weakshot.distributed.tasks.per_class import pack_rows
+from weakshot.distributed.tasks.per_class import batch_by_rows
 
 UNJUDGED = 0.5
 """The relevance of every image of a class that has no clean image."""
@@ -35,7 +35,7 @@ class RelevanceTask:
         """Return the relevance of each class's web rows, from 0 to 1."""
         values = {rows: torch.full((len(rows),), UNJUDGED) for rows in classes}
         judged = [rows for rows in classes if rows in self.shots]
-        for batch in pack_rows(judged, BATCH_ROWS[device.type]):
+        for batch in batch_by_rows(judged, BATCH_ROWS[device.type]):
             episodes = {rows: self._episode(rows, device) for rows in batch}
             # In a class whose web rows are all equal, ties would give them different neighbours
             # and so different scores. Such a class is scored by plain similarity instead.

@@ -56,7 +56,7 @@ def join(world: World, scratch: Path | None, seconds: int) -> World:
     backend = "nccl" if on_gpu else "gloo"
     dist.init_process_group(backend, rendezvous, timeout, world.size, world.rank)
     if on_gpu:
-        world = replace(world, hosts=dist.new_group(backend="gloo", timeout=timeout))
+        world = replace(world, cpu_group=dist.new_group(backend="gloo", timeout=timeout))
     all_reduce_seconds(world, 1)  # NCCL connects only now, and a failure must not wait for a step.
     return world
 

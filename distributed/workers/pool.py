@@ -187,7 +187,7 @@ class ActorPool(Pool):
     def _watch(self, *, halts: bool) -> None:
         super()._watch(halts=halts)
         if not self.processes:
-            self._wait.endure()
+            self._wait.check()
 
 
 class TrainGroup(Pool):

@@ -67,7 +67,7 @@ class Suggestions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class TrialResources:
     """Where trials run: `workers` in all, so that `workers // each` trials run at once."""
 
     workers: int
@@ -82,7 +82,7 @@ def run_trials(
     trial: Trial,
     points: Sequence[Point] | Suggestions,
     asha: bool,
-    where: Placement,
+    where: TrialResources,
     listen: Callable[[Report], None],
 ) -> None:
     """Run a search on Ray Tune, and return when every trial has ended.
@@ -152,7 +152,8 @@ def _drawn(draw: Callable[[Any], Point], trial: Any) -> dict[str, str]:
 
 
 def _as_trial(
-    config: dict[str, str], work: tuple[Trial, Sequence[int], Placement, Cluster, Sequence[Lease]]
+    config: dict[str, str],
+    work: tuple[Trial, Sequence[int], TrialResources, Cluster, Sequence[Lease]],
 ) -> None:
     trial, budgets, where, cluster, leases = work
     torch.set_num_threads(cluster.threads)
@@ -164,7 +165,7 @@ def _as_trial(
 def _rungs(
     score: Callable[[int, Workers], float],
     budgets: Sequence[int],
-    where: Placement,
+    where: TrialResources,
     cluster: Cluster,
 ) -> Iterator[dict[str, Any]]:
     """A fault of the work is a result, so that Tune tries again only what lost its process."""
@@ -188,7 +189,7 @@ def _rungs(
             return
 
 
-def _workers_of_a_trial(where: Placement, cluster: Cluster) -> Workers:
+def _workers_of_a_trial(where: TrialResources, cluster: Cluster) -> Workers:
     if where.each == 1:
         return Workers(leased_device(cluster.gpu))
     return RayWorkers(where.each, None, where.retries, logs=where.logs, cluster=cluster)

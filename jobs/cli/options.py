@@ -70,11 +70,11 @@ def path_of(value: str) -> "Location":
 
 
 def source_of(values: list[str]) -> "list[Spec]":
-    from weakshot.data_pipes.sources.kinds import gather
+    from weakshot.data_pipes.sources.kinds import group_specs
     from weakshot.data_pipes.sources.spec import parse_spec
 
     path_of(min(values))
-    first, *others = gather([parse_spec(value) for value in values])
+    first, *others = group_specs([parse_spec(value) for value in values])
     if others:
         raise UsageError(f"Give one source, or tars of one folder. {others[0][0]} is a second.")
     return first

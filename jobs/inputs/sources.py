@@ -10,7 +10,13 @@ import pyarrow as pa
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.samples import IDENTITY, Samples
-from weakshot.data_pipes.sources.kinds import SPLITS, Content, class_counts, gather, open_source
+from weakshot.data_pipes.sources.kinds import (
+    SPLITS,
+    Content,
+    class_counts,
+    group_specs,
+    open_source,
+)
 from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
@@ -41,7 +47,7 @@ class Source:
 def find_sources(config: Config) -> list[Source]:
     sources = []
     for role, specs in config.sources().items():
-        for group in (groups := gather(specs)):
+        for group in (groups := group_specs(specs)):
             try:
                 content = open_source(group, alone=len(groups) == 1)
             except WrongLevel as error:

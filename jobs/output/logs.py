@@ -100,7 +100,8 @@ def logging_to_console(*, verbose: bool = False, quiet: bool = False) -> Abstrac
 def logging_to_folder(folder: Location) -> Iterator[None]:
     """Append every record to the folder's log.txt, and then any error that ends the block."""
     with _attached(handler := _LogFile(folder)):
-        logger.debug("Started on %s with %s", socket.gethostname(), library_versions())
+        versions = ", ".join(" ".join(pair) for pair in library_versions().items())
+        logger.debug("Started on %s with %s", socket.gethostname(), versions)
         try:
             yield
         except BaseException:

@@ -6,7 +6,7 @@ from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.workers.base import LOGS
-from weakshot.distributed.workers.tune import Placement, Report, Suggestions, run_trials
+from weakshot.distributed.workers.tune import Report, Suggestions, TrialResources, run_trials
 from weakshot.jobs.config import Config, to_yaml, with_settings
 from weakshot.jobs.methods import METHODS, choose_method, method_named
 from weakshot.jobs.output.display import Display
@@ -70,7 +70,7 @@ def search_settings(
         if how.kind == "optuna":
             earlier = results.earlier[: len(points)]
             chosen = Suggestions(space.suggested, earlier, len(points), given.seed + len(earlier))
-        where = Placement(
+        where = TrialResources(
             config.workers or 1,
             how.trial_workers,
             config.address,

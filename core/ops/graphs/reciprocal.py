@@ -72,9 +72,11 @@ def reciprocal_graph(found: Neighbours) -> Graph:
         # i is in j's list if their similarity beats that list's last entry, its floor. So the
         # list itself is searched only on a near tie, which rounding could tip either way.
         lead = similarity - floors.index_select(0, index.clamp_min(0).flatten()).view_as(index)
-        row, worker = (lead.abs() <= _NEAR_TIE).nonzero().T
+        row, position = (lead.abs() <= _NEAR_TIE).nonzero().T
         mutual = lead > 0
-        mutual[row, worker] = (found.index[index[row, worker]] == rows.start + row[:, None]).any(1)
+        mutual[row, position] = (
+            found.index[index[row, position]] == rows.start + row[:, None]
+        ).any(1)
         kept = mutual & (similarity > 0)
         counts.append(kept.sum(1))
         columns.append(index[kept])

@@ -6,17 +6,13 @@ Similarity is symmetric, so each tile is computed once and serves both its rows 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numba import njit, prange
 from torch import Tensor
 
 from weakshot.core.ops.matmul import linear
-from weakshot.core.ops.simd import lanes_above, load, lowest_bit, match_threads
 
 TILE = {"cpu": 512, "cuda": 16_384}  # On a CPU, a tile stays in the L2 cache until it is scanned.
 GROUP = 8  # The columns that `_contenders` reduces to one maximum before its top-k.
-WIDTH = 32  # The values that the CPU kernels compare at once. A bit for each must fit an int64.
 
 
 class Neighbours(NamedTuple):
@@ -98,12 +94,14 @@ def _offer(
 def _offer_by_heap(
     tile: Tensor, of_rows: Neighbours, column: int, of_columns: Neighbours | None, row: int
 ) -> None:
-    from weakshot.core.ops.graphs import search
+    from weakshot.core.ops.graphs import heaps  # A GPU has no need of Numba.
 
-    search.match_threads()
-    offer_rows(tile.numpy(), column, of_rows.index.numpy(), of_rows.similarity.numpy())
+    heaps.match_threads()
+    heaps.offer_rows(tile.numpy(), column, of_rows.index.numpy(), of_rows.similarity.numpy())
     if of_columns is not None:
-        offer_columns(tile.numpy(), row, of_columns.index.numpy(), of_columns.similarity.numpy())
+        heaps.offer_columns(
+            tile.numpy(), row, of_columns.index.numpy(), of_columns.similarity.numpy()
+        )
 
 
 def _offer_by_topk(
@@ -132,58 +130,3 @@ def _contenders(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
     members = (best[:, None] + columns[:grouped:groups, None]).flatten(1)
     index = torch.cat([members, columns[grouped:].expand(len(values), -1)], dim=1)
     return values.gather(1, index), index
-
-
-__all__ = ["match_threads", "offer_columns", "offer_rows"]
-
-
-@njit(parallel=True, nogil=True, cache=True)
-def offer_rows(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndarray) -> None:
-    """Offer tile[i, j] to list i, as neighbour `first + j`."""
-    rows, columns = tile.shape
-    whole = columns - columns % WIDTH
-    for row in prange(rows):
-        i = np.int64(row)
-        for start in range(0, whole, WIDTH):
-            hits = lanes_above(load(tile, i * columns + start, WIDTH), best[i, 0])
-            while hits:
-                j = start + lowest_bit(hits)
-                hits &= hits - 1
-                _push(index, best, i, first + j, tile[i, j])
-        for j in range(whole, columns):
-            _push(index, best, i, first + j, tile[i, j])
-
-
-@njit(parallel=True, nogil=True, cache=True)
-def offer_columns(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndarray) -> None:
-    """Offer tile[i, j] to list j, as neighbour `first + i`."""
-    rows, columns = tile.shape
-    floors = best[:, 0].copy()
-    for strip in prange(columns // WIDTH):
-        start = np.int64(strip) * WIDTH
-        for i in range(rows):
-            hits = lanes_above(load(tile, i * columns + start, WIDTH), load(floors, start, WIDTH))
-            while hits:
-                j = start + lowest_bit(hits)
-                hits &= hits - 1
-                _push(index, best, j, first + i, tile[i, j])
-                floors[j] = best[j, 0]
-    for j in range(columns - columns % WIDTH, columns):
-        for i in range(rows):
-            _push(index, best, j, first + i, tile[i, j])
-
-
-@njit(inline="always")
-def _push(index: np.ndarray, best: np.ndarray, row: int, neighbour: int, value: float) -> None:
-    """Insert a neighbour into a row's min-heap, in place of the worst, if it is better."""
-    if value > best[row, 0]:
-        # Unsigned indices spare Numba's check for negative ones.
-        i, size, hole = np.uint64(row), np.uint64(best.shape[1]), np.uint64(0)
-        child = one = np.uint64(1)
-        while child < size:
-            child += np.uint64(best[i, min(child + one, size - one)] < best[i, child])
-            if best[i, child] >= value:
-                break
-            best[i, hole], index[i, hole] = best[i, child], index[i, child]
-            hole, child = child, child + child + one
-        best[i, hole], index[i, hole] = value, neighbour

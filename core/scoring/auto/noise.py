@@ -195,10 +195,8 @@ class NoiseModel:
         count, width = self._near.shape
         keys = (torch.arange(count)[:, None] * count + self._near).flatten()
         wanted = sources * count + labels
-        posterior = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
-        return sources * (width + 1) + torch.where(
-            keys[posterior] == wanted, posterior % width, width
-        )
+        at = torch.searchsorted(keys, wanted).clamp_max(len(keys) - 1)
+        return sources * (width + 1) + torch.where(keys[at] == wanted, at % width, width)
 
 
 def _destinations(data: Labelling, means: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor]:

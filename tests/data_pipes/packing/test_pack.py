@@ -20,6 +20,11 @@ def pack_folder(source, out, short_side=256, **options):
     return open_pack(out)
 
 
+@pytest.fixture(autouse=True)
+def _report_each_image(monkeypatch):
+    monkeypatch.setattr("weakshot.distributed.tasks.packing._REPORTED_AT_ONCE", 1)
+
+
 def interrupt_after(images):
     seen = []
 

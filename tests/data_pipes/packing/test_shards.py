@@ -13,7 +13,7 @@ from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import open_pack
 from weakshot.data_pipes.packing.pack import ImageFormat, plan_repack
 from weakshot.data_pipes.packing.shard_index import Index, is_clumped
-from weakshot.data_pipes.sources.kinds import gather, open_source
+from weakshot.data_pipes.sources.kinds import group_specs, open_source
 from weakshot.data_pipes.sources.spec import WrongLevel, parse_spec
 from weakshot.distributed.tasks.packing import map_files, write_pack
 from weakshot.distributed.workers.base import IN_PROCESS
@@ -26,7 +26,7 @@ def index(tmp_path_factory):
     folder = tmp_path_factory.mktemp("index")
 
     def build(*sources, listener=ignore):
-        (group,) = gather([parse_spec(source) for source in sources])
+        (group,) = group_specs([parse_spec(source) for source in sources])
         shards = open_source(group)
         index = Index(folder, shards.labels, FORM, 2)
         map_files(IN_PROCESS, index.add, index.missing(shards.tars), listener)

@@ -42,7 +42,7 @@ def holder_of(path, then):
     """Another process, which holds the lock once this returns."""
     code = f"""
 import os, sys
-from weakshot.data_pipes.locks import locked
+from weakshot.data_pipes.storage.locks import locked
 from weakshot.data_pipes.storage.locations import locate
 path = locate(sys.argv[1])
 with locked(path, print):

@@ -6,7 +6,7 @@ from weakshot.core.ops.graphs.search import search
 from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
 from weakshot.distributed.tasks import graphs
 from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
-from weakshot.distributed.tasks.per_class import pack_rows
+from weakshot.distributed.tasks.per_class import batch_by_rows
 from weakshot.distributed.workers.base import IN_PROCESS
 
 CLASSES = [range(30), range(30, 31), range(31, 281), range(281, 300)]
@@ -41,4 +41,4 @@ def test_a_split_and_interrupted_search_equals_a_whole_one(features, tmp_path):
 
 
 def test_small_classes_are_packed_together_and_the_largest_go_first():
-    assert pack_rows(CLASSES, 40) == [[CLASSES[2]], [CLASSES[0]], [CLASSES[3], CLASSES[1]]]
+    assert batch_by_rows(CLASSES, 40) == [[CLASSES[2]], [CLASSES[0]], [CLASSES[3], CLASSES[1]]]

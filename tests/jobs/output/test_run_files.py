@@ -21,7 +21,9 @@ def results(out):
     else:
         names = [str(file.relative_to(out)) for file in out.rglob("*") if file.is_file()]
     return {
-        name: (out / name).read_bytes() for name in names if not name.startswith(("store", "."))
+        name: (out / name).read_bytes()
+        for name in names
+        if not name.startswith(("store", ".", "log"))
     }
 
 

@@ -69,6 +69,7 @@ def test_the_run_directory_keeps_the_contract(finished):
         "",
         ".parquet",
         ".csv",
+        ".txt",
         ".json",
         ".safetensors",
         ".html",

@@ -35,9 +35,11 @@ def _small_shards(monkeypatch):
 
 
 def test_packing_resumes_after_a_kill(task, packed, command, tmp_path):
-    stall = "from weakshot.data_pipes.packing.shard_writer import Rows\n"
-    stall += "import time; seen, write = [], Rows.write\n"
-    stall += "Rows.write = lambda *a: (seen.append(write(*a)), len(seen) == 50 and time.sleep(99))"
+    stall = "from weakshot.data_pipes.packing.shard_writer import ShardRows\n"
+    stall += "import time; seen, write = [], ShardRows.write\n"
+    stall += (
+        "ShardRows.write = lambda *a: (seen.append(write(*a)), len(seen) == 50 and time.sleep(99))"
+    )
     with start(f"{SMALL_SHARDS}\n{stall}", task / "web", "--out", tmp_path) as process:
         while not (len([*tmp_path.glob(".parts/*.parquet")]) == 2 and [*tmp_path.glob(".*.tmp")]):
             assert process.poll() is None
