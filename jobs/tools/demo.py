@@ -18,7 +18,7 @@ PRETRAINING = {
     "image_size": digits.SIZE,
     "finetune": True,
     "workers": 1,  # Starting Ray would take longer than training this network.
-    "epochs": 5,
+    "epochs": 10,
     "network": {"pretrained": False, "batch_statistics": True},
     "engine": {"precision": "float32"},
     "augment": {"rotation": 5, "min_scale": 0.9, "flip": False},

@@ -36,6 +36,11 @@ _ENOUGH_SHARE = 0.5
 # must have detail nearly everywhere, as a drawing on a plain backdrop has not, and agree better.
 _SOFT_SHARE = 0.8
 _SOFT_DISAGREEMENT = 0.04
+# Two handwritten digits of 32 px can agree to 0.99, since their few strokes fill every cell. So an
+# image of up to that size must agree almost exactly if it is a drawing on a plain ground. Over half
+# of a digit lies this close to its median level, and under a quarter of nine in ten such photos.
+_TINY_PIXELS = 32**2
+_PLAIN_LEVELS, _PLAIN_SHARE = 6, 0.4
 
 
 class Overlap(NamedTuple):
@@ -78,9 +83,16 @@ def overlap(first: Image.Image, second: Image.Image, start: Placement) -> Overla
         return None
     is_moved = start.orientation > 0 or np.abs(warp - np.eye(3)).sum(1).max() > _SHAKE
     fine = _compare(*aligned[-1])
+    if _is_tiny_drawing(template) and fine.disagreement > MIN_DISAGREEMENT:
+        return None
     if not fine.agrees and not _agrees_though_soft(fine, aligned[:-1]):
         return None
     return _overlap(*aligned[-1], fine.gain, bool(is_moved))
+
+
+def _is_tiny_drawing(image: np.ndarray) -> bool:
+    is_plain = np.abs(image - np.median(image)) < _PLAIN_LEVELS
+    return image.size <= _TINY_PIXELS and bool(is_plain.mean() > _PLAIN_SHARE)
 
 
 def _shear(linear: np.ndarray, *frames: tuple[int, int]) -> float:

@@ -1,9 +1,10 @@
 import io
+from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from weakshot.benchmarks.quality.edits import EDITS
 from weakshot.core.scoring.duplicates import candidates
@@ -48,3 +49,11 @@ def test_the_inverted_file_finds_near_rows_though_it_reads_few_cells(monkeypatch
     references = torch.nn.functional.normalize(torch.randn(4000, 24))
     queries = torch.nn.functional.normalize(references[:300] + 0.03 * torch.randn(300, 24))
     assert candidates.InvertedFile(references).nearest(queries, 2)[:, 0].tolist() == [*range(300)]
+
+
+def test_tiny_handwritten_digits_do_not_overlap():
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    ink = np.pad(digits.images[digits.target == 0][:40], ((0, 0), (1, 1), (1, 1)))
+    images = [Image.fromarray((255 - one * 15.9).astype(np.uint8)).resize((32, 32)) for one in ink]
+    assert sum(overlap_of(a, b) is not None for a, b in combinations(images[:20], 2)) <= 1
+    assert overlap_of(ImageOps.mirror(images[0]), images[0]) is not None
