@@ -61,20 +61,19 @@ def _estimate(
 ) -> dict[str, Any]:
     """Redo `fit` without each fold of the clean images, and classify that fold."""
     frozen, config = _frozen(context, splits, config)
-    clean, baselines = embed(context, splits, config, "clean"), config.report.baselines
-    groups = splits.groups_of("clean", clean)
+    web, clean = (embed(context, frozen, config, role) for role in ("web", "clean"))
+    groups, baselines = frozen.groups_of("clean", clean), config.report.baselines
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
-        silent, sampled = context.silent(), _sample(splits, embed(context, splits, config, "web"))
+        silent, sampled = context.silent(), _sample(frozen, web)
         sample = keep_rows(silent, frozen, "web", sampled)
         folds = deal(groups, FOLDS if sampled.sum() <= LARGE else LARGE_FOLDS)
         hits: Counter[str] = Counter()
         for held in (folds == fold for fold in np.unique(folds)):
             rest = hold_out_shots(silent, sample, held)
             heads = {"top1": fit(silent, rest, config).classifier}
-            for name, head in (
-                heads | (_baselines(silent, rest, config) if baselines else {})
-            ).items():
+            heads |= _baselines(silent, rest, config) if baselines else {}
+            for name, head in heads.items():
                 hits[name] += int(_hits(context, head, clean)[held].sum())
         return {"hits": hits}
 
