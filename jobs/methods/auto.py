@@ -17,10 +17,9 @@ from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
 from weakshot.core.scoring.auto.evidence.look_alikes import LookAlikes
 from weakshot.core.scoring.auto.evidence.other_meanings import OtherMeanings
 from weakshot.core.scoring.auto.evidence.probe import Probe
-from weakshot.core.scoring.auto.model import fit_auto
+from weakshot.core.scoring.auto.model import PASSES, fit_auto
 from weakshot.core.scoring.auto.noise import Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
-from weakshot.core.scoring.duplicates.sketches import PASSES
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
 from weakshot.jobs.config import Config
