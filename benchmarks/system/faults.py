@@ -89,7 +89,7 @@ def _command(node: Host) -> list[psutil.Process]:
 
 
 def _workers(node: Host) -> list[psutil.Process]:
-    return node.processes("ray::RayTrainWorker") + node.processes("ray::Hand")
+    return node.processes("ray::RayTrainWorker") + node.processes("ray::MapActor")
 
 
 def _killing(find: Callable[[Host], list[psutil.Process]]) -> Callable[[Cloud], bool]:
