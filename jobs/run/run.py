@@ -77,11 +77,12 @@ def execute(
             "per_class": class_figures(scores, judged.per_class, by_class),
         }
         with new_results(out) as folder:
-            keep_verdicts(folder, out, plan.marks, review)
             curves.save(folder / "tensorboard")
             write_csv(folder / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(splits.origins))
             shown, marks = Samples(with_inputs(judged.table, origins)), [*review.applied.values()]
             write_report(context, splits, config, folder, shown, copies, marks, metrics)
+            # After the slow report, since it refuses to overwrite a verdicts.csv edited meanwhile.
+            keep_verdicts(folder, out, plan.marks, review)
             metrics["seconds"] = time.monotonic() - began
             write_results(splits, config, folder, out, scores.table, classifier, metrics)
         when_written()
