@@ -48,8 +48,8 @@ def _machines(records: Iterable[Record]) -> str:
         about = record["machine"]
         threads = f"{about['cores']} thread{'s' * (about['cores'] > 1)} a process"
         cores = f"{about['cpu']}, with {about['vectors']} and {threads}"
-        by_machine = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
-        by_machine |= {f"`{case['group']}`": None for case in record["cases"]}
+        measured = groups.setdefault(" and ".join(filter(None, (about["gpu"], cores))), {})
+        measured |= {f"`{case['group']}`": None for case in record["cases"]}
     return "\n".join(f"- {', '.join(group)}: {machine}." for machine, group in groups.items())
 
 
@@ -57,7 +57,7 @@ def _overview(cases: Cases) -> str:
     rows = []
     for name in cases["CPU"] | cases["GPU"]:
         rows.append([name])
-        for case in (case.get(name) for case in cases.values()):
+        for case in (measured.get(name) for measured in cases.values()):
             rows[-1] += [ratio_of(case), share_of(case)] if case else [MISSING, ""]
     header = [title for device in cases for title in (f"{device}: ratio", "Of the ceiling")]
     return "\n".join(table_lines(["Case", *header], rows))

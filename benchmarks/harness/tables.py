@@ -15,11 +15,8 @@ def speed_of(case: Result, side: str) -> str:
     seconds, spread = timing["seconds"], f"±{50 * timing['spread']:.0f}%"
     if images := timing.get("images", case["images"]):
         return f"{_figure(images / seconds)} images/s {spread}"
-    return (
-        f"{_figure(seconds)} s {spread}"
-        if seconds >= 1
-        else f"{_figure(1e3 * seconds)} ms {spread}"
-    )
+    value, unit = (seconds, "s") if seconds >= 1 else (1e3 * seconds, "ms")
+    return f"{_figure(value)} {unit} {spread}"
 
 
 def memory_of(side: Mapping[str, Any]) -> str:

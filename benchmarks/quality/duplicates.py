@@ -48,10 +48,8 @@ def main(folder: Path, planted: int = 500, largest: int = 1_000_000) -> None:
     for total in (len(real), largest // 10, largest):
         strangers = _strangers(real, max(0, total - len(real)), rng)
         found, seconds = [], []
-        for (
-            name,
-            planted_copies,
-        ) in copies.items():  # One kind at a time, so no copy is reached by another.
+        # One kind at a time, so no copy is reached by another.
+        for name, planted_copies in copies.items():
             sketches = np.concatenate([_sketches(planted_copies), real, strangers])
             began = time.perf_counter()
             groups = look_alikes(sketches)

@@ -75,7 +75,7 @@ def main(
     print_machine()
     print_table(["Edit", "Kept out"], [[k, f"{found[k]} of {n}"] for k, n in planted.items()])
     seconds = {title: stage["seconds"] for title, stage in run.metrics["stages"].items()}
-    search = sum(second for title, second in seconds.items() if title.startswith("find "))
+    search = sum(seconds[title] for title in seconds if title.startswith("find "))
     others = run.metrics["duplicates"]["test_copies"] - sum(found[kind] for kind in planted)
     print(f"The search took {search:.0f} s of {sum(seconds.values()):.0f} s.")
     print(f"It also kept out {others} of the task's own web images. See duplicates.csv.")

@@ -28,9 +28,7 @@ def run_peers(
 ) -> dict[str, dict[str, float]]:
     """All work on centred unit features, and train on the clean images too."""
     centre = sets["web"].features.mean(0)
-    unit = {
-        role: Labelled(normalize(samples[0] - centre), samples[1]) for role, samples in sets.items()
-    }
+    unit = {role: Labelled(normalize(x - centre), y) for role, (x, y) in sets.items()}
     web, shots = unit["web"], [unit["clean"]] if "clean" in unit else []
 
     def fitted(*parts: Labelled) -> LogisticRegressionCV:
@@ -61,12 +59,12 @@ def _cleanlab(web: Labelled, penalty: float, seed: int) -> tuple[np.ndarray, np.
     labels = np.unique(web.labels, return_inverse=True)[1]
     chances = cross_val_predict(probe, web.features, labels, cv=folds, method="predict_proba")
     with contextlib.redirect_stdout(io.StringIO()):
-        trainer = Datalab({"label": labels}, label_name="label")
+        datalab = Datalab({"label": labels}, label_name="label")
         kinds = {
             "label": {"clean_learning_kwargs": {"find_label_issues_kwargs": {"n_jobs": 1}}},
             "outlier": {},
         }
-        trainer.find_issues(pred_probs=chances, features=web.features, issue_types=kinds)
-    found = trainer.get_issues()
+        datalab.find_issues(pred_probs=chances, features=web.features, issue_types=kinds)
+    found = datalab.get_issues()
     flagged = found["is_label_issue"] | found["is_outlier_issue"]
     return found["label_score"].to_numpy(), flagged.to_numpy()

@@ -78,11 +78,8 @@ def measure(
 def _features(settings: dict[str, Any]) -> tuple[dict[str, Labelled], list[str]]:
     """By role, and the web images' sources."""
     display = Display()
-    with open_run(plan_run(load_config(None, None, settings), display), display) as (
-        context,
-        splits,
-        config,
-    ):
+    plan = plan_run(load_config(None, None, settings), display)
+    with open_run(plan, display) as (context, splits, config):
         stores = {role: embed(context, splits, config, role) for role in splits}
     sets = {
         role: Labelled(store.file.read(range(len(store))), store.column("label").astype(str))
@@ -122,11 +119,8 @@ def _ours(
 def write_features(source: str, file: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="weakshot-") as out:
         flags = {"web": source, "out": out, "backbone": BACKBONE, "image_size": IMAGE_SIZE}
-        with open_run(plan_run(load_config(None, flags), Display()), Display()) as (
-            context,
-            splits,
-            config,
-        ):
+        plan = plan_run(load_config(None, flags), display := Display())
+        with open_run(plan, display) as (context, splits, config):
             store = embed(context, splits, config, "web")
         features = store.file.read_half(range(len(store)))
         np.savez(file, features=features, labels=store.column("label").astype(str))

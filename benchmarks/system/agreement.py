@@ -77,9 +77,16 @@ def _rows(task: Path, out: Path, simulator: Path | None) -> Iterator[list[str]]:
                 else:
                     command = [sys.executable, *commands[side], *_options(job, task, run_folder)]
                     subprocess.run(command, check=True, stdout=sys.stderr)
-            (top1, scores), (wanted, its) = map(_result, (run_folder, out / f"{job}-one-process"))
-            verdict = "pass" if abs(top1 - wanted) <= MAX_TOP1_GAP else "FAIL"
-            yield [job, side, f"{top1:.1f}", f"{np.abs(scores - its).mean():.1g}", verdict]
+            top1, scores = _result(run_folder)
+            wanted_top1, wanted_scores = _result(out / f"{job}-one-process")
+            outcome = "pass" if abs(top1 - wanted_top1) <= MAX_TOP1_GAP else "FAIL"
+            yield [
+                job,
+                side,
+                f"{top1:.1f}",
+                f"{np.abs(scores - wanted_scores).mean():.1g}",
+                outcome,
+            ]
 
 
 def _result(run: Path) -> tuple[float, np.ndarray]:

@@ -36,14 +36,8 @@ def main(folder: Path) -> None:
             and (wanted := upright if name == "exif" else _reference(path)) is not None
         ]
         packed = sum(pixels is not None for pixels in stored.values())
-        rows.append(
-            [
-                name,
-                f"{packed} of {len(files)}",
-                len(differences),
-                f"{max(differences):.1f}" if differences else "",
-            ]
-        )
+        largest = f"{max(differences):.1f}" if differences else ""
+        rows.append([name, f"{packed} of {len(files)}", len(differences), largest])
     for name in ("captions.tar", "sample.tgz"):
         rows.append([name, f"{len(_packed(folder / 'shards' / name))}", 0, ""])
     print_table(["Set", "Packed", "With a reference", "Largest difference"], rows)

@@ -71,7 +71,11 @@ def reproduce(
         path_of(out),
         path_of(out) / "store" if store is None else path_of(store),
         {k: v for k, v in flags.items() if v is not None} | parse_overrides(settings or []),
-        *(only or [], trials, search, quick, defaults),
+        only=only or [],
+        trials=trials,
+        search=search,
+        quick=quick,
+        defaults=defaults,
     )
     whole = reproduce(chosen, request, workers, address, Display(), typer.echo, dry_run=dry_run)
     raise typer.Exit(int(not whole))

@@ -25,9 +25,8 @@ def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
             listener(Event(len(logits)))
         return Scored(scores, np.ones(len(web)))
 
-    return Scoring(
-        score_stage(context, config, web, ("plain", classifier.head.fingerprint), compute)
-    )
+    depends = ("plain", classifier.head.fingerprint)
+    return Scoring(score_stage(context, config, web, depends, compute))
 
 
 PLAIN = Method(score, denoises=False, finetunes=True, by_likeness=False)

@@ -46,17 +46,14 @@ def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
         weights = map_classes(context.workers, scorer, web.class_rows(), listener)
         return Scored(weight_to_score(weights), weights if switches.weights else np.ones(len(web)))
 
-    scores = score_stage(
-        context, config, web, ("simtrans", simnet.head.fingerprint, switches.weights), compute
-    )
+    depends = ("simtrans", simnet.head.fingerprint, switches.weights)
+    scores = score_stage(context, config, web, depends, compute)
     guidance = Guidance(
         scores if switches.weights else None, simnet if switches.graph and config.finetune else None
     )
-    clean_role = next((role for role in ("test", "val") if role in splits), None)
-    pairs = (
-        {"pairs": evaluate_pairs(context, splits, config, clean_role, simnet)} if clean_role else {}
-    )
-    return Scoring(scores, guidance, pairs)
+    role = next((role for role in ("test", "val") if role in splits), None)
+    metrics = {"pairs": evaluate_pairs(context, splits, config, role, simnet)} if role else {}
+    return Scoring(scores, guidance, metrics)
 
 
 def _class_weights(

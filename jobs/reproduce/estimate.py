@@ -64,7 +64,7 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
                 costs = {fingerprint(c.stage): c for c in _costs(run, library[run.dataset], rate)}
                 added = [stages.setdefault(key, c) for key, c in costs.items() if key not in stages]
                 longest = max(longest, sum(c.seconds for c in added if not c.spread))
-                new = new + added
+                new += added
             noun = "run" if len(runs) == 1 else "runs"
             figures = f"{len(runs):4} {noun:4}{_time(_seconds(new)):>10}{_size(new):>10}"
             lines.append(f"  {f'{row} | {column}':52}{cell.obstacle or figures}")
@@ -105,8 +105,8 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     content = dataset.source("web")[0].content
     net = Network(0, 0, content.width) if isinstance(content, Archive) else _network(config)
 
-    def passes(images: float, network: Network = net) -> float:
-        return images * max(network.multiply_adds / rate, bool(network.multiply_adds) / MAX_IMAGES)
+    def passes(images: float) -> float:
+        return images * max(net.multiply_adds / rate, bool(net.multiply_adds) / MAX_IMAGES)
 
     def training(stage: object, count: int, times: float, epochs: int | None) -> Cost:
         size = config.train.batch_size or schedules.BATCH_SIZE
@@ -114,14 +114,11 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
             seconds = passes(3 * times * count * (epochs or schedules.FINETUNE_EPOCHS) + count)
             return Cost((trial, stage), seconds, 4 * net.weights + 2 * net.width * count)
         steps = times * (epochs * count / size if epochs else schedules.MIN_HEAD_STEPS)
-        return Cost(
-            (trial, stage),
-            steps * (STEP_SECONDS + size * ROW_SECONDS),
-            4 * net.width * len(sizes["web"]),
-        )
+        seconds = steps * (STEP_SECONDS + size * ROW_SECONDS)
+        return Cost((trial, stage), seconds, 4 * net.width * len(sizes["web"]))
 
-    for role, network in sizes.items():
-        total = network.total()
+    for role, counts in sizes.items():
+        total = counts.total()
         if not dataset.is_features:
             yield Cost(
                 (run.dataset, role, config.pack), total / PACKED_IMAGES, total * PACKED_BYTES, True
@@ -135,7 +132,7 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
     yield Cost(run.key, RUN_SECONDS, 0)
     if run.method in BASELINES:
         for name in BASELINES[run.method].parts or [run.method]:
-            yield training((name, "own"), train, BASELINES[name].passes, config.epochs)
+            yield training((name, "train"), train, BASELINES[name].passes, config.epochs)
             yield training((name, "base"), base, BASELINES[name].base_passes, config.epochs)
         return
     if method.trains_simnet:
@@ -148,14 +145,9 @@ def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         seen = (
             simnet.batch_size**2 if simnet.adversarial_pairs == "all" else simnet.adversarial_pairs
         )
-        step = (
-            8
-            * simnet.hidden
-            * (simnet.batch_size * net.width + (domains - 1) * seen * simnet.hidden)
-        )
-        yield Cost(
-            (trial, simnet), steps * (step / rate + STEP_SECONDS), 8 * net.width * simnet.hidden
-        )
+        per_hidden_unit = simnet.batch_size * net.width + (domains - 1) * seen * simnet.hidden
+        step_seconds = 8 * simnet.hidden * per_hidden_unit / rate + STEP_SECONDS
+        yield Cost((trial, simnet), steps * step_seconds, 8 * net.width * simnet.hidden)
     elif method.denoises:
         pairs = sum(count**2 for count in sizes["web"].values()) / 2
         yield Cost((prepared, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())

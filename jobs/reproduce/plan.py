@@ -25,7 +25,8 @@ SEARCH_POINTS, QUICK_POINTS, QUICK_TRIALS = 20, 2, 2
 PROBES = {"count": "plain", "simnet": "simtrans", "guess": "plain"}
 """Rows that train no classifier, and the method whose settings each runs under."""
 _PROBLEM = (
-    *("dataset", "method", "metric", "data.", "backbone", "image_size", "finetune", "generalized"),
+    *("dataset", "method", "metric", "data."),
+    *("backbone", "image_size", "finetune", "generalized"),
 )
 _RESERVED = (*ROLES, "out", "store", "seed", "workers", "address", "reviewed", "profile")
 Point = dict[str, float]
@@ -143,9 +144,9 @@ def _columns(recipe: Recipe, request: Request) -> dict[str, int]:
     positions = {name: position for position, name in enumerate(recipe.columns)}
     if not request.is_task:
         return positions
-    sets = {name: column.get("dataset") for name, column in recipe.columns.items()}
-    kept = [name for name, samples in sets.items() if samples in (None, recipe.dataset)]
-    lone = len(kept) == 1 and sets[kept[0]]
+    datasets = {name: column.get("dataset") for name, column in recipe.columns.items()}
+    kept = [name for name, dataset in datasets.items() if dataset in (None, recipe.dataset)]
+    lone = len(kept) == 1 and datasets[kept[0]]
     return {(request.data.name if lone else name): positions[name] for name in kept}
 
 

@@ -52,32 +52,20 @@ def preparation_key(run: Run) -> str:
 
 def shared_settings(config: Config) -> Config:
     """Those that shape the data."""
-    names = (
-        "backbone",
-        "image_size",
-        "finetune",
-        "generalized",
-        "other",
-        "pack",
-        "duplicates",
-        "engine",
-    )
+    names = ("backbone", "image_size", "finetune", "generalized", "other")
+    sections = ("pack", "duplicates", "engine")
     network = replace(Config().network, pretrained=config.network.pretrained)
-    return Config(method="plain", network=network, **{k: getattr(config, k) for k in names})
+    shared = {name: getattr(config, name) for name in names + sections}
+    return Config(method="plain", network=network, **shared)
 
 
 def pretraining_of(run: Run) -> Config | None:
     """The settings of the base classifier whose backbone the run wants."""
     if not (name := run.config.backbone or "").startswith(BASE_ONLY):
         return None
-    settings = PRETRAINING | {
-        "backbone": name.removeprefix(BASE_ONLY),
-        "generalized": False,
-        "other": None,
-    }
-    return with_settings(
-        shared_settings(run.config), settings | ({"epochs": 1} if run.quick else {})
-    )
+    settings = {"backbone": name.removeprefix(BASE_ONLY), "generalized": False, "other": None}
+    quick = {"epochs": 1} if run.quick else {}
+    return with_settings(shared_settings(run.config), PRETRAINING | settings | quick)
 
 
 def prepare(
@@ -88,11 +76,8 @@ def prepare(
     if pretraining := pretraining_of(run):
         backbone = _pretrain(context, pretraining, dataset.source("base"), address)
         config = with_settings(config, {"backbone": backbone, "network.pretrained": True})
-    sources = [
-        source
-        for role in sorted({*roles, "val"} & dataset.roles)
-        for source in dataset.source(role)
-    ]
+    needed = sorted({*roles, "val"} & dataset.roles)
+    sources = [source for role in needed for source in dataset.source(role)]
     with _opened(context, config, sources, address) as (context, splits, config):
         images = {role: splits[role] for role in ("web", "test")}
         # Whole shards are embedded, so that rows which treat duplicates differently share them.

@@ -82,13 +82,13 @@ def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Compar
     recipe = table.recipe
     titles = {[*recipe.columns][position]: title for title, position in table.columns.items()}
     of_rows = claim.order[0][0] in recipe.rows
-    positions = claim.within or [*(titles if of_rows else recipe.rows)]
+    within = claim.within or [*(titles if of_rows else recipe.rows)]
 
     def values(name: str, where: str) -> dict[int, float]:
         row, column = (name, where) if of_rows else (where, name)
         return results.values(table.cells[row, titles[column]]) if column in titles else {}
 
-    for (lows, highs), where in product(pairwise(claim.order), positions):
+    for (lows, highs), where in product(pairwise(claim.order), within):
         for lower, higher in product(lows, highs):
             low, high = values(lower, where), values(higher, where)
             gaps = [high[trial] - low[trial] for trial in low if trial in high]

@@ -54,9 +54,8 @@ class RunExecutor:
         """The result travels as an event, so that the table grows while other runs go on."""
         began = time.monotonic()
         try:
-            result = self._execute(task, Workers(worker.world.device)) | {
-                "seconds": time.monotonic() - began
-            }
+            result = self._execute(task, Workers(worker.world.device))
+            result["seconds"] = time.monotonic() - began
         except UsageError as error:  # Such as a loss that diverged: the other cells still count.
             result = {"failed": str(error)}
         except (torch.OutOfMemoryError, MemoryError):
@@ -71,9 +70,8 @@ class RunExecutor:
         splits = _varied(context, run, prepared)
         config = complete_config(splits, config)
         if run.method in PROBES:
-            metrics = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method](
-                context, splits, config
-            )
+            probe = {"count": _count, "simnet": _simnet, "guess": _guess}[run.method]
+            metrics = probe(context, splits, config)
         else:
             is_trained = splits["test"].labels(trained_classes(config, splits)) >= 0
             splits = keep_rows(context, splits, "test", is_trained)
@@ -135,11 +133,8 @@ def _count(context: RunContext, splits: Splits, config: Config) -> dict[str, Any
 
 
 def _simnet(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
-    return {
-        "pairs": evaluate.evaluate_pairs(
-            context, splits, config, "test", train_simnet(context, splits, config)
-        )
-    }
+    simnet = train_simnet(context, splits, config)
+    return {"pairs": evaluate.evaluate_pairs(context, splits, config, "test", simnet)}
 
 
 def _guess(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:

@@ -55,9 +55,8 @@ def variation_of(values: dict[str, Any]) -> Variation:
 def vary(context: RunContext, splits: Splits, data: Variation, known: Known, seed: int) -> Splits:
     """Apply all of `data` but the shots."""
     if data.flips is not None:
-        splits = splits.with_set(
-            "web", _flipped_set(context, splits["web"], data.flips, known, seed)
-        )
+        noisy = _flipped_set(context, splits["web"], data.flips, known, seed)
+        splits = splits.with_set("web", noisy)
     for role, count in (("base", data.base_classes), ("test", data.test_base_classes)):
         if count:
             splits = _keep_base_classes(context, splits, role, count, seed)

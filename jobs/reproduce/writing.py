@@ -152,14 +152,14 @@ def _claims(table: Table, results: Results) -> str:
         broken = sorted(
             (pair for pair in found if pair not in held), key=lambda pair: pair.gap.value
         )
-        verdict = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
+        holds = NOT_RUN if not found else "no" if not held else "in part" if broken else "yes"
         counts = f"{len(held)} of {len(found)}, {sum(pair.is_clear for pair in held)} clearly"
         if 0 < len(found) < len(wanted):
-            verdict = f"{verdict}, so far"
+            holds = f"{holds}, so far"
             counts = f"{counts}; {len(wanted) - len(found)} {NOT_RUN}"
         more = ["and more"] * (len(broken) > _MAX_EXCEPTIONS)
         exceptions = "; ".join([*map(gap, broken[:_MAX_EXCEPTIONS]), *more])
-        rows.append([claim.says, verdict, counts * bool(found), exceptions])
+        rows.append([claim.says, holds, counts * bool(found), exceptions])
     legend = "A gap is clear if its own 95% interval, over paired trials, leaves out 0.\n\n"
     header = ["Claim", "Holds", "Comparisons that agree", "Those that do not"]
     return legend + _markdown(header, rows) if rows else ""

@@ -65,7 +65,7 @@ def _asked(config: Config) -> str:
         for file in sorted((package / folder).rglob("*.*")):
             if file.suffix in (".py", ".html", ".css", ".js"):
                 code.update(file.read_bytes())
-    if config.out and config.reviewed == str(locate(config.out) / VERDICTS):
+    if config.reviewed == str(config.run_folder() / VERDICTS):
         config = replace(config, reviewed=None)  # They always apply, and count among the results.
     named = [locate(name) for name in (config.reviewed, config.backbone) if name]
     # The decoder and the precision follow from the libraries and the hardware.

@@ -42,9 +42,8 @@ class Copies:
             table = with_column(table, name, scores.column(name) * ~scores.among(ids))
         if "issue" in table.column_names:
             placeholders = scores.among(self.placeholders)
-            table = _with_issue(
-                _with_issue(table, placeholders, "outlier"), scores.among(self.withheld)
-            )
+            table = _with_issue(table, placeholders, "outlier")
+            table = _with_issue(table, scores.among(self.withheld))
             suggested = pc.if_else(placeholders, None, table["suggested_label"])
             table = with_column(table, "suggested_label", suggested.combine_chunks())
         return replace(scores, table=table)
@@ -227,7 +226,7 @@ def _check_remainder(
     config: Config,
     sets: AllSets,
     barred: dict[str, np.ndarray],
-    repeated: np.ndarray,
+    placeholders: np.ndarray,
 ) -> None:
     for role in barred.keys() - EVALUATION_ROLES:
         if barred[role].all():
@@ -237,7 +236,8 @@ def _check_remainder(
             )
     given, left = set(), set()
     for role in training_roles(config, sets.sets):
-        samples, unused = sets.sets[role], barred[role] | (repeated if role == "web" else False)
+        samples = sets.sets[role]
+        unused = barred[role] | placeholders if role == "web" else barred[role]
         given |= set(samples.classes)
         left |= set(Samples(samples.table.select(["label"]).filter(~unused)).classes)
     if emptied := given - left:

@@ -141,6 +141,5 @@ def project(context: RunContext, role: str, store: FeatureStore, pca: Artifact) 
         listener(Event(len(store)))
 
     depends = (store.fingerprint, pca.fingerprint)
-    return open_features(
-        context.stage(f"project {role}", "projected", 1, depends, build, len(store)).path
-    )
+    stage = context.stage(f"project {role}", "projected", 1, depends, build, len(store))
+    return open_features(stage.path)

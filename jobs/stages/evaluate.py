@@ -66,9 +66,8 @@ def evaluate_classifier(
             "accuracy. Add --generalized to classify those too."
         )
     depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(splits), list(groups))
-    return context.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store)).facts[
-        "metrics"
-    ]
+    stage = context.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store))
+    return stage.facts["metrics"]
 
 
 def evaluate_pairs(
@@ -80,14 +79,11 @@ def evaluate_pairs(
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         head = SimNetHead.restore(load_head(simnet.head.path)).to(context.workers.device)
         labels = store.labels(store.classes)
-        chosen = {
-            name: np.where(members, labels, -1) for name, members in _groups(splits, store).items()
+        metrics = {
+            name: measure_pairs(head, store, np.where(members, labels, -1))
+            for name, members in _groups(splits, store).items()
         }
-        return {
-            "metrics": {
-                name: measure_pairs(head, store, members) for name, members in chosen.items()
-            }
-        }
+        return {"metrics": metrics}
 
     depends = (simnet.head.fingerprint, store.fingerprint, _novel_classes(splits))
     return context.stage("evaluate pairs", "pairs", 1, depends, build).facts["metrics"]

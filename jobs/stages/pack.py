@@ -44,9 +44,8 @@ def pack_sources(
     manifests, skipped = [], []
     for number, source in enumerate(sources):
         earlier = sum(other.role == source.role for other in sources[:number])
-        images, unused = _packed(
-            context, config, source.role + (f" {earlier + 1}" if earlier else ""), source
-        )
+        title = f"{source.role} {earlier + 1}" if earlier else source.role
+        images, unused = _packed(context, config, title, source)
         manifests.append(images)
         skipped += [SkippedFile(*row, source.name) for row in unused]
     names = match_names([(s.name, m.classes) for s, m in zip(sources, manifests, strict=True)])
@@ -79,11 +78,9 @@ def _pack(context: RunContext, title: str, listing: Listing, form: ImageFormat) 
 
     depends: list[object] = [pack_identity(listing.fingerprint, form)]
     while True:
-        folder = context.stage(
-            f"pack {title}", "pack", 1, depends, build, len(listing.entries)
-        ).path
-        if not (recovered := readable_again(listing, folder)) or recovered in depends:
-            return folder
+        stage = context.stage(f"pack {title}", "pack", 1, depends, build, len(listing.entries))
+        if not (recovered := readable_again(listing, stage.path)) or recovered in depends:
+            return stage.path
         depends.append(recovered)
 
 

@@ -97,6 +97,5 @@ def neighbours_of(context: RunContext, config: Config, web: FeatureStore) -> Nei
         find_neighbours(context.workers, features, web.class_rows(), k, files, listener)
 
     depends = (web.fingerprint, config.features.centre, k)
-    return NeighbourFiles(
-        context.stage("find neighbours", "neighbours", 1, depends, build, len(web)).path
-    )
+    stage = context.stage("find neighbours", "neighbours", 1, depends, build, len(web))
+    return NeighbourFiles(stage.path)

@@ -81,10 +81,11 @@ def match_review(context: RunContext, splits: Splits, config: Config, marks: Mar
             if isinstance(found, str):
                 waiting[_key(mark)] = mark, found
                 continue
-            key, applied[key] = found[0], found[1]
-            waiting.pop(_key(found[1]), None)
+            image_id, fitted = found
+            applied[image_id] = fitted
+            waiting.pop(_key(fitted), None)
             if mark.thumbnail is None:
-                check_agreement(fresh.setdefault(key, found[1]), found[1])
+                check_agreement(fresh.setdefault(image_id, fitted), fitted)
         if not fresh and group and group is marks.given and group[0].thumbnail is None:
             _refuse_foreign(group, marks.kept)
     review = Review(
@@ -165,9 +166,8 @@ def keep_verdicts(folder: Location, out: Location, marks: Marks, review: Review)
         if sorted(rows) == sorted(before):
             return
         header = read_rows(out / VERDICTS, ["source"]).header
-        if extra := [
-            name for name in header if column_key(name) not in map(column_key, KEPT_COLUMNS)
-        ]:
+        known = {column_key(name) for name in KEPT_COLUMNS}
+        if extra := [name for name in header if column_key(name) not in known]:
             raise UsageError(
                 f"{out / VERDICTS} has a column of your own, `{extra[0]}`, which would be lost. "
                 "Rename the file, and give it as --reviewed."

@@ -25,9 +25,8 @@ from weakshot.jobs.submit.shipping import SHIPPED, unpack
 def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
     """The command's names, and its parameters as they must be on this cluster."""
     sent = json.loads(file.read_bytes())
-    request = Request(
-        **sent | {"uses": {name: PathUse(*use) for name, use in sent["uses"].items()}}
-    )
+    sent["uses"] = {name: PathUse(*use) for name, use in sent["uses"].items()}
+    request = Request(**sent)
     is_run = request.config is not None
     # A run's workers read its inputs too, and a later job must find them where they were.
     folder = locate(request.given["out"]) / "inputs" if is_run else scratch
@@ -53,11 +52,8 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
 
 def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
     """From the hub."""
-    if (
-        given.get("dry_run")
-        or given.get("backbone", "").startswith("/")
-        or is_url(given.get("backbone", ""))
-    ):
+    backbone = given.get("backbone", "")
+    if given.get("dry_run") or backbone.startswith("/") or is_url(backbone):
         return False
     if request.command == ["tune"]:
         from weakshot.jobs.tune.space import read_space

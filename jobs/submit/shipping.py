@@ -51,12 +51,9 @@ class InputBundle:
         self._files |= {f"{folder}/{name}": file for name, file in names.items()}
 
         def moved(location: Location) -> Location:
-            is_local = isinstance(location, Path)
-            return (
-                Path(SHIPPED, folder, os.path.relpath(str(location), root))
-                if is_local
-                else location
-            )
+            if isinstance(location, Path):
+                return Path(SHIPPED, folder, os.path.relpath(location, root))
+            return location
 
         options = {key: str(moved(locate(spec.options[key]))) for key in _path_options(spec)}
         return str(Spec(moved(spec.location), spec.options | options))
@@ -76,13 +73,10 @@ def unpack(archive: Path, folder: Location) -> None:
             with replacing(folder / str(file.relative_to(scratch))) as target:
                 target.write_bytes(file.read_bytes())
 
-        for folder_of_input in Path(scratch).iterdir():
-            if not (marker := folder / f"{folder_of_input.name}.done").exists():
-                list(
-                    prefetch_map(
-                        copy, filter(Path.is_file, folder_of_input.rglob("*")), threads=8, depth=32
-                    )
-                )
+        for shipped in Path(scratch).iterdir():
+            if not (marker := folder / f"{shipped.name}.done").exists():
+                files = filter(Path.is_file, shipped.rglob("*"))
+                list(prefetch_map(copy, files, threads=8, depth=32))
                 write_text(marker, "")
 
 

@@ -63,15 +63,8 @@ class Results:
     def _write_table(self, reports: Sequence[Report]) -> None:
         ranked = sorted(enumerate(reports, 1), key=lambda pair: _rank(pair[1]))
         rows = ([number, *_cells(report)] for number, report in ranked)
-        header = [
-            "trial",
-            "state",
-            self._metric,
-            *self._space.domains,
-            "budget",
-            "seconds",
-            "error",
-        ]
+        settings = self._space.domains
+        header = ["trial", "state", self._metric, *settings, "budget", "seconds", "error"]
         write_csv(self._out / "trials.csv", header, rows)
 
 

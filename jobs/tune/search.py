@@ -60,9 +60,8 @@ def search_settings(
         elif (
             splits.backbone and config.network.pretrained and not shapes_the_backbone(space.domains)
         ):
-            config = replace(
-                config, backbone=str(splits.backbone.path)
-            )  # Workers need no internet.
+            # The trials load it from the store, so their workers need no internet.
+            config = replace(config, backbone=str(splits.backbone.path))
         context.workers.close()
         identity = fingerprint(space, replace(config, workers=None, address=None), way, classes)
         results = Results(out, space, how.metric, identity, len(points), display)
@@ -70,7 +69,7 @@ def search_settings(
         if how.kind == "optuna":
             earlier = results.earlier[: len(points)]
             chosen = Suggestions(space.suggested, earlier, len(points), given.seed + len(earlier))
-        where = TrialResources(
+        resources = TrialResources(
             config.workers or 1,
             how.trial_workers,
             config.address,
@@ -79,7 +78,7 @@ def search_settings(
         )
         asha = config.finetune if how.asha is None else how.asha
         trial = Trial(config, how.metric, way, classes, folds)
-        run_trials(trial, chosen, asha, where, results.add)
+        run_trials(trial, chosen, asha, resources, results.add)
         best = results.best()
         _write_best(out, replace(given, store=config.store), best)
     return (

@@ -69,6 +69,5 @@ def _accuracy(context: RunContext, fold: Splits, config: Config, share: float) -
     config = complete_config(training, config)
     check_classes(config, training.class_counts())
     config = replace(config, epochs=math.ceil(share * (config.epochs or 1)))
-    return evaluate_classifier(
-        context, fold, config, "val", fit(context, training, config).classifier
-    )
+    classifier = fit(context, training, config).classifier
+    return evaluate_classifier(context, fold, config, "val", classifier)

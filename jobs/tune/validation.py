@@ -85,9 +85,8 @@ def folds_of(
 
     `classes` narrows the sets or, with the way `base`, names the validation classes.
     """
-    splits, _ = remove_copies(
-        context, splits, config, match_review(context, splits, config, marks).applied
-    )
+    review = match_review(context, splits, config, marks)
+    splits, _ = remove_copies(context, splits, config, review.applied)
     if way == "base":
         return [_on_base_classes(context, splits, config, classes)]
     if classes is not None:

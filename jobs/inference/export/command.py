@@ -50,7 +50,7 @@ def _check_out(out: Location, form: str, implied: str | None) -> None:
     if form not in (known := [*FOLDER_FORMATS, "table", "onnx"]):
         raise UsageError(f"Unknown --format {form!r}. Choose from {', '.join(known)}.")
     if (implied or form) != form or (form not in FOLDER_FORMATS and not implied):
-        endings = " or ".join(suffix for suffix, suffixe in SUFFIXES.items() if suffixe == form)
+        endings = " or ".join(suffix for suffix, kind in SUFFIXES.items() if kind == form)
         wanted = f"a file that ends in {endings}" if endings else "a folder"
         raise UsageError(f"With --format {form}, --out must name {wanted}.")
     check_target("--out", out.parent, [])

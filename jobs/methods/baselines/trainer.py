@@ -104,7 +104,7 @@ class BaselineTrainer:
 
         depends = (
             (VERSION, objective.__name__, config.train, config.features, layout),
-            [dataset.fingerprint for dataset in self._read(data)],
+            [samples.fingerprint for samples in self._read(data)],
             None if shape.centre is None else (shape.centre + 0).tolist(),  # -0 is 0.
             {
                 name: hashlib.sha256(column.tobytes()).hexdigest()
@@ -153,12 +153,9 @@ class BaselineTrainer:
         return Model(backbone, head, data.classes, trained.fingerprint)
 
     def _read(self, data: Data) -> Sequence[Manifest | FeatureStore]:
-        finetune = self.config.finetune
-        return (
-            [manifest_of(self.splits, role) for role in data.sets]
-            if finetune
-            else self._stores(data)
-        )
+        if self.config.finetune:
+            return [manifest_of(self.splits, role) for role in data.sets]
+        return self._stores(data)
 
     def _stores(self, data: Data) -> list[FeatureStore]:
         return [embed(self.context, self.splits, self.config, role) for role in data.sets]

@@ -36,7 +36,7 @@ def read_task(layout: Layout) -> Dataset:
         true_labels(root) if (root / "truth.csv").is_file() else None,
         read_groups(root / "groups.csv") if (root / "groups.csv").is_file() else None,
     )
-    readers = {role: partial(any_source, position) for role, position in locations.items()}
+    readers = {role: partial(any_source, location) for role, location in locations.items()}
     dataset = Dataset(root.name, readers, known=known, folders=[*locations.values()])
     contents = [dataset.source(role)[0].content for role in locations]
     if len({content.width if isinstance(content, Archive) else None for content in contents}) > 1:

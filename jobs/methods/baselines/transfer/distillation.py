@@ -32,8 +32,7 @@ class Distillation(Transferring):
 
 
 def run(trainer: BaselineTrainer) -> Tensor:
-    teacher = (
-        trainer.logits(trainer.fit(Adapting, trainer.base)[0], trainer.train).half().cpu().numpy()
-    )
-    extras = {"teacher": teacher, "trusted": trainer.train.trusted}
+    (teacher,) = trainer.fit(Adapting, trainer.base)
+    logits = trainer.logits(teacher, trainer.train).half().cpu().numpy()
+    extras = {"teacher": logits, "trusted": trainer.train.trusted}
     return trainer.logits(trainer.fit(Distillation, extras=extras)[0])

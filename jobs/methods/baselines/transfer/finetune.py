@@ -12,8 +12,5 @@ SHARE = 0.5
 def run(trainer: BaselineTrainer) -> Tensor:
     both = Data(trainer.splits, *dict.fromkeys([*trainer.train.sets, "base"]))
     (start,) = trainer.fit(Transferring, both, share=SHARE, extras={"trusted": both.trusted})
-    return trainer.logits(
-        trainer.fit(
-            Transferring, start=start, share=SHARE, extras={"trusted": trainer.train.trusted}
-        )[0]
-    )
+    extras = {"trusted": trainer.train.trusted}
+    return trainer.logits(trainer.fit(Transferring, start=start, share=SHARE, extras=extras)[0])

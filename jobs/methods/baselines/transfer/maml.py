@@ -33,6 +33,5 @@ class MAML(Adapting):
 
 def run(trainer: BaselineTrainer) -> Tensor:
     (start,) = trainer.fit(MAML, trainer.base, layout=LAYOUT)
-    return trainer.logits(
-        trainer.fit(Transferring, start=start, extras={"trusted": trainer.train.trusted})[0]
-    )
+    (model,) = trainer.fit(Transferring, start=start, extras={"trusted": trainer.train.trusted})
+    return trainer.logits(model)

@@ -27,12 +27,9 @@ def tiers_of(x: Tensor, seed: int) -> Tensor:
 class CurriculumNet(Baseline):
     def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
         tier = batch.extras["tier"]
-        weights = torch.where(tier == 0, 1, LATER_WEIGHT) * (
-            tier <= TIERS * step // self.setup.steps
-        )
-        return mean_cross_entropy(
-            self.logits(batch.inputs), batch.labels, weights * batch.extras["weights"]
-        )
+        is_reached = tier <= TIERS * step // self.setup.steps
+        weights = torch.where(tier == 0, 1, LATER_WEIGHT) * is_reached * batch.extras["weights"]
+        return mean_cross_entropy(self.logits(batch.inputs), batch.labels, weights)
 
 
 def run(trainer: BaselineTrainer) -> Tensor:

@@ -17,9 +17,8 @@ AGREEMENT, NOISE, RAMP_SHARE = 0.85, 0.3, 0.1
 def joint_loss(first: Tensor, second: Tensor, batch: Batch, dropped: float) -> Tensor:
     """Of two networks' log-probabilities, without the share `dropped` of the largest."""
     fit = nll_loss(first + second, batch.labels, reduction="none")
-    each = (1 - AGREEMENT) * fit + AGREEMENT * (
-        divergence(first, second) + divergence(second, first)
-    )
+    disagreement = divergence(first, second) + divergence(second, first)
+    each = (1 - AGREEMENT) * fit + AGREEMENT * disagreement
     kept = each.topk(math.ceil((1 - dropped) * len(each)), largest=False)
     return (kept.values * batch.extras["weights"][kept.indices]).mean()
 

@@ -17,11 +17,8 @@ DENSE_QUANTILE, MAX_LIKENESS = 0.6, 0.95
 def prototypes_of(x: Tensor) -> Tensor:
     """The densest of a class's unit rows, leaving out any that is too like a denser one."""
     similarity = x @ x.T
-    order = (
-        (similarity > similarity.quantile(DENSE_QUANTILE))
-        .sum(1)
-        .argsort(descending=True, stable=True)
-    )
+    density = (similarity > similarity.quantile(DENSE_QUANTILE)).sum(1)
+    order = density.argsort(descending=True, stable=True)
     likeness = similarity[order][:, order].tril(-1).amax(1)
     return x[order[likeness < MAX_LIKENESS][:PROTOTYPES]]
 
