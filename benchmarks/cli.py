@@ -44,6 +44,8 @@ BENCHMARKS = {
 
 
 class _Benchmarks(TyperGroup):
+    """A command group that imports a benchmark only to run it or to print its own help."""
+
     def list_commands(self, ctx: Any) -> list[str]:
         return [*BENCHMARKS]
 
@@ -81,6 +83,7 @@ def speed(
     ] = None,
     address: Annotated[str | None, option("RAY", "Measure on this cluster's workers.")] = None,
 ) -> None:
+    """Run the group of speed cases that the command is named after, or all of them."""
     from weakshot.benchmarks.speed.suite import run_groups
 
     groups = GROUPS if context.command.name == "all" else [str(context.command.name)]

@@ -52,6 +52,7 @@ def main() -> None:
 
 
 def check(given: argparse.Namespace) -> None:
+    """Run every part, write the record to `given.out`, and exit with 1 if any failed."""
     if not (given.rehearse or local_gpus()):
         sys.exit("Error: torch finds no GPU. On a CPU, run `weakshot bench all`.")
     if given.wheels and not [*given.wheels.glob("*.whl")]:

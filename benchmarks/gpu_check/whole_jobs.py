@@ -62,7 +62,14 @@ class _Outcome(NamedTuple):
 
 
 def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -> dict[str, Any]:
-    """`on_gpu` is what Python runs as `weakshot` there. Without a `task`, one is made up."""
+    """Run a job on the GPU and the CPU at once, and return its `jobs` and `failed` entries.
+
+    Args:
+        name: A key of JOBS.
+        task: A folder with web, base, test and maybe clean. Without it, one is made up.
+        on_gpu: Python's arguments that start weakshot on the GPU's side.
+        folder: Gets both runs.
+    """
     job, task = JOBS[name], task or _made_up_task(folder / "task")
     options = [*job.options, "--workers=1"]
     options += [f"--{role}={task / role}" for role in _CLASSES if (task / role).exists()]

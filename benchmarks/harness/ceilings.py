@@ -17,7 +17,7 @@ _TRIES = 3
 
 
 def min_seconds(bench: Bench, float32: float = 0, bfloat16: float = 0) -> float:
-    """For these numbers of multiply-adds."""
+    """Return the least time in which the device could do these numbers of multiply-adds."""
     seconds = float32 / _float32_rate(bench) if float32 else 0
     return seconds + (bfloat16 / _bfloat16_rate(bench) if bfloat16 else 0)
 

@@ -25,11 +25,13 @@ Record = dict[str, Any]
 
 
 def new_record(*, quick: bool) -> Record:
+    """Return today's record, with no machine or case in it yet."""
     today = datetime.now(UTC).date().isoformat()
     return {"date": today, "quick": quick, "machine": {}, "cases": [], "skipped": []}
 
 
 def machine() -> dict[str, Any]:
+    """Describe this host's CPU, GPU and library versions."""
     model = platform.processor() or platform.machine()
     with suppress(OSError, IndexError):
         about = Path("/proc/cpuinfo").read_text()
@@ -48,7 +50,10 @@ def machine() -> dict[str, Any]:
 
 
 def watch(arguments: list[str], folder: Path) -> tuple[float, int]:
-    """Seconds, and the peak summed proportional memory of a weakshot command and its children."""
+    """Run a weakshot command in `folder`, and return its seconds and its peak memory in bytes.
+
+    The memory is the proportional set size, summed over the command and its children.
+    """
     import psutil  # A minimal GPU host lacks it.
 
     command = [sys.executable, "-m", "weakshot", *arguments]
@@ -65,6 +70,7 @@ def watch(arguments: list[str], folder: Path) -> tuple[float, int]:
 
 
 def print_machine() -> None:
+    """Print the line about this host that goes above a table of results."""
     about = machine()
     versions = ", ".join(" ".join(pair) for pair in about["versions"].items())
     print(f"{about['cores']} cores of {about['cpu']}, {about['gpu'] or 'no GPU'}; {versions}\n")

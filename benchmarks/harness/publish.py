@@ -21,7 +21,7 @@ Cases = dict[str, dict[str, Result]]
 
 
 def pages(results: Path, page: Path) -> dict[Path, str]:
-    """What the page and its plot should hold."""
+    """Return, by path, what the page and its plot should hold, given the folder of `results`."""
     records = [read_json(file, RESULTS_VERSION) for file in sorted(results.glob("*.json"))]
     records = [record for record in records if not record["quick"]]
     cases: Cases = {device: {} for device in _COLOURS}

@@ -10,7 +10,7 @@ _EXTRAS = {"data_wait_percent": "{:.1f}% data wait", "efficiency_percent": "{:.0
 
 
 def speed_of(case: Result, side: str) -> str:
-    """The median, and the range of the turns as a share of it."""
+    """Format a side's median time or rate, with half the range of its turns as a share of it."""
     timing = case["sides"][side]
     seconds, spread = timing["seconds"], f"±{50 * timing['spread']:.0f}%"
     if images := timing.get("images", case["images"]):
@@ -20,11 +20,12 @@ def speed_of(case: Result, side: str) -> str:
 
 
 def memory_of(side: Mapping[str, Any]) -> str:
+    """Format a side's peak memory."""
     return f"{side['peak_bytes'] / 2**20:,.0f} MiB"
 
 
 def ratio_of(case: Result) -> str:
-    """With whatever else the case measured."""
+    """Format the speed-up over the fastest peer, with whatever else the case measured."""
     extras = [form.format(case[key]) for key, form in _EXTRAS.items() if key in case]
     seconds = {name: side["seconds"] for name, side in case["sides"].items()}
     if tuned := seconds.get(f"{case['peer']}, with our malloc settings"):
@@ -36,10 +37,12 @@ def ratio_of(case: Result) -> str:
 
 
 def share_of(case: Result) -> str:
+    """Format our speed as a share of the case's ceiling."""
     return f"{100 * case['ceiling']['share']:.0f}%"
 
 
 def lines_of(case: Result) -> str:
+    """Format a whole case for the terminal."""
     lines = [": ".join(filter(None, (case["name"], case["size"])))]
     width = max(map(len, case["sides"]))
     for name, side in case["sides"].items():
@@ -57,11 +60,12 @@ def _figure(value: float) -> str:
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
+    """Yield the lines of a Markdown table."""
     yield from ("| " + " | ".join(header) + " |", "|---" * len(header) + "|")
     yield from ("| " + " | ".join(map(str, row)) + " |" for row in rows)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Each row as soon as it is ready, since one may take minutes."""
+    """Print a Markdown table, each row as soon as it is ready, since one may take minutes."""
     for line in chain(table_lines(header, rows), [""]):
         print(line, flush=True)

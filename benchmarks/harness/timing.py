@@ -30,6 +30,7 @@ class Check(NamedTuple):
     limit: float
 
     def require(self) -> "Check":
+        """Raise `WrongResult` unless the error is within the limit. A NaN is not."""
         if not self.error <= self.limit:
             raise WrongResult(f"{self.what} is {self.error:.3g}, and may be at most {self.limit:g}")
         return self
@@ -41,6 +42,8 @@ class WrongResult(ArithmeticError):
 
 @dataclass(frozen=True)
 class Case:
+    """One comparison to time: our code and its peers, which do the same work."""
+
     name: str
     size: str
     check: Check
@@ -52,13 +55,15 @@ class Case:
     others: Mapping[str, Callable[[], object]] = field(default_factory=dict)
     """They take turns too, but do other work than ours, so they are no peers."""
     images: int = 0
-    """That one call handles, where a rate says more than a time."""
+    """The images that one call handles, where a rate says more than a time."""
     elsewhere: Mapping[str, Callable[[], int]] = field(default_factory=dict)
     """By side, the bytes that it holds in other processes."""
 
 
 @dataclass(frozen=True)
 class Bench:
+    """Where and how thoroughly cases are timed. Each side gets `rounds` turns."""
+
     device: torch.device
     scratch: Path
     rounds: int
@@ -72,19 +77,22 @@ class Bench:
         return self.device.type == "cuda"
 
     def size(self, quick: Size, cpu: Size, gpu: Size) -> Size:
+        """Choose among the sizes for a quick run, a CPU and a GPU."""
         return quick if self.quick else gpu if self.on_gpu else cpu
 
     def has(self, module: str, wanted_for: str) -> bool:
+        """Whether a module is installed. If not, what it is `wanted_for` is recorded as skipped."""
         if not installed(module):
             self.skip(wanted_for, f"{module} is not installed")
         return installed(module)
 
     def skip(self, what: str, why: str) -> None:
+        """Record, once, that something was not measured."""
         if (entry := {"what": what, "why": why}) not in self.skipped:
             self.skipped.append(entry)
 
     def seconds(self, call: Callable[[], object]) -> float:
-        """Of one call, as the mean of a turn. Calls on a GPU queue up, as they do in a run."""
+        """Return a call's mean time over one turn. Calls on a GPU queue up, as they do in a run."""
         began, calls, more = time.perf_counter(), 0, 1
         while True:
             for _ in range(more):
@@ -113,6 +121,7 @@ class Bench:
         return {name: _summary(turns[name], memory[name]) for name in calls}
 
     def time(self, case: Case) -> Result:
+        """Require the case's check, time its sides, and compare ours with the fastest peer."""
         case.check.require()
         sides = self.take_turns({**case.sides, **case.others})
         for name, held in case.elsewhere.items():
@@ -133,7 +142,7 @@ class Bench:
 
 
 def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
-    """The worst among pairs of tensors, in norm. A NaN is the worst of all."""
+    """Return the largest relative error in norm among pairs of tensors, or NaN if any is NaN."""
     pairs = zip(got, wanted, strict=True)
     return torch.stack([(a - b).double().norm() / b.double().norm() for a, b in pairs]).max().item()
 

@@ -1,1 +1,8 @@
-"""How well wrong labels and copies are found, on tasks where the truth is known."""
+"""How well wrong labels and copies are found, on tasks where the truth is known.
+
+- `tasks.py`, `peers.py`: `auto` beside cleanlab and an oracle.
+- `planted.py`: `auto` on many kinds of planted noise.
+- `detection.py`: the figures that those report.
+- `duplicates.py`, `edits.py`: finding resized and edited copies.
+- `simtrans.py`: what SimTrans's two shortcuts cost.
+"""

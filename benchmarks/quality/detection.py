@@ -11,7 +11,7 @@ ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged")
 
 
 def of_scores(scores: pa.Table, wrong: np.ndarray) -> dict[str, float]:
-    """Of `auto`'s scores. ECE is the mean gap between `score` and the truth in equal bins."""
+    """Return `of_flags` for `auto`'s scores, with the calibration error over BINS equal bins."""
     score = scores["score"].to_numpy()
     flagged = np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
     gaps = np.bincount(np.minimum(score * BINS, BINS - 1).astype(int), score - ~wrong)
@@ -19,6 +19,10 @@ def of_scores(scores: pa.Table, wrong: np.ndarray) -> dict[str, float]:
 
 
 def of_flags(score: np.ndarray, flagged: np.ndarray, wrong: np.ndarray) -> dict[str, float]:
+    """Return the share flagged and, if any label is wrong, precision, recall, F1 and AUROC.
+
+    All arguments are [N]. `score` is higher for a right label, and the other two are masks.
+    """
     figures = {"flagged": float(flagged.mean())}
     if wrong.any():
         found = precision_recall_fscore_support(wrong, flagged, average="binary", zero_division=0)
@@ -28,10 +32,11 @@ def of_flags(score: np.ndarray, flagged: np.ndarray, wrong: np.ndarray) -> dict[
 
 
 def header() -> list[str]:
+    """Return the titles of the figures' columns."""
     return [TITLES.get(key, key.capitalize()) for key in ORDER]
 
 
 def cells(trials: list[dict[str, float]]) -> list[str]:
-    """The mean of each figure, in the order of `header`."""
+    """Format the mean of each figure over the trials, in the order of `header`."""
     means = {key: np.mean([trial[key] for trial in trials]) for key in trials[0]}
     return [FORMS.get(key, "{:.3f}").format(means[key]) if key in means else "" for key in ORDER]

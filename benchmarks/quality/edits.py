@@ -56,6 +56,7 @@ def main(
     backbone: str | None = None,
     image_size: int | None = None,
 ) -> None:
+    """Plant edits of the task's test images among its web images, and count those kept out."""
     files, kinds = sorted(task.glob("test/*/*")), {}
     chosen = np.random.default_rng(0).permutation(len(files))[: each * len(EDITS)]
     for at, kind in zip(chosen, cycle(EDITS)):

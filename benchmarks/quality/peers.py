@@ -13,9 +13,12 @@ from sklearn.preprocessing import normalize
 from weakshot.benchmarks.quality.detection import of_flags
 
 PENALTIES = (0.3, 1, 3, 10, 30)
+"""The values of scikit-learn's C, the inverse of the L2 penalty, that a probe chooses from."""
 
 
 class Labelled(NamedTuple):
+    """Features [N, D] and their class names [N]."""
+
     features: np.ndarray
     labels: np.ndarray
 
@@ -26,7 +29,10 @@ class Labelled(NamedTuple):
 def run_peers(
     sets: dict[str, Labelled], wrong: np.ndarray, seed: int
 ) -> dict[str, dict[str, float]]:
-    """All work on centred unit features, and train on the clean images too."""
+    """Return the figures of cleanlab, a plain probe, and an oracle that drops the `wrong` rows.
+
+    All work on centred unit features, and train on the clean images too.
+    """
     centre = sets["web"].features.mean(0)
     unit = {role: Labelled(normalize(x - centre), y) for role, (x, y) in sets.items()}
     web, shots = unit["web"], [unit["clean"]] if "clean" in unit else []

@@ -94,6 +94,7 @@ def main(
         Many, option("EVIDENCE", "base, probe, other-meanings or look-alikes.")
     ] = None,
 ) -> None:
+    """Print `auto`'s figures for each kind of noise, planted in the .npz file `clean`."""
     method = replace(AUTO, score=partial(score, without=without or ()))
     with np.load(clean) as archive:
         features = archive["features"].astype(np.float32)

@@ -52,6 +52,7 @@ def measure(
         Path | None, typer.Option(metavar="FILE", help="Gets every figure."), OUTPUT
     ] = None,
 ) -> None:
+    """Print the figures of `auto` and its peers on one task, as means over the seeds."""
     settings = {"backbone": backbone, "image_size": image_size}
     if peers and not find_spec("cleanlab"):
         raise UsageError("The peers need `pip install 'cleanlab[datalab]'`. Or add --no-peers.")
@@ -117,6 +118,7 @@ def _ours(
 
 
 def write_features(source: str, file: Path) -> None:
+    """Embed a source with the benchmarks' backbone, and save it as an .npz file."""
     with tempfile.TemporaryDirectory(prefix="weakshot-") as out:
         flags = {"web": source, "out": out, "backbone": BACKBONE, "image_size": IMAGE_SIZE}
         plan = plan_run(load_config(None, flags), display := Display())

@@ -32,6 +32,8 @@ _STEPS = 1000  # Of the schedule. Its warm-up keeps random weights from divergin
 
 @dataclass(frozen=True)
 class Workload:
+    """A timm architecture with random weights, its input's side, and the photos to train on."""
+
     architecture: str
     side: int
     images: Manifest
@@ -47,6 +49,7 @@ class Workload:
         return build_backbone(found)
 
     def objective(self, *, live: bool = False) -> Classification:
+        """Build SimTrans's objective. With `live`, SimNet has a backbone to embed each batch."""
         backbone = self.backbone()
         head, width = ClassifierHead(backbone.spec.width, photos.CLASSES), backbone.spec.width
         head.linear.reset_parameters()  # At zero it would pass no gradient back to check.
@@ -55,6 +58,7 @@ class Workload:
         return Classification(Network(backbone, head), TrainSettings(), teacher)
 
     def training(self, batch_size: int) -> Training:
+        """Describe a training run with random loss weights and stored SimNet features."""
         images, rng = self.images, np.random.default_rng(0)
         features = rng.random((len(images), self.backbone().spec.width)).astype(np.float16)
         extras: dict[str, Column] = {

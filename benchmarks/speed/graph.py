@@ -37,6 +37,7 @@ Search = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def measure(bench: Bench) -> Iterator[Result]:
+    """Time kNN graphs of single classes, and then graphs and scoring over many classes."""
     mixer = Mixer.made_up(bench.size(16, 512, 512))
     searches: dict[str, Search] = {"matmul with topk": _by_topk}
     if not bench.on_gpu and bench.has("faiss", "faiss as the graphs' peer"):

@@ -33,6 +33,7 @@ _LONGEST = 6928  # At 4:3, 36 megapixels.
 
 
 def measure(bench: Bench) -> Iterator[Result]:
+    """Time an epoch of typical photos, and one of a raw scrape."""
     bench.has("nvidia.dali", "DALI as the decoder")
     yield bench.time(_typical(bench))
     yield bench.time(_scrape(bench))

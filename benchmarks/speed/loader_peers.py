@@ -22,10 +22,11 @@ from weakshot.data_pipes.images.decoder_spec import FILL
 from weakshot.data_pipes.settings import AugmentSettings
 
 Epoch = Callable[[], int]
-"""It returns the number of images."""
+"""Loads one epoch onto the device, and returns the number of images."""
 
 
 def from_shards(tars: Sequence[str], side: int, batch_size: int, device: torch.device) -> Epoch:
+    """Return an epoch of augmented batches that webdataset reads from tars."""
     import webdataset
 
     samples = webdataset.WebDataset(list(tars), shardshuffle=False, empty_check=False)
@@ -34,11 +35,12 @@ def from_shards(tars: Sequence[str], side: int, batch_size: int, device: torch.d
 
 
 def from_files(files: Sequence[Path], side: int, batch_size: int, device: torch.device) -> Epoch:
+    """Return an epoch of augmented batches from files in folders named by class number."""
     return _epoch(_Files(files, _Augment(side)), device, batch_size=batch_size, shuffle=True)
 
 
 def workers_memory() -> int:
-    """The bytes that the workers do not share with this process."""
+    """Return the bytes that the loader's workers do not share with this process."""
     children = multiprocessing.active_children() if sys.platform == "linux" else []
     reports = (Path(f"/proc/{child.pid}/smaps_rollup").read_text() for child in children)
     return sum(int(re.findall(r"Private_Dirty: +(\d+)", report)[0]) << 10 for report in reports)

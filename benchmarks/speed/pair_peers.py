@@ -19,12 +19,16 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
 
 
 class TiledConcatenation:
-    """It uses BatchNorm's stored statistics. Those of the batch would cost it a second pass."""
+    """SimNet's head on concatenated pairs, a tile of rows at a time.
+
+    It uses BatchNorm's stored statistics. Those of the batch would cost it a second pass.
+    """
 
     def __init__(self, head: SimNetHead) -> None:
         self._head, self._mixed = ConcatenatingHead(head, linear), head.in_bfloat16
 
     def __call__(self, features: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
+        """Map features [M, D] and the logits' gradient [M, M] to logits and feature gradients."""
         head, logits, kind = self._head, torch.empty_like(g), g.device.type
         units = head.unit(features)
         x, step = units.detach().requires_grad_(), max(1, TILE_PAIRS[kind] // len(g))
@@ -77,6 +81,8 @@ class AdversarialStep:
 
 
 def by_autograd(forward: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Kernel:
+    """Make a `Kernel` of a function from a [M, H], b [M, H] and w [H] to logits [M, M]."""
+
     def both_ways(a: Tensor, b: Tensor, w: Tensor, g: Tensor) -> tuple[Tensor, ...]:
         inputs = [tensor.detach().requires_grad_() for tensor in (a, b, w)]
         logits = forward(*inputs)

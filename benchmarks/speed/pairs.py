@@ -27,6 +27,7 @@ PER_TERM = 6
 
 
 def measure(bench: Bench) -> Iterator[Result]:
+    """Time SimNet's head, its pairwise kernel alone, and its adversarial step."""
     shape = bench.size((12, 8, 16), (512, 512, 2048), (1024, 2048, 8192))
     yield bench.time(_head(bench, *shape))
     yield bench.time(_kernel(bench, shape[0], shape[2]))

@@ -21,7 +21,10 @@ ONE, APART = "one worker", "as many workers that exchange nothing"
 
 
 def measure(bench: Bench, worker: WorkerContext) -> Iterator[Result]:
-    """Every rank must make the same calls, so a turn is a number of steps and not a time."""
+    """Time the step on all ranks together, on one alone, and on all without communication.
+
+    Every rank must make the same calls, so a turn is a number of steps and not a time.
+    """
     world, bench = worker.world, replace(bench, turn_seconds=0)
     with ExitStack() as stack:
         workload, size = Workload.make(bench.scratch, quick=bench.quick), bench.size(4, 32, 256)

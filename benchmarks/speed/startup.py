@@ -16,6 +16,7 @@ PYTHON = "starting Python"
 
 
 def measure(bench: Bench) -> Iterator[Result]:
+    """Time `weakshot --help` and the repeat of a finished run, against starting Python."""
     yield bench.time(_case(bench, "`weakshot --help`", "", ["--help"], "Commands"))
     if bench.has("pydantic", "a finished run repeated"):
         count = bench.size(20, 5000, 5000)

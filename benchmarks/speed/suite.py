@@ -34,7 +34,17 @@ def run_groups(
     workers: int | None = None,
     address: str | None = None,
 ) -> None:
-    """`file` is rewritten after each case, so an interrupted command keeps what it has."""
+    """Measure groups of cases, printing and recording each result as it comes.
+
+    Args:
+        groups: Names from `harness.GROUPS`.
+        file: Is rewritten after each case, so an interrupted command keeps what it has.
+        say: Gets each result as text.
+        rounds: The turns that each side takes.
+        quick: Use toy sizes.
+        workers: The number for `scaling`. Every other group uses one.
+        address: A Ray cluster to measure on.
+    """
     if file is not None and file.is_dir():
         raise UsageError(f"--json {file} is a folder. Give a file's name.")
     bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 1)

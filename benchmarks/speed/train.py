@@ -34,6 +34,7 @@ _APART: dict[str, Any] = {}
 
 
 def measure(bench: Bench) -> Iterator[Result]:
+    """Time our step against a stock loop, with and without a second backbone for SimNet."""
     workload, size = Workload.make(bench.scratch, quick=bench.quick), bench.size(8, 64, 256)
     worker, training = WorkerContext(World(device=bench.device)), workload.training(size)
     decoder = worker.decoder(training.engine, workload.side)

@@ -99,6 +99,7 @@ def main(
     out: Annotated[Path, typer.Option(help="For the runs and their logs.")],
     simulator: Annotated[Path | None, typer.Option(help="tests/support/simulated_cuda.py")] = None,
 ) -> None:
+    """Print each job's top-1 on each side, and exit with 1 if any differs from one process."""
     isolate()
     out.mkdir(parents=True, exist_ok=True)
     print_machine()

@@ -1,7 +1,7 @@
 """Faults on separate hosts, at random moments: each run must end as the undisturbed one did.
 
 A run is submitted to a head and two autoscaled nodes of one core each, which share only MinIO. It
-fine-tunes resnet18 after `gcn`. See `benchmarks/hosts` for what the machine needs.
+fine-tunes resnet18 after `gcn`. `fixtures/hosts/network.py` says what the machine needs.
 """
 
 import json
@@ -278,6 +278,7 @@ def main(
     case: Annotated[list[str] | None, typer.Option(help="Only these faults.")] = None,
     seed: int = 0,
 ) -> None:
+    """Print a row for each disturbed run, and exit with 1 if any ended differently."""
     isolate()
     out = out.resolve()
     out.mkdir(parents=True)

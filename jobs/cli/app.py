@@ -39,6 +39,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 
 
 def build_app() -> typer.Typer:
+    """Build the `weakshot` command group. `__main__` adds `bench`, which is in a higher layer."""
     app = typer.Typer(
         callback=_root,
         help="Train image classifiers from noisy web images, and find the wrong ones.",

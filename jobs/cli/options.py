@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from weakshot.jobs.config import Config
 
 Many = list[str] | None
+"""The type of an option that may be repeated."""
 
 
 def option(metavar: str, text: str, *names: str) -> Any:
+    """Declare an option whose help text states its default. `names` replace the derived flag."""
     return typer.Option(*names, metavar=metavar, help=text, show_default=False)
 
 
@@ -53,7 +55,7 @@ class ManyWebSources(TyperCommand):
 
 
 def config_of(context: typer.Context) -> "Config":
-    """From the options of `run`."""
+    """Build the config from the parsed options of `run`, which `tune` shares."""
     from weakshot.jobs.config import DEFAULTS, load_config, parse_overrides
 
     given = context.params
@@ -62,6 +64,7 @@ def config_of(context: typer.Context) -> "Config":
 
 
 def path_of(value: str) -> "Location":
+    """Turn a path or URL from the command line into a location, refusing an empty one."""
     from weakshot.data_pipes.storage.locations import locate
 
     if not value:
@@ -70,6 +73,7 @@ def path_of(value: str) -> "Location":
 
 
 def source_of(values: list[str]) -> "list[Spec]":
+    """Parse arguments that must make up one source, such as a folder or the tars of one folder."""
     from weakshot.data_pipes.sources.kinds import group_specs
     from weakshot.data_pipes.sources.spec import parse_spec
 

@@ -11,7 +11,7 @@ from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, SOURCE
 
 
 def _with_the_options_of_run(command: Any) -> Any:
-    """They arrive as its keyword arguments."""
+    """Give a command all the options of `run`, which arrive as its keyword arguments."""
     parameters = [*inspect.signature(command).parameters.values()][:-1]
     shared = [*inspect.signature(run).parameters.values()][1:]
     command.__signature__ = inspect.Signature([*parameters, *shared])

@@ -1,4 +1,9 @@
-"""A run's settings, and reading them from YAML, flags and overrides."""
+"""A run's settings.
+
+- `schema.py`: `Config`, with every setting and its default.
+- `loading.py`: reading it from YAML, flags and overrides, and writing it back.
+- `copied.py`: keeping a copied config.yaml from overwriting the run that it came from.
+"""
 
 from weakshot.jobs.config.loading import (
     DEFAULTS,

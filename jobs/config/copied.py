@@ -11,9 +11,14 @@ from weakshot.jobs.output.run_files import MARKER
 def follow_copy(
     file: Location, written_in: Location | None, paths: dict[str, Any], *, uses_its_out: bool
 ) -> dict[str, Any]:
-    """The file's `paths` settings, with those inside its run pointing to where that run now is.
+    """Return a config's path settings, with those inside its run moved to where that now is.
 
-    `written_in` is the folder that the file records. Files of version 0.1.0 record none.
+    Args:
+        file: A config that weakshot wrote, which may since have been moved or copied.
+        written_in: The folder that the file records. Files of version 0.1.0 record none.
+        paths: The file's settings that hold paths.
+        uses_its_out: Whether the command gives no --out. A copy whose `out` is another run's
+            directory is then refused.
     """
     folder, out = file.parent, locate(str(paths["out"])) if "out" in paths else None
     if written_in is None and out is not None and _is_copy(file, out / file.name):

@@ -25,6 +25,7 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of nested settings under their dotted names."""
     for key, value in tree.items():
         name = f"{prefix}{key}".strip().replace("-", "_")
         if isinstance(value, Mapping):
@@ -34,6 +35,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 DEFAULTS = dict(flatten(dataclasses.asdict(Config())))
+"""Every setting's default, by dotted name."""
 _SECTIONS = {name.partition(".")[0] for name in DEFAULTS if "." in name}
 
 
@@ -42,7 +44,13 @@ def load_config(
     flags: Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Merge and validate. A flag that is None was not given; a None elsewhere means the default."""
+    """Merge the settings and validate them. Each argument overrides those before it.
+
+    Args:
+        file: A YAML file, whose relative paths count from its folder.
+        flags: Top-level settings. A None was not given, and overrides nothing.
+        overrides: Settings with dotted or nested names. A None restores the default.
+    """
     given = {name: value for name, value in (flags or {}).items() if value is not None}
     values = checked(given, Path.cwd(), "") | checked(overrides or {}, Path.cwd(), "")
     if file is not None:
@@ -59,18 +67,18 @@ def load_config(
 
 
 def with_settings(config: Config, settings: Mapping[str, Any]) -> Config:
-    """`settings` has dotted names."""
+    """Return the config with these settings, by dotted name, changed and validated."""
     return load_config(None, None, dict(flatten(dataclasses.asdict(config))) | dict(settings))
 
 
 def value_of(config: Config, name: str) -> Any:
-    """Of the web sources, the first."""
+    """Return a setting by its dotted name. For `web` it is the first source."""
     value = attrgetter(name)(config)
     return value[0] if isinstance(value, tuple) else value
 
 
 def parse_overrides(items: Sequence[str], flag: str = "--set") -> dict[str, str | None]:
-    """`--set a.b=VALUE` arguments."""
+    """Parse `a.b=VALUE` arguments. Values stay text, but for YAML's spellings of null."""
     overrides = {}
     for item in items:
         name, equals, value = (part.strip() for part in item.partition("="))
@@ -81,7 +89,10 @@ def parse_overrides(items: Sequence[str], flag: str = "--set") -> dict[str, str 
 
 
 def to_yaml(config: Config, versions: Mapping[str, str], folder: Location | None = None) -> str:
-    """`folder` is the run or the search that will hold the file."""
+    """Format the config as a file that `--config` reads, with the libraries' `versions`.
+
+    `folder` is the directory of the run or the search that will hold the file.
+    """
     content = {"format_version": CONFIG_VERSION, **dataclasses.asdict(config), "versions": versions}
     if folder is not None:
         content["written_in"] = str(folder)
@@ -89,7 +100,7 @@ def to_yaml(config: Config, versions: Mapping[str, str], folder: Location | None
 
 
 def command_line(config: Config) -> str:
-    """The `weakshot run` command that gives this config."""
+    """Return the `weakshot run` command that gives this config."""
     words = ["weakshot", "run"]
     for name, value in flatten(dataclasses.asdict(config)):
         flag = f"--{name.replace('_', '-')}"
@@ -105,7 +116,14 @@ def command_line(config: Config) -> str:
 def checked(
     tree: Mapping[str, Any], origin: Path, where: str, *, paths: bool = True
 ) -> dict[str, Any]:
-    """Dotted names, all known, with any `paths` made absolute from `origin`."""
+    """Flatten settings to dotted names, refusing unknown and repeated ones.
+
+    Args:
+        tree: Settings with dotted or nested names.
+        origin: The folder that relative paths count from.
+        where: Follows a setting's name in messages, such as " in run.yaml".
+        paths: Whether to make paths absolute.
+    """
     values: dict[str, Any] = {}
     for name, value in flatten(tree):
         if name in _SECTIONS and value is None:
@@ -176,6 +194,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def read_yaml(path: Location, flag: str) -> dict[str, Any]:
+    """Read a YAML mapping, leaving its scalars as text. `flag` names the file in errors."""
     try:
         tree = yaml.load(path.read_bytes(), _TextLoader) or {}
     except OSError as error:
@@ -190,7 +209,7 @@ def read_yaml(path: Location, flag: str) -> dict[str, Any]:
 
 
 def origin_of(file: Location) -> Path:
-    """What the file's relative paths count from."""
+    """Return the folder that a file's relative paths count from."""
     return file.parent if isinstance(file, Path) else Path.cwd()
 
 

@@ -114,11 +114,12 @@ class Config:
 
     @property
     def backbone_name(self) -> str:
+        """The backbone that was given, or else the default for whether it is trained."""
         trains = self.finetune or not self.network.pretrained
         return self.backbone or (TRAINED_BACKBONE if trains else FROZEN_BACKBONE)
 
     def run_folder(self) -> Location:
-        """`out`, once the two settings that every run needs are known to be there."""
+        """Return `out` as a location, after checking that `web` and `out` were given."""
         if not self.web:
             raise UsageError(
                 "--web is missing. Give a folder with a subfolder of web images per class."
@@ -128,10 +129,11 @@ class Config:
         return locate(self.out)
 
     def store_folder(self) -> Location:
+        """Return `store` as a location, or else RUN/store."""
         return locate(self.store) if self.store else locate(str(self.out)) / "store"
 
     def sources(self) -> dict[str, list[Spec]]:
-        """The sources given for each role that has any."""
+        """Return the parsed sources of each role that has any."""
         given = {role: getattr(self, role) for role in ROLES}
         return {
             role: [parse_spec(path) for path in (paths if role == "web" else [paths])]

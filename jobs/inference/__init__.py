@@ -1,1 +1,6 @@
-"""Using a finished run: loading its model, `predict` and `export`."""
+"""Using a finished run.
+
+- `model.py`: the classifiers that `weakshot.load` returns.
+- `predict.py`: the `predict` command.
+- `export/`: the `export` command.
+"""

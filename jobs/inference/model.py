@@ -39,6 +39,8 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Answers:
+    """Turns class probabilities into rows of the `top_k` labels and their probabilities."""
+
     classes: list[str]
     top_k: int = 1
     threshold: float = 0
@@ -55,7 +57,7 @@ class Answers:
         return ["source", *(name + rank for rank in ranks for name in ("label", "probability"))]
 
     def cells(self, probabilities: np.ndarray) -> list[str | float]:
-        """One image's labels, each followed by its probability."""
+        """Turn one image's probabilities [C] into labels, each followed by its probability."""
         order = (-probabilities).argsort(kind="stable")[: self.top_k]
         cells: list[str | float] = []
         for index in order:
@@ -63,6 +65,7 @@ class Answers:
         return cells if probabilities[order[0]] >= self.threshold else [UNKNOWN, *cells[1:]]
 
     def table(self, sources: list[str], probabilities: np.ndarray) -> pa.Table:
+        """Return a row for each of N sources, from their probabilities [N, C]."""
         rows = [[name, *self.cells(row)] for name, row in zip(sources, probabilities, strict=True)]
         kinds = [pa.float32() if "probability" in name else pa.string() for name in self.columns]
         columns = [pa.array([row[at] for row in rows], kind) for at, kind in enumerate(kinds)]
@@ -166,7 +169,7 @@ def _name(image: ImageLike, index: int) -> str:
 
 
 def find_model(path: str | PathLike[str] | Location) -> Location:
-    """The model folder at `path`, or in the run there."""
+    """Return the model folder that `path` is, or that of the run at `path`."""
     given = locate(path)
     complete_results(given.parent if given.name == "model" else given)
     folder = given if (given / DESCRIPTION).is_file() else given / "model"

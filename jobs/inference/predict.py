@@ -36,7 +36,16 @@ def predict(
     top_k: int = 1,
     threshold: float = 0,
 ) -> str:
-    """Write `out`, and beside it the list of skipped files if there are any. Returns a summary."""
+    """Label every image or row of a source, and return a summary.
+
+    Args:
+        model: A model folder, or the run that holds it.
+        source: The images, or an .npz of features. It needs no labels.
+        out: A CSV file. Any skipped files are listed in another beside it.
+        display: Gets the progress bar.
+        top_k: The number of labels for each image.
+        threshold: Below this probability, the first label is `unknown`.
+    """
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UsageError(f"--out {out} must name a .csv file.")
     if out == source[0].location:
@@ -78,7 +87,7 @@ def predict(
 
 
 def _write_skipped(out: Location, skipped: list[Skipped]) -> str:
-    """Under the first name that the user has not taken. Returns a line for the summary."""
+    """List the skipped files under a name that the user has not taken, and return a summary."""
     names = (f"{out.name[:-4]}.skipped{f'-{n}' if n > 1 else ''}.csv" for n in count(1))
     beside = next(out.parent / name for name in names if is_replaceable(out.parent / name))
     if not skipped:

@@ -10,13 +10,18 @@ from weakshot.core.errors import UsageError, some
 
 
 class Matched(NamedTuple):
+    """What `match_names` returns."""
+
     renames: list[dict[str, str]]
     """For each source, the names to replace with an earlier source's."""
     notes: list[str]
 
 
 def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
-    """Takes each source's title and classes. Names that one source tells apart stay apart."""
+    """Match each source's class names to an earlier source's spelling of them.
+
+    `sources` has each one's title and classes. Names that one source tells apart stay apart.
+    """
     known: dict[str, set[str]] = {}
     matched = Matched([], [])
     for title, classes in sources:
@@ -53,6 +58,7 @@ def match_names(sources: Sequence[tuple[str, Collection[str]]]) -> Matched:
 
 
 def class_named(text: str, classes: Collection[str], where: str) -> str:
+    """Return the one class that `text` stands for, or raise an error that starts with `where`."""
     if len(found := spellings(text, classes)) != 1:
         raise UsageError(
             f"{where}: {text!r} names {'several' if found else 'none'} of the classes, which are "
@@ -62,7 +68,7 @@ def class_named(text: str, classes: Collection[str], where: str) -> str:
 
 
 def spellings(text: str, names: Collection[str]) -> list[str]:
-    """The names that `text` may stand for. A spreadsheet saves 007 as 7."""
+    """Return the names that `text` may stand for. Numbers match by value: 007 may be saved as 7."""
     if text in names:
         return [text]
     return [name for name in names if _plain(name) == _plain(text)]
@@ -75,6 +81,7 @@ def _plain(name: str) -> str | float:
 
 
 def folded(name: str) -> str:
+    """Return a name without its case, spacing, underscores and Unicode form, for comparing."""
     # Zero-width characters come along when names are copied from web pages.
     return re.sub(
         "[\\s_\u200b-\u200f\u2060\ufeff]", "", unicodedata.normalize("NFKC", name).casefold()

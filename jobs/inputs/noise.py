@@ -9,14 +9,17 @@ from weakshot.jobs.inputs.class_names import spellings
 
 
 def class_ranks(labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """Each row's place in its class, by rising draw. The first k are a sample for every k."""
+    """Return each row's rank [N] within its class, by rising `draws` [N].
+
+    With random draws, the ranks below k are a sample of k a class, and smaller samples nest in it.
+    """
     order, ranks = np.lexsort((draws, labels)), np.empty(len(labels), np.int64)
     ranks[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
     return ranks
 
 
 def group_numbers(classes: Sequence[str], groups: Mapping[str, str] | None) -> np.ndarray:
-    """Without `groups`, all classes form one."""
+    """Return the number [C] of each class's superclass. Without `groups`, all share one."""
     if groups is None:
         return np.zeros(len(classes), np.int64)
     found = {name: spellings(name, groups) for name in classes}
@@ -33,7 +36,11 @@ def flipped(
     *,
     circular: bool,
 ) -> np.ndarray:
-    """Give a `share` of each class the next class of its group, or a random other one."""
+    """Return `labels` [N] with a `share` of each class moved to another class of its group.
+
+    `groups` [C] comes from `group_numbers`. The new class is the next one if `circular`, and
+    otherwise a random one.
+    """
     ranks, given = class_ranks(labels, rng.random(len(labels))), labels.copy()
     for number, group in enumerate(groups):
         mates = np.flatnonzero(groups == group)

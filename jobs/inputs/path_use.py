@@ -13,8 +13,9 @@ class PathUse(NamedTuple):
     on_workers: bool = False
     """Whether the workers read it where it lies."""
     may_be_name: bool = False
-    """Whether it is a path only if it exists, or only if it has one of any `suffixes`."""
+    """Whether it may be a name instead, as a backbone may. It is then a path only if it exists."""
     suffixes: Sequence[str] = ()
+    """If there are any, it is a path exactly when it ends in one of them."""
 
 
 INPUT, OUTPUT, SOURCE = PathUse(), PathUse(is_output=True), PathUse(is_source=True)

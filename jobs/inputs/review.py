@@ -19,6 +19,8 @@ _VERDICTS |= {"relabelled": "relabel", "relabeled": "relabel", "none": "none"}
 
 
 class Mark(NamedTuple):
+    """One row of a review: an image, and the verdict `right`, `wrong`, `relabel` or `none`."""
+
     source: str
     label: str
     verdict: str
@@ -31,12 +33,12 @@ class Mark(NamedTuple):
 
     @property
     def true_label(self) -> str | None:
-        """None for an image of no class."""
+        """The image's class by this verdict, or None if it has none."""
         return {"right": self.label, "relabel": self.new_label}.get(self.verdict)
 
 
 def read_marks(file: Location) -> list[Mark]:
-    """Rows without a verdict are left out."""
+    """Read and check a file of verdicts. Rows without a verdict are left out."""
     if not file.is_file():
         raise UsageError(f"--reviewed {file} is not a file. Give the CSV that the report saves.")
     header, rows = read_rows(file, ["source"])
@@ -85,7 +87,7 @@ class WebImages:
             self._rows[row["source"].strip()].append(row)
 
     def find(self, mark: Mark) -> tuple[int, Mark] | None:
-        """The image's id, and the mark as the run spells it. None if no image has its source.
+        """Return the image's id and the mark as the run spells it, or None if there is no image.
 
         A mark's `label` and `input` are only needed where a source is not unique.
         """
@@ -118,5 +120,6 @@ def _image_of(mark: Mark, rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def check_agreement(first: Mark, second: Mark) -> None:
+    """Refuse two marks on one picture that give it different verdicts."""
     if (first.true_label, first.verdict == "none") != (second.true_label, second.verdict == "none"):
         raise UsageError(f"{first.where} and {second.where} disagree on one picture. Keep one.")

@@ -30,21 +30,25 @@ SHOWN_CLASSES = 40
 
 @dataclass(frozen=True)
 class Source:
+    """One opened SRC. `name` is how tables and messages show it."""
+
     role: str
     name: str
     content: Content
 
     @cached_property
     def counts(self) -> Counter[str]:
+        """The number of images of each class."""
         return class_counts(self.content)
 
     @property
     def is_counted(self) -> bool:
-        """Whether `counts` covers all of it."""
+        """Whether `counts` covers all of it. Of many shards, only some are read in advance."""
         return not isinstance(self.content, Shards) or self.content.previewed == self.content.tars
 
 
 def find_sources(config: Config) -> list[Source]:
+    """Open every source of the config, and check that all are images or all are features."""
     sources = []
     for role, specs in config.sources().items():
         for group in (groups := group_specs(specs)):
@@ -94,7 +98,7 @@ def _check_features(config: Config, sources: list[Source]) -> None:
 
 
 def count_classes(sources: Sequence[Source]) -> tuple[dict[str, Counter[str]], list[str]]:
-    """By role, the images of each class under its matched name; and notes on those names."""
+    """Return by role the image counts under the matched class names, and notes on those names."""
     renames, notes = match_names([(source.name, source.counts) for source in sources])
     counts: dict[str, Counter[str]] = {source.role: Counter() for source in sources}
     for source, changes in zip(sources, renames, strict=True):
@@ -103,13 +107,17 @@ def count_classes(sources: Sequence[Source]) -> tuple[dict[str, Counter[str]], l
 
 
 def origins(joined: Samples, names: Sequence[str], counts: Sequence[int]) -> Samples:
-    """The samples with the `input` that each comes from, for sources laid end to end."""
+    """Return the samples with an `input` column that names the source of each.
+
+    `joined` is sources laid end to end, which have these `names` and these `counts` of rows.
+    """
     values = pa.array(names, pa.large_string())
     inputs = pa.DictionaryArray.from_arrays(np.repeat(np.arange(len(names)), counts), values)
     return Samples(joined.table.select(IDENTITY).append_column("input", inputs))
 
 
 def show_sources(sources: Sequence[Source], display: Display) -> None:
+    """Print a row for each source, with its numbers of classes and images."""
     rows = []
     for source in sources:
         counts, name = source.counts.values() or [0], source.name
@@ -122,7 +130,7 @@ def show_sources(sources: Sequence[Source], display: Display) -> None:
 
 
 def show_classes(counts: dict[str, Counter[str]], display: Display, *, every: bool) -> None:
-    """The images of each class in each set. Of many classes, the largest and the smallest."""
+    """Print each class's images in each set: `every` class, or only the largest and smallest."""
     totals = sum(counts.values(), Counter[str]())
     names, half = sorted(totals), SHOWN_CLASSES // 2
     if hidden := 0 if every else max(0, len(names) - SHOWN_CLASSES):

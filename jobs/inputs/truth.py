@@ -14,16 +14,17 @@ TRUTH, GROUPS = ("path", "given", "true"), ("class", "group")
 
 
 def true_labels(task: Location) -> dict[str, str]:
-    """By path from the task's folder. An outlier's is empty."""
+    """Return each web image's true class, by path from the task's folder. An outlier's is ""."""
     return {path: true for path, _, true in _truth(task)}
 
 
 def wrong_labels(task: Location) -> dict[str, bool]:
+    """Return whether each web image's given label is wrong, by path from the task's folder."""
     return {path: folded(given) != folded(true) for path, given, true in _truth(task)}
 
 
 def for_sources(truth: Mapping[str, object], sources: Iterable[str]) -> np.ndarray:
-    """The values of these web images."""
+    """Look up the values [N] of web images by their `source`, in either mapping above."""
     try:
         return np.array([truth[f"web/{source}"] for source in sources])
     except KeyError as error:
@@ -31,7 +32,7 @@ def for_sources(truth: Mapping[str, object], sources: Iterable[str]) -> np.ndarr
 
 
 def read_groups(file: Location) -> dict[str, str]:
-    """Each class's superclass."""
+    """Read a table of `class` and `group`, and return each class's superclass."""
     groups: dict[str, str] = {}
     for name, group in _columns(file, GROUPS):
         if not group or groups.setdefault(class_name(name), folded(group)) != folded(group):

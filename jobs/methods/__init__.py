@@ -1,4 +1,11 @@
-"""The methods that `--method` chooses from. To add one, write its file and add a line here."""
+"""The methods that `--method` chooses from. To add one, write its file and add a line here.
+
+- `auto.py`: the default, which weighs every kind of evidence that the run has.
+- `simtrans.py`: similarity learnt on the base classes.
+- `relevance.py`: SimNoiPro, the GCN and their peers, which judge by a few clean images.
+- `plain.py`: no denoising.
+- `baselines/`: the papers' baselines, which only `weakshot reproduce` runs.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -42,9 +49,13 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Method:
-    """No code outside this package compares a method's name. It reads these instead."""
+    """A way to score the web images, and its traits.
+
+    No code outside this package compares a method's name. It reads these traits instead.
+    """
 
     score: Callable[[RunContext, Splits, Config], Scoring]
+    """Scores the web images. The config that it gets is complete."""
     needs: tuple[str, ...] = ()
     """The sets that it needs besides the web images."""
     check: Callable[[Mapping[str, Counter[str]]], None] = lambda counts: None
@@ -71,7 +82,7 @@ class Method:
 
 
 def method_named(name: str | None) -> Method:
-    """The method of a config's `method`, in which None stands for the default."""
+    """Import and return the method of that name. None stands for the default."""
     if (name := DEFAULT if name is None else name) not in METHODS:
         raise UsageError(f"Unknown method {name!r}. Choose from {', '.join(METHODS)}.")
     return resolve_name(f"{__name__}.{METHODS[name]}")

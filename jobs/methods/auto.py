@@ -30,13 +30,18 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
 
 VERSION = 4
+"""Raise it whenever a change to the model changes the scores."""
 MAX_CONFUSIONS = 3
+"""How many classes a class's `confused_with` lists in metrics.json."""
 
 
 def score(
     context: RunContext, splits: Splits, config: Config, without: Collection[str] = ()
 ) -> Scoring:
-    """`without` names kinds of evidence to leave out, for measuring what they add."""
+    """Fit the noise model, and give each web image a score, a weight and an issue.
+
+    `without` names kinds of evidence to leave out, for measuring what they add.
+    """
     roles: list[str] = [role for role in ("web", "clean", "base") if role in splits]
     stores = {role: embed(context, splits, config, role) for role in roles}
     web, judged = stores["web"], {role: stores[role] for role in roles if role != "base"}
@@ -83,12 +88,13 @@ def score(
 def _labelling(
     splits: Splits, config: Config, stores: dict[str, FeatureStore], classes: list[str]
 ) -> Labelling:
+    """Collect what is given and known of each row's class: the web rows, then the clean ones."""
     web, numbers = stores["web"], {name: number for number, name in enumerate(classes)}
     labels = np.concatenate([store.labels(classes) for store in stores.values()])
     groups = np.concatenate([splits.groups_of(role, store) for role, store in stores.items()])
     known, silent = labels.copy(), np.ones(len(labels), bool)
     known[: len(web)], silent[: len(web)] = UNKNOWN, web.among(splits.withheld)
-    # A picture among the clean ones speaks once, and settles its copies on the web.
+    # A picture among the clean ones counts once, and fixes the class of its web copies.
     pictures, firsts = np.unique(groups[len(web) :], return_index=True)
     silent[len(web) + firsts] = False
     copies = np.flatnonzero(np.isin(groups[: len(web)], pictures))
@@ -104,6 +110,7 @@ def _labelling(
 def _closeness_task(
     context: RunContext, config: Config, stores: dict[str, FeatureStore], data: Labelling
 ) -> ClosenessTask | None:
+    """Prepare to measure each web image's closeness to its class's verified images, if any."""
     web, shots = stores["web"], {}
     verified = (data.shots | (data.reviewed & (data.known == data.labels))).nonzero()[:, 0]
     labels = data.labels[verified]
@@ -123,7 +130,10 @@ def _closeness_task(
 
 
 def _balanced_mean(web: FeatureStore, data: Labelling) -> np.ndarray:
-    """Of the classes' means. About the plain mean, a dominant class would have no direction."""
+    """Return the mean [D] of the class means.
+
+    About the plain mean, a dominant class would have no direction.
+    """
     weights = (data.noisy / data.by_class(data.noisy.float()).clamp_min(1)[data.labels]).numpy()
     total = sum((weights[rows] @ chunk for rows, chunk in web.chunks()), np.zeros(len(web.mean)))
     return (total / max(1, weights.sum())).astype(np.float32)

@@ -19,6 +19,7 @@ from weakshot.jobs.stages.subsets import with_reviewed
 
 
 def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
+    """Score each web image by its relevance to its class's clean and reviewed images."""
     method = config.method
     assert method is not None
     web = embed(context, splits, config, "web")

@@ -27,6 +27,7 @@ from weakshot.jobs.stages.simnet import train_simnet
 
 
 def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
+    """Train SimNet, and weight each web image by its mean similarity to its class (Eq. 1)."""
     switches = config.simtrans
     if switches.graph and not config.finetune:
         context.note(
@@ -59,6 +60,7 @@ def score(context: RunContext, splits: Splits, config: Config) -> Scoring:
 def _class_weights(
     simnet: Location, file: FeatureFile, seed: int, classes: list[range], device: torch.device
 ) -> list[np.ndarray]:
+    """On a worker, return the weights of each class's rows, scaled to a mean of 1."""
     head, weights = SimNetHead.restore(load_head(simnet)).to(device), []
     for rows in classes:
         features = torch.from_numpy(file.read(rows)).to(device)

@@ -13,7 +13,7 @@ from weakshot.data_pipes.storage.locations import Location, remove_tree
 
 
 class CurveWriter:
-    """Without a folder it only keeps the points, by stage and name."""
+    """Collects training scalars in `points` and, given a folder, writes TensorBoard files too."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -22,6 +22,7 @@ class CurveWriter:
         self.points: dict[tuple[str, str], list[tuple[int, float]]] = {}
 
     def add(self, stage: str, step: int, scalars: Mapping[str, float]) -> None:
+        """Record one step's scalars, unless the stage has already reported that step."""
         if not scalars or step <= self._last.get(stage, -1):  # Steps repeat after a lost worker.
             return
         self._last[stage] = step
@@ -48,7 +49,7 @@ class CurveWriter:
 
 @contextmanager
 def open_curves(out: Location) -> Iterator[CurveWriter]:
-    """A run's live curves, apart from those of its last results.
+    """Yield the writer of a run's live curves, which are kept apart from its last results.
 
     Objects cannot be appended to, so for a URL they are on this machine until they are saved.
     """

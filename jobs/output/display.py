@@ -12,6 +12,7 @@ from rich.table import Table
 from weakshot.core.progress import Event, Listener
 
 LINE_SECONDS = 20
+"""The time between progress lines, where there is no terminal to draw a bar on."""
 
 
 logger = logging.getLogger(__name__)
@@ -21,16 +22,18 @@ class Display:
     """Writes to standard error. Users' names are never read as markup."""
 
     def __init__(self, *, quiet: bool = False) -> None:
-        """What a `quiet` one would say reaches only log.txt and --verbose."""
+        """A `quiet` display draws nothing, and its messages reach only log.txt and --verbose."""
         self._level = logging.DEBUG if quiet else logging.INFO
         self._console = Console(
             stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False
         )
 
     def say(self, text: str) -> None:
+        """Log a message, which `logging_to_console` prints."""
         logger.log(self._level, "%s", text)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        """Print a table whose long cells wrap. It does not reach the log."""
         table = Table(*header, box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
@@ -40,7 +43,10 @@ class Display:
 
     @contextmanager
     def bar(self, title: str, total: int) -> Iterator[Listener]:
-        """Yield the listener that moves it. Earlier work fills the bar but not the rate."""
+        """Show a progress bar of `total` images, and yield the listener that moves it.
+
+        Work that an earlier attempt finished fills the bar, but does not count in the rate.
+        """
         bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),

@@ -36,11 +36,15 @@ class _Formatter(logging.Formatter):
 
 
 class _Console(logging.Handler):
+    """Prints to whatever `sys.stderr` is at the time, which `StreamHandler` would not."""
+
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr)  # A progress bar replaces sys.stderr.
 
 
 class _LogFile(logging.Handler):
+    """Appends to log.txt or, if that is a file of the user's, to log-2.txt and so on."""
+
     def __init__(self, folder: Location) -> None:
         super().__init__()
         self.setFormatter(_Formatter(detailed=True))
@@ -74,7 +78,10 @@ def _is_log(file: Location) -> bool:
 
 @contextmanager
 def _attached(handler: logging.Handler) -> Iterator[None]:
-    """Meanwhile, records do not reach the root logger, which would print them a second time."""
+    """Send weakshot's records to `handler` during the block. A console replaces any outer one.
+
+    Meanwhile, records do not reach the root logger, which would print them a second time.
+    """
     level, propagate = logger.level, logger.propagate
     replaced = [other for other in logger.handlers if type(other) is type(handler) is _Console]
     logger.setLevel(logging.DEBUG)
@@ -90,7 +97,11 @@ def _attached(handler: logging.Handler) -> Iterator[None]:
 
 
 def logging_to_console(*, verbose: bool = False, quiet: bool = False) -> AbstractContextManager:
-    """Print messages or, if `verbose`, every record with its time, level and rank."""
+    """Return a context in which messages are printed to standard error.
+
+    With `verbose`, every record is printed with its time, level and rank. Otherwise `quiet` prints
+    only errors.
+    """
     handler = _Console(logging.DEBUG if verbose else logging.ERROR if quiet else logging.INFO)
     handler.setFormatter(_Formatter(detailed=verbose))
     return _attached(handler)

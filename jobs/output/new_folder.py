@@ -14,11 +14,15 @@ from weakshot.data_pipes.storage.locations import Location, remove_tree
 
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^[.]|[. ]$')
 _MAX_NAME_BYTES = 200
+"""File systems allow 255, and a number and an extension may follow."""
 
 
 @contextmanager
 def staged(out: Location) -> Iterator[Location]:
-    """Fill `out`, which is new or empty. After a failure it holds nothing."""
+    """Yield a folder whose files end up in `out`, which must be new or empty.
+
+    If the block fails, `out` is left empty.
+    """
     if not isinstance(out, Path):  # Object storage cannot rename.
         try:
             yield out
@@ -39,7 +43,14 @@ def staged(out: Location) -> Iterator[Location]:
 
 
 def fresh_path(folder: str, stem: str, extension: str, taken: set[str]) -> str:
-    """A path that any file system takes, and tells from the earlier ones."""
+    """Return a relative path that is legal on any file system, and add it to `taken`.
+
+    Args:
+        folder: A prefix that ends in a slash, or "".
+        stem: The wanted name. Unsafe characters are replaced, and a number follows if it is taken.
+        extension: With its dot, or "" for a folder.
+        taken: The paths so far, ignoring case and Unicode form, as some file systems do.
+    """
     stem = stem.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
     tried = (stem + (f"-{number}" if number > 1 else "") + extension for number in count(1))
     paths = (folder + _UNSAFE.sub("_", name) for name in tried)
@@ -53,6 +64,7 @@ def _key(path: str) -> str:
 
 
 def write_file(path: Location, data: bytes) -> None:
+    """Write one file of a `staged` folder, making its parent folder if need be."""
     if isinstance(path, Path):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(data)

@@ -19,19 +19,23 @@ from weakshot.jobs.output.targets import LOCK, check_unclaimed
 
 RUN_VERSION = 1
 MARKER = ".weakshot-run"
+"""Marks a folder as a run directory, whose results a later run may replace."""
 VERDICTS = "verdicts.csv"
 _TABLES = ("metrics.json", "config.yaml", "scores.parquet", "skipped.csv", "duplicates.csv")
 _FILES = (*_TABLES, "report.html", "model/model.json", "model/model.safetensors")
 OUTPUTS = (*_TABLES, "report.html", "model", "tensorboard", VERDICTS)
+"""The names in a run directory that count as its results."""
 _PENDING = ".weakshot-pending"
 _JOURNAL = "journal.json"
 
 
 def check_run_folder(out: Location) -> None:
+    """Refuse a folder that is no run directory, yet has files that a run would overwrite."""
     check_unclaimed(out, MARKER, OUTPUTS, "run")
 
 
 def claim(out: Location) -> None:
+    """Mark `out` as a run directory."""
     if not (out / MARKER).exists():
         write_json(out / MARKER, RUN_VERSION, {})
 
@@ -55,7 +59,10 @@ def new_results(out: Location) -> Iterator[Location]:
 
 
 def complete_results(out: Location) -> None:
-    """Call this before reading a run. It writes only if a command died after its commit."""
+    """Finish moving the results of a command that died after committing them.
+
+    Call this before reading a run. Otherwise it writes nothing.
+    """
     if (journal := out / _PENDING / _JOURNAL).is_file():
         with locked(out / LOCK, lambda holder: None):
             if journal.is_file():
@@ -104,4 +111,5 @@ class Run:
 
     @classmethod
     def open(cls, out: Location) -> "Run":
+        """Read the finished run in `out`."""
         return cls(out, read_json(out / "metrics.json", RUN_VERSION))

@@ -4,6 +4,7 @@ from weakshot.jobs.output.run_files import Run
 
 
 def summarise(run: Run) -> str:
+    """Format a run's accuracies, its issue counts and the paths of its main files."""
     metrics, lines = run.metrics, []
     for title, part in (("Validation", metrics.get("val", {})), ("Test", metrics)):
         if "top1" in part:

@@ -9,11 +9,13 @@ from weakshot.data_pipes.storage.locations import Location
 
 
 def write_csv(path: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write a CSV file atomically, locally or at a URL."""
     with replacing(path) as scratch:
         fill_csv(scratch, header, rows)
 
 
 def fill_csv(scratch: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write CSV rows to a local scratch file that the caller will move into place."""
     with scratch.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(header)

@@ -17,6 +17,11 @@ RESUBMITTED = "WEAKSHOT_RESUBMITTED"
 
 
 def exclusively(out: Location) -> AbstractContextManager[None]:
+    """Return the lock of an output folder, which refuses the command if another holds it.
+
+    A resubmitted job waits instead, since the holder is the job that it replaces.
+    """
+
     def refuse(holder: str) -> None:
         raise UsageError(
             f"--out {out} is in use by {holder}. Wait for that to end, or choose another folder."
@@ -49,10 +54,12 @@ def check_target(flag: str, target: Location, sources: Iterable[Location]) -> No
 
 
 def is_replaceable(file: Location) -> bool:
+    """Whether the file is absent, or is exactly what `replacing_output` last wrote there."""
     return not file.exists() or _digest(file) in _recorded(file)
 
 
 def check_replaceable(flag: str, file: Location) -> None:
+    """Refuse an output file that holds anything but weakshot's own output. `flag` names it."""
     if not is_replaceable(file):
         raise UsageError(
             f"{flag} {file} exists, and is not what this command last wrote there. Choose another "
@@ -62,7 +69,10 @@ def check_replaceable(flag: str, file: Location) -> None:
 
 @contextmanager
 def replacing_output(flag: str, file: Location) -> Iterator[Path]:
-    """As `replacing`, but only over weakshot's own output."""
+    """Yield a scratch file that then replaces `file`, unless the user made or edited that.
+
+    A hidden file beside it records its digest, by which a later command knows it for its own.
+    """
     with replacing(file) as scratch:
         yield scratch
         check_replaceable(flag, file)  # The work may have taken hours.
@@ -71,6 +81,7 @@ def replacing_output(flag: str, file: Location) -> Iterator[Path]:
 
 
 def remove_output(file: Location) -> None:
+    """Delete an earlier output of `replacing_output`, unless the user has edited it."""
     if file.exists() and is_replaceable(file):
         file.unlink()
         _record(file).unlink()

@@ -11,6 +11,7 @@ _LIBRARIES = (
 
 
 def library_versions(*more: str) -> dict[str, str]:
+    """Return the versions of weakshot, its main libraries and `more`, of those installed."""
     found = {
         name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES + more
     }

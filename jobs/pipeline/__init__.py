@@ -1,4 +1,9 @@
-"""What stages share: the `Splits` that they read, and the `RunContext` that runs them."""
+"""What every stage takes besides the config.
+
+- `splits.py`: `Splits`, the sets of images and what is known about them.
+- `context.py`: `RunContext`, the store, workers and display, and the wrapper that runs a stage.
+- `schedules.py`: the batch size, epochs and steps that follow from the size of the data.
+"""
 
 from weakshot.jobs.pipeline.context import RunContext
 from weakshot.jobs.pipeline.splits import (

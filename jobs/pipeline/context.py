@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 Build = Callable[[Location, Listener], Mapping[str, Any] | None]
+"""Writes a stage's files to the folder, reports its progress, and may return JSON facts."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class RunContext:
     record: RunRecord = field(default_factory=RunRecord)
 
     def silent(self) -> "RunContext":
-        """For side work, whose stages and notes belong in the log but not in the run's results."""
+        """Return a context for side work, which reaches the log but not the run's results."""
         return RunContext(self.store, self.workers)
 
     def note(self, text: str) -> None:
@@ -62,7 +63,7 @@ class RunContext:
             self.display.say(f"Note: {text}")
 
     def trace(self, title: str) -> Location | None:
-        """Where a stage that is about to run writes its trace."""
+        """Return the trace file of a stage that is about to run, or None without --profile."""
         if self.profile is None:
             return None
         file = self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title))}.json"
@@ -130,6 +131,8 @@ def _sweep(folder: Location) -> None:
 
 
 class StageMeter:
+    """Sums a stage's events into its time, throughput, data wait and peak memory."""
+
     def __init__(self, images: int) -> None:
         self._images, self._began = images, time.monotonic()
         self._waited = self._spent = 0.0
@@ -157,6 +160,7 @@ class StageMeter:
 
 
 def describe(figures: Mapping[str, Any]) -> str:
+    """Format the figures of `StageMeter.read` as one line."""
     forms = {
         "seconds": "{:.1f} s",
         "images_per_second": "{:,.0f} images/s" if figures["images"] else "",

@@ -18,7 +18,10 @@ SIMNET_STEPS_PER_CLASS = 5
 
 
 def fit_to_data(config: Config, sets: Splits, classifier: HeadKind) -> Config:
-    """Fill in the schedules that were not given. `classifier` is the method's default head."""
+    """Fill in the batch size, epochs, head and SimNet steps that the user did not give.
+
+    `classifier` is the method's default head, which applies only on frozen features.
+    """
     images = sum(len(sets[role]) for role in training_roles(config, sets))
     if config.finetune:
         batch = config.train.batch_size or BATCH_SIZE

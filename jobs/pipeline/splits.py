@@ -13,6 +13,8 @@ from weakshot.jobs.config import ROLES, Config
 
 
 class SkippedFile(NamedTuple):
+    """A row of skipped.csv: an input that the run could not use."""
+
     source: str
     reason: str
     input: str
@@ -50,20 +52,27 @@ class Splits(Mapping[str, Samples]):
         return len(self.sets)
 
     def with_set(self, role: str, samples: Samples) -> "Splits":
+        """Return a copy in which `samples` are the set of that role."""
         return replace(self, sets={**self.sets, role: samples})
 
     def only(self, roles: Collection[str]) -> "Splits":
+        """Return a copy that has no sets but those of these roles."""
         return replace(self, sets={role: self[role] for role in self if role in roles})
 
     def withholding(self, ids: np.ndarray) -> "Splits":
-        """The same, with these web images kept from training too."""
+        """Return a copy in which the web images with these ids are also kept from training."""
         return replace(self, withheld=np.union1d(self.withheld, ids))
 
     def class_counts(self) -> dict[str, Counter[str]]:
+        """Return, by role, the number of images of each class."""
         return {role: samples.class_counts() for role, samples in self.items()}
 
     def groups_of(self, role: str, samples: Samples) -> np.ndarray:
-        """[N]: a number for each of a role's samples, which only its copies in any set share."""
+        """Return a group number [N] for each sample, which only its copies, in any set, share.
+
+        `samples` are any rows of the role's set, in any order. An image without copies gets a
+        negative number of its own.
+        """
         known = self.groups[role]
         numbers = known.table["duplicate_group"].fill_null(0).to_numpy()
         alone = -(np.arange(1, len(known) + 1) * len(ROLES) + ROLES.index(role))
@@ -71,12 +80,12 @@ class Splits(Mapping[str, Samples]):
 
 
 def training_roles(config: Config, given: Collection[str]) -> list[str]:
-    """Those of the `given` roles that the classifier trains on."""
+    """Return those of the `given` roles that the classifier trains on."""
     wanted = ("web", "clean", "base") if config.generalized else ("web", "clean")
     return [role for role in wanted if role in given]
 
 
 def trained_classes(config: Config, splits: Splits) -> list[str]:
-    """The classifier's classes, in the order of its outputs."""
+    """Return the classifier's classes, in the order of its outputs."""
     roles = training_roles(config, splits)
     return sorted({name for role in roles for name in splits[role].classes})

@@ -10,11 +10,15 @@ _MEASURED_ON = {"test": "test images", "val": "validation images", "clean": "hel
 
 
 class Histogram(NamedTuple):
+    """An SVG path, and the count of its tallest bin."""
+
     path: str
     tallest: int
 
 
 class Curve(NamedTuple):
+    """One loss as an SVG path, with the range of its values and its last step."""
+
     stage: str
     name: str
     path: str
@@ -24,11 +28,14 @@ class Curve(NamedTuple):
 
 
 class Bars(NamedTuple):
+    """Top-1 accuracies by title, and a description of the images that they were measured `on`."""
+
     on: str
     top1: dict[str, float]
 
 
 def histogram(scores: np.ndarray, bins: int) -> Histogram:
+    """Draw the histogram of `scores` [N] from 0 to 1."""
     counts = np.histogram(scores, bins, (0, 1))[0]
     tops = 100 - np.ceil(100 * counts / counts.max())
     steps = "".join(f"V{top:.0f}h{100 / bins:g}" for top in tops)
@@ -36,7 +43,7 @@ def histogram(scores: np.ndarray, bins: int) -> Histogram:
 
 
 def training_curves(points: Mapping[tuple[str, str], Sequence[tuple[int, float]]]) -> list[Curve]:
-    """The losses, from points by stage and name."""
+    """Draw the losses among `CurveWriter.points`, each thinned to at most _MAX_POINTS."""
     curves = []
     for (stage, name), series in points.items():
         if name.startswith("loss/") and len(series) > 1:
@@ -51,6 +58,7 @@ def training_curves(points: Mapping[tuple[str, str], Sequence[tuple[int, float]]
 
 
 def accuracy_bars(metrics: Mapping[str, Any]) -> Bars | None:
+    """Pick the run's and its baselines' top-1 out of metrics.json, if it has any accuracy."""
     by_role = {"test": metrics, "val": metrics.get("val", {}), "clean": metrics.get("estimate", {})}
     on = next((role for role, figures in by_role.items() if "top1" in figures), None)
     if on is None:

@@ -20,6 +20,7 @@ from weakshot.jobs.report.sheets import add_thumbnails, class_sheets, duplicate_
 from weakshot.jobs.stages.copies import Copies
 
 MAX_BYTES = 24_000_000
+"""The page's size limit. The thumbnails share what the rest of the page leaves."""
 MAX_SKIPPED = 200
 
 
@@ -33,7 +34,18 @@ def write_report(
     marks: list[Mark],
     metrics: Mapping[str, Any],
 ) -> None:
-    """`scores` has one copy of each image, and `marks` are the verdicts that the run was given."""
+    """Write report.html.
+
+    Args:
+        context: Gives the training curves, and runs the thumbnail stage.
+        splits: The sets after `remove_copies`.
+        config: The complete config.
+        folder: Gets the file.
+        scores: A row for one copy of each web image, with its `input`.
+        copies: Gives the groups of duplicates.
+        marks: The verdicts that the run applied.
+        metrics: The content of metrics.json.
+    """
     inputs = {name: at for at, name in enumerate(np.unique(scores.column("input")))}
     sheets = class_sheets(splits, scores, metrics["per_class"])
     groups = duplicate_sheets(splits, copies)

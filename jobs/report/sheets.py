@@ -28,13 +28,15 @@ MAX_GROUPS, MAX_MEMBERS = 50, 5
 ROWS = ("best", "doubtful", "worst")
 PREFIX = "data:image/webp;base64,"
 _STEPS = ((160, 70), (128, 60), (96, 50), (72, 40), (48, 40), (32, 30), (16, 20))
-"""The long side, and the quality."""
+"""The long sides and WebP qualities to try, in order, until a thumbnail is small enough."""
 _MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
 _MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
 @dataclass
 class Picture:
+    """A web image on the page. `add_thumbnails` fills in its `uri`."""
+
     id: int
     source: str
     input: str
@@ -45,19 +47,26 @@ class Picture:
 
 
 class Sheet(NamedTuple):
+    """One class on the page: its histogram of scores, and its pictures under each of ROWS."""
+
     number: int
     histogram: Histogram
     rows: dict[str, list[Picture]]
 
 
 class Group(NamedTuple):
+    """A group of duplicates on the page: one picture, its size and its first members."""
+
     picture: Picture
     size: int
     members: list[dict[str, Any]]
 
 
 def class_sheets(splits: Splits, scores: Samples, figures: Mapping[str, Any]) -> dict[str, Sheet]:
-    """Of too many classes, the lowest scored. Reviewed images make room for others."""
+    """Choose each class's best, most doubtful and worst images, leaving out reviewed ones.
+
+    If there are too many classes, those with the lowest `mean_score` in `figures` are shown.
+    """
     values, labels = scores.column("score"), scores.labels(scores.classes)
     unseen = ~scores.among(np.array(list(splits.verified), np.int64))
     ranked = sorted(scores.classes, key=lambda name: figures[name]["mean_score"])
@@ -86,7 +95,7 @@ def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndar
 
 
 def duplicate_sheets(splits: Splits, copies: Copies) -> list[Group]:
-    """The largest groups that hold a web image."""
+    """Return the largest groups of duplicates that hold a web image."""
     web = copies.sets["web"]
     group_numbers = web.table["duplicate_group"].fill_null(0).to_numpy()
     numbers, firsts, sizes = np.unique(group_numbers, return_index=True, return_counts=True)

@@ -36,7 +36,17 @@ def reproduce(
     *,
     dry_run: bool = False,
 ) -> bool:
-    """Returns whether no run failed."""
+    """Make each recipe's table in its own folder, and return whether no run failed.
+
+    Args:
+        recipes: By the name of each one's folder.
+        request: The data, the output folders and the changes to the papers' setup.
+        workers: The number of runs at a time. By default, one per GPU.
+        address: A Ray cluster to run on.
+        display: Gets the progress and the notes.
+        echo: Gets each finished table, or the estimate.
+        dry_run: Only estimate the time and disk.
+    """
     library = Library(request.data)
     tables = [plan_table(name, recipe, request, library) for name, recipe in recipes.items()]
     if not any(table.runs for table in tables):
@@ -84,7 +94,10 @@ def _roles(runs: Sequence[Run]) -> dict[str, set[str]]:
 
 
 class _Runner:
-    """Every chosen run is made again. The store spares it the stages that it has finished."""
+    """Runs one table's searches and then its cells, rewriting the table after each result.
+
+    Every chosen run is made again. The store spares it the stages that it has finished.
+    """
 
     def __init__(
         self,

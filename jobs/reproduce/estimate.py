@@ -26,10 +26,14 @@ from weakshot.jobs.stages.backbone import locate_backbone
 GPU_RATE, CORE_RATE = 34e12, 16e9
 """Multiply-adds a second. The first is ResNet-50 training at 2,800 images a second."""
 MAX_IMAGES, PACKED_IMAGES, PACKED_BYTES = 7000, 400, 35_000
+"""Assumed for a worker: images loaded a second, images packed a second, and bytes an image."""
 STEP_SECONDS, ROW_SECONDS, RUN_SECONDS = 2e-3, 5e-6, 1
+"""The assumed overheads of a training step, of a row of features and of a run."""
 
 
 class Cost(NamedTuple):
+    """One stage's seconds on one worker, and its bytes in the store."""
+
     stage: object
     """What tells it from other stages."""
     seconds: float
@@ -39,12 +43,15 @@ class Cost(NamedTuple):
 
 
 class Network(NamedTuple):
+    """A backbone's multiply-adds for one image, its number of weights and its feature width."""
+
     multiply_adds: float
     weights: int
     width: int
 
 
 def estimate(tables: Sequence[Table], library: Library, workers: int, address: str | None) -> str:
+    """Return the text of --dry-run: each cell's runs, time and disk, and the totals."""
     on_gpus = bool(address or local_gpus())
     rate = GPU_RATE if on_gpus else CORE_RATE * max(1, available_cores() / workers)
     stages, keys, lines, seconds = dict[str, Cost](), set[str](), [], 0.0
@@ -84,6 +91,7 @@ def estimate(tables: Sequence[Table], library: Library, workers: int, address: s
 
 
 def _costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
+    """Yield the cost of each stage of a run, at `rate` multiply-adds a second."""
     config, data, prepared = run.config, run.data, preparation_key(run)
     method = method_named(config.method)
     sizes = {role: dataset.counts(role) for role in dataset.roles & {*run.roles}}

@@ -37,6 +37,18 @@ def draw(
     preferred: Sequence[str],
     file: Location,
 ) -> None:
+    """Draw one figure as an SVG.
+
+    Args:
+        context: Finds the run's SimNet and features in the store.
+        splits: The run's data.
+        config: The run's complete config.
+        scores: The run's scores.
+        images: The web and test sets before any embedding.
+        kind: `histograms`, `groups` or `weights`.
+        preferred: Parts of the names of the classes to show first.
+        file: Gets the figure.
+    """
     classes = sorted(
         scores.classes, key=lambda c: not any(folded(p) in folded(c) for p in preferred)
     )
@@ -55,7 +67,7 @@ def draw(
 
 
 def windows(relevance: np.ndarray, count: int) -> np.ndarray:
-    """SimNoiPro's Eq. 10."""
+    """Return which of `count` equal windows each relevance [N] lies in: SimNoiPro's Eq. 10."""
     shares = (relevance - relevance.min()) / max(np.ptp(relevance), 1e-30)
     return np.minimum(shares * count, count - 1).astype(np.int64)
 

@@ -28,12 +28,15 @@ _PROBLEM = (
     *("dataset", "method", "metric", "data."),
     *("backbone", "image_size", "finetune", "generalized"),
 )
+"""The prefixes of the settings that state a cell's problem, which every method keeps."""
 _RESERVED = (*ROLES, "out", "store", "seed", "workers", "address", "reviewed", "profile")
 Point = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `weakshot reproduce`. `data` is --data or, if `is_task`, --task."""
+
     data: Location
     is_task: bool
     out: Location
@@ -54,6 +57,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Run:
+    """One trial of one cell: a method, its settings and its draw of the data."""
+
     dataset: str
     """Its key in the library."""
     method: str
@@ -68,14 +73,18 @@ class Run:
 
     @cached_property
     def key(self) -> str:
+        """The fingerprint under which results.json holds this run."""
         return fingerprint(asdict(self))
 
     def at(self, point: Point) -> "Run":
+        """Return this run with a point's settings, and no search left to do."""
         return replace(self, config=with_settings(self.config, point), search=None)
 
 
 @dataclass(frozen=True)
 class Search:
+    """Validation runs that choose the settings that a paper does not publish."""
+
     run: Run
     points: tuple[Point, ...]
     metric: str
@@ -88,6 +97,8 @@ class Search:
 
 
 class Cell(NamedTuple):
+    """A run for each trial, and the dotted name of the `metric` that the table shows of them."""
+
     runs: list[Run]
     metric: str = ""
     obstacle: str = ""
@@ -98,11 +109,13 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A recipe, planned: a cell for each (row, column)."""
+
     name: str
     recipe: Recipe
     rows: list[str]
     columns: dict[str, int]
-    """Each one's place among the recipe's."""
+    """From each title to the column's index in the recipe."""
     cells: dict[tuple[str, str], Cell]
     chosen: list[str]
     """The rows to run now."""
@@ -115,6 +128,7 @@ class Table:
 
 
 def plan_table(name: str, recipe: Recipe, request: Request, library: Library) -> Table:
+    """Plan every cell of a recipe, and of the rows that it gets for our defaults. Nothing runs."""
     planner, columns = _Planner(recipe, request, library), _columns(recipe, request)
     ours = [recipe.paper, "auto"] if recipe.ours is None else recipe.ours
     rows = recipe.rows | {f"{our}, our defaults": {"method": our, "ours": "true"} for our in ours}
@@ -250,6 +264,7 @@ def _problem_of(cell: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _obstacle(run: Run, dataset: Dataset) -> str:
+    """Return why the data set cannot serve this run, or "" if it can."""
     needs = {"web", "test", *method_named(run.config.method).needs}
     if run.method == "count" or (run.method in BASELINES and needs_base(run.method)):
         needs.add("base")

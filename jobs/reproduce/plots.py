@@ -22,7 +22,7 @@ _STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": Fa
 
 @contextmanager
 def canvas(file: Location, title: str, width: float, height: float) -> Iterator[Figure]:
-    """In inches. Users' text is never read as TeX."""
+    """Yield a figure of this size in inches, and save it as an SVG. No text is read as TeX."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         figure.suptitle(inert(title))
@@ -32,6 +32,7 @@ def canvas(file: Location, title: str, width: float, height: float) -> Iterator[
 
 
 def plot_table(table: Table, means: Means, published: Published, file: Location) -> None:
+    """Plot the measured and the published figures, both by (row, column), as lines or dots."""
     title = f"{table.recipe.title}\nFilled: measured, with 95% intervals. Hollow: published."
     if table.recipe.plot == "lines":
         with canvas(file, title, 8, 4.5) as figure:

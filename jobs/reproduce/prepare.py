@@ -32,14 +32,17 @@ PRETRAINING = {
     **{"train.weight_decay": 1e-4, "train.batch_size": 256},
     **{"duplicates.collapse": False, "duplicates.placeholder": 0},
 }
+"""How a backbone is trained from scratch on the base classes."""
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A data set that is packed, embedded and rid of copies, ready to be sent to workers."""
+
     config: Config
     """With its automatic sizes, decoder and precision filled in."""
     folds: dict[bool, Splits]
-    """By whether it is that of the validation classes."""
+    """The sets under False and, if it has validation classes, the sets of those under True."""
     images: dict[str, Samples]
     """The web and test sets before any embedding, for figures."""
     known: Known
@@ -47,11 +50,12 @@ class Prepared:
 
 
 def preparation_key(run: Run) -> str:
+    """Return a key that is equal for all runs that can share one `Prepared`."""
     return fingerprint(run.dataset, shared_settings(run.config))
 
 
 def shared_settings(config: Config) -> Config:
-    """Those that shape the data."""
+    """Return a config that keeps only the settings that shape the data."""
     names = ("backbone", "image_size", "finetune", "generalized", "other")
     sections = ("pack", "duplicates", "engine")
     network = replace(Config().network, pretrained=config.network.pretrained)
@@ -60,7 +64,7 @@ def shared_settings(config: Config) -> Config:
 
 
 def pretraining_of(run: Run) -> Config | None:
-    """The settings of the base classifier whose backbone the run wants."""
+    """Return the config of the base classifier whose backbone the run wants, if it wants one."""
     if not (name := run.config.backbone or "").startswith(BASE_ONLY):
         return None
     settings = {"backbone": name.removeprefix(BASE_ONLY), "generalized": False, "other": None}

@@ -25,12 +25,16 @@ Read = TypeVar("Read", bound=_Strict)
 
 
 class Rule(_Strict):
+    """Settings of a paper that apply only to the cells that match `when`."""
+
     when: dict[str, str]
     """Patterns for a cell's values, and for `given`, which is `images` or `features`."""
     set: Cell
 
 
 class Paper(_Strict):
+    """What all of a paper's recipes share, from recipes/PAPER.yaml."""
+
     metric: str
     trials: int
     roles: list[str]
@@ -44,6 +48,8 @@ class Paper(_Strict):
 
 
 class Claim(_Strict):
+    """An ordering that the paper asserts, which is checked against the measured figures."""
+
     says: str
     order: list[list[str]] = Field(min_length=2)
     """Tiers of rows, or of columns, from the lowest."""
@@ -52,6 +58,8 @@ class Claim(_Strict):
 
 
 class Recipe(_Strict):
+    """One table. A cell's settings are those of `set`, then its column's, then its row's."""
+
     title: str
     paper: Literal["simtrans", "simnoipro"]
     dataset: str
@@ -71,7 +79,7 @@ class Recipe(_Strict):
 
 
 def find_recipes(words: Sequence[str]) -> dict[str, Recipe]:
-    """By the name of each one's output folder."""
+    """Read the recipes, papers or YAML files that `words` name, by output folder's name."""
     known, files = _built_in(), dict[str, Location]()
     for word in words:
         name = word.strip().lower().replace("_", "-").rstrip("/")
@@ -92,10 +100,12 @@ def find_recipes(words: Sequence[str]) -> dict[str, Recipe]:
 
 
 def paper_of(recipe: Recipe) -> Paper:
+    """Read the settings of the recipe's paper."""
     return _read(Paper, FOLDER / f"{recipe.paper}.yaml")
 
 
 def catalogue() -> str:
+    """Return a line for each built-in recipe, with its name and title."""
     return "\n".join(f"{name:30}{recipe.title}" for name, recipe in find_recipes(PAPERS).items())
 
 

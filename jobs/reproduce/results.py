@@ -18,7 +18,7 @@ RESULTS_VERSION = 1
 
 
 class Results:
-    """By the key of each run, which covers its settings. So rows can be filled in one by one."""
+    """A table's results.json. It is keyed by `Run.key`, so rows can be filled in one by one."""
 
     def __init__(self, folder: Location) -> None:
         self.folder, self._file = folder, folder / "results.json"
@@ -28,22 +28,27 @@ class Results:
         return self._runs.get(run.key, {})
 
     def add(self, key: str, result: dict[str, Any]) -> None:
+        """Record a run's result, and rewrite the file."""
         self._runs[key] = result
         write_json(self._file, RESULTS_VERSION, {"runs": self._runs})
 
     def value(self, run: Run, metric: str) -> float | None:
+        """Return a run's figure by its dotted name, or None if it has none."""
         found = self[run].get("metrics", {})
         for part in metric.split("."):
             found = found.get(part) if isinstance(found, dict) else None
         return found if isinstance(found, int | float) else None
 
     def values(self, cell: Cell, metric: str = "") -> dict[int, float]:
-        """By trial."""
+        """Return the cell's figures by trial, of its own metric unless another is named."""
         found = {run.config.seed: self.value(run, metric or cell.metric) for run in cell.runs}
         return {trial: value for trial, value in found.items() if value is not None}
 
     def best(self, search: Search) -> Point | None:
-        """A tie goes to the earlier point. None if every run failed."""
+        """Return the `taken` settings of the best point, or None if every run failed.
+
+        A tie goes to the earlier point.
+        """
         found = [self.value(run, search.metric) for run in search.runs]
         if max(scores := [-1 if value is None else value for value in found]) < 0:
             return None
@@ -51,6 +56,8 @@ class Results:
 
 
 class Mean(NamedTuple):
+    """A mean over trials, with its uncertainty."""
+
     value: float
     reach: float | None
     """Half of Student's 95% interval, which takes two trials."""
@@ -66,6 +73,8 @@ class Mean(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """The gap between two rows, or two columns, at the column or row `where`."""
+
     lower: str
     higher: str
     where: str
@@ -74,11 +83,12 @@ class Comparison(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
+        """Whether the gap's 95% interval leaves out 0."""
         return self.gap.reach is not None and abs(self.gap.value) > self.gap.reach
 
 
 def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Comparison | None]:
-    """Of each tier with the next. None stands for one that lacks a result."""
+    """Compare each of the claim's tiers with the next, yielding None where a result is lacking."""
     recipe = table.recipe
     titles = {[*recipe.columns][position]: title for title, position in table.columns.items()}
     of_rows = claim.order[0][0] in recipe.rows
@@ -98,5 +108,6 @@ def comparisons(claim: Claim, table: Table, results: Results) -> Iterator[Compar
 
 
 def figure_name(table: Table, row: str, column: str) -> str:
+    """Return the name of the file for a cell's figure."""
     words = "-".join(re.findall("[a-z0-9]+", f"{row} {column}".lower()))[:60]
     return f"figure-{[*table.cells].index((row, column)) + 1}-{words}.svg"

@@ -39,6 +39,8 @@ Result = dict[str, Any]
 
 
 class RunTask(NamedTuple):
+    """One item for a worker. `key` is that of the planned run, before any search changed it."""
+
     key: str
     run: Run
     figure: tuple[str, list[str], Location] | None = None
@@ -47,11 +49,13 @@ class RunTask(NamedTuple):
 
 @dataclass(frozen=True)
 class RunExecutor:
+    """The work that is mapped over `RunTask`s. `aloud` shows each run's stages."""
+
     preparations: Mapping[str, Prepared]
     aloud: bool
 
     def __call__(self, task: RunTask, worker: WorkerContext) -> None:
-        """The result travels as an event, so that the table grows while other runs go on."""
+        """Do one run, and report its result as an event, so the table grows while others go on."""
         began = time.monotonic()
         try:
             result = self._execute(task, Workers(worker.world.device))
@@ -123,6 +127,7 @@ def _baseline(context: RunContext, splits: Splits, config: Config, name: str) ->
 
 
 def _count(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
+    """Count the classes, and the mean training and test images of a class."""
     counts = {}
     for part, role in (("base", "base"), ("novel", "web")):
         classes = splits[role].classes
@@ -138,6 +143,7 @@ def _simnet(context: RunContext, splits: Splits, config: Config) -> dict[str, An
 
 
 def _guess(context: RunContext, splits: Splits, config: Config) -> dict[str, Any]:
+    """Measure the pair metrics of random guesses, on the batches that SimNet is tested on."""
     labels = splits["test"].labels(splits["web"].classes)
     rng = generator(config.seed, "guess")
     sampler = ClassBatches(labels, evaluate.PAIR_BATCH, evaluate.PAIR_CLASSES, 0, "pairs")

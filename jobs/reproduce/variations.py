@@ -21,7 +21,7 @@ _COUNTS = ("base_classes", "base_images", "web_images", "shots", "test_base_clas
 
 @dataclass(frozen=True)
 class Variation:
-    """Images are counted a class. None leaves the data as it is."""
+    """A cell's `data.*` settings. Numbers of images are per class, and None changes nothing."""
 
     __pydantic_config__ = ConfigDict(extra="forbid")
 
@@ -40,11 +40,13 @@ class Variation:
 
     @property
     def needs(self) -> set[str]:
+        """The roles that it draws from, besides the web and test sets."""
         wanted = {"base": self.base_classes or self.base_images, "clean": self.shots}
         return {role for role, count in wanted.items() if count}
 
 
 def variation_of(values: dict[str, Any]) -> Variation:
+    """Validate a cell's `data.*` settings, given without that prefix."""
     try:
         return TypeAdapter(Variation).validate_python(values)
     except ValidationError as error:
@@ -53,7 +55,7 @@ def variation_of(values: dict[str, Any]) -> Variation:
 
 
 def vary(context: RunContext, splits: Splits, data: Variation, known: Known, seed: int) -> Splits:
-    """Apply all of `data` but the shots."""
+    """Return the splits with all of `data` applied but the shots. `seed` is the trial."""
     if data.flips is not None:
         noisy = _flipped_set(context, splits["web"], data.flips, known, seed)
         splits = splits.with_set("web", noisy)
@@ -81,7 +83,10 @@ def draw_shots(
     *,
     hold_out: bool,
 ) -> Splits:
-    """With `hold_out`, the other clean images, at least half of them, become the test set."""
+    """Keep `count` clean images a class: the benchmark's own for trial `seed`, or random ones.
+
+    With `hold_out`, the other clean images, at least half of them, become the test set.
+    """
     clean = splits["clean"]
     if known.shots:
         ranks = np.array([known.shots[seed].get(name, np.inf) for name in clean.column("source")])
@@ -97,7 +102,7 @@ def draw_shots(
 
 
 def true_numbers(context: RunContext, web: Samples, known: Known) -> np.ndarray:
-    """Each web image's true class among the web's, OUTLIER or UNKNOWN."""
+    """Return each web image's true class [N] as an index into `web.classes`, OUTLIER or UNKNOWN."""
     assert known.truth is not None
     names = [known.truth.get(f"web/{source}") for source in web.column("source")]
     if None in names:

@@ -22,7 +22,7 @@ _MAX_EXCEPTIONS, _MAX_PADDING = 6, 48
 
 
 def write_tables(table: Table, request: Request, library: Library, results: Results) -> str:
-    """Returns the Markdown, without its pictures."""
+    """Write table.csv and table.md from the results so far. Return the Markdown, less pictures."""
     seen = {key for key, cell in table.cells.items() if _may_have_seen(cell, library)}
     rows = [
         [*_record(table, key, results), cell.published_metric, key in seen]
@@ -46,6 +46,7 @@ def write_tables(table: Table, request: Request, library: Library, results: Resu
 
 
 def write_plot(table: Table, results: Results) -> None:
+    """Write plot.svg, with the published figures wherever they are of the same metric."""
     found = {key: [*results.values(cell).values()] for key, cell in table.cells.items()}
     means = {key: Mean.of(values) for key, values in found.items() if values}
     alike = (key for key, cell in table.cells.items() if cell.metric == cell.published_metric)

@@ -31,9 +31,15 @@ from weakshot.jobs.stages.copies import remove_copies
 def score_arrays(
     config: Config, arrays: Mapping[str, tuple[Any, Any]], method: Method | None = None
 ) -> pa.Table:
-    """`arrays` holds (features, labels) by role. Returns the scores in the web rows' order.
+    """Remove copies and score the web rows as a run does, in a temporary store.
 
-    A `method` stands in for the config's, as a variant that is being measured does.
+    Args:
+        config: The settings. Its sources and `out` are not read.
+        arrays: By role, the features [N, D] and their labels [N]. `web` is required.
+        method: Stands in for the config's method, so that a benchmark can measure a variant.
+
+    Returns:
+        The columns of scores.parquet, in the order of the web rows.
     """
     if config.finetune:
         raise UsageError("finetune needs images, and score() has only features. Use run().")

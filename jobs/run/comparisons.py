@@ -26,14 +26,19 @@ from weakshot.jobs.stages.evaluate import class_logits
 from weakshot.jobs.stages.subsets import hold_out_shots, keep_rows
 
 MAX_PER_CLASS = 500
-"""The web images that an estimate trains on."""
+"""The most web images of a class that the estimate trains on, besides reviewed ones."""
 FOLDS, LARGE_FOLDS, LARGE = 3, 2, 50_000
+"""Each fold repeats `fit`, so a sample of more than LARGE web images gets fewer of them."""
 
 
 def compare(
     context: RunContext, splits: Splits, config: Config, classifier: TrainedClassifier
 ) -> dict[str, Any]:
-    """The entries `baselines` and `estimate` of metrics.json, where they can be had."""
+    """Return the entries `baselines` and `estimate` of metrics.json, where they can be had.
+
+    With a test or validation set, the baselines are measured on that. Otherwise the run and its
+    baselines are cross-validated on the clean images.
+    """
     settings = config.report
     role = next((role for role in reversed(EVALUATION_ROLES) if role in splits), None)
     if role is None:
@@ -88,7 +93,7 @@ def _estimate(
 
 
 def _frozen(context: RunContext, splits: Splits, config: Config) -> tuple[Splits, Config]:
-    """The sets that train, as features, and the config for those."""
+    """Return the sets that `fit` reads as features after any PCA, and the config for those."""
     roles = set(training_roles(config, splits))
     if "base" in splits and method_named(config.method).uses_base:
         roles.add("base")
@@ -109,6 +114,7 @@ def _as_plain(splits: Splits, config: Config) -> Config:
 
 
 def _identity(splits: Splits, config: Config) -> object:
+    """Return what a head trained on these features depends on, for a stage's fingerprint."""
     stores = [store.fingerprint for store in splits.values() if isinstance(store, FeatureStore)]
     how = (config.train, config.epochs, config.generalized, config.features, config.seed)
     return stores, how, splits.withheld.tolist()
@@ -127,12 +133,14 @@ def _baselines(context: RunContext, splits: Splits, config: Config) -> dict[str,
 
 
 def _hits(context: RunContext, classifier: TrainedClassifier, store: FeatureStore) -> np.ndarray:
+    """Return the mask [N] of the store's rows that the classifier gets right."""
     chunks = class_logits(classifier, store, context.workers.device)
     answers = [logits.argmax(1).numpy() for _, logits in chunks]
     return np.concatenate(answers) == store.labels(classifier.classes)
 
 
 def _sample(splits: Splits, web: FeatureStore) -> np.ndarray:
+    """Return the mask [N] of the web rows that the estimate trains on."""
     kept, rng = web.among(np.array(list(splits.verified), np.int64)), generator(0, "estimate")
     for rows in web.class_rows():
         kept[rng.permutation(rows)[:MAX_PER_CLASS]] = True

@@ -1,4 +1,4 @@
-"""Starting a run, or finding that it has finished. The second imports no torch, so it is quick.
+"""Starting a run, or finding that it has finished. The latter imports no torch, so it is quick.
 
 A whole run is an artifact of the store, as each of its stages is. Its fingerprint covers what was
 asked and the files that it wrote, and its one fact is the fingerprint of the sources that it read.
@@ -26,7 +26,10 @@ from weakshot.jobs.output.versions import library_versions
 
 
 def run_unless_finished(config: Config, display: Display) -> Run:
-    """What `weakshot run` and `weakshot.run` do."""
+    """Plan and execute a run, unless its settings, code, sources and results are all unchanged.
+
+    This is what `weakshot run` and `weakshot.run` do.
+    """
     out, asked, sources = config.run_folder(), _asked(config), None
     store = Store(config.store_folder())
 
@@ -59,7 +62,7 @@ def run_unless_finished(config: Config, display: Display) -> Run:
 
 
 def _asked(config: Config) -> str:
-    """The settings, the files that they name besides sources, the code, and where it runs."""
+    """Fingerprint the settings, the files that they name besides sources, the code and the host."""
     code, package = hashlib.sha256(), Path(__file__).parents[2]
     for folder in ("core", "data_pipes", "distributed", "jobs"):
         for file in sorted((package / folder).rglob("*.*")):
@@ -82,6 +85,7 @@ def _read(sources: Sequence[Source]) -> str:
 
 
 def _stamps(location: Location, depth: int) -> Iterator[object]:
+    """Yield the name, size and change stamp of each file, down to `depth` folders deep."""
     if location.is_file():
         yield location.name, stat(location)
     elif depth and location.is_dir():

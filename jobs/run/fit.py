@@ -24,6 +24,8 @@ from weakshot.jobs.stages.scores import Scores
 
 
 class Fit(NamedTuple):
+    """What `fit` returns."""
+
     config: Config
     """With every automatic setting filled in."""
     scoring: Scoring
@@ -31,7 +33,10 @@ class Fit(NamedTuple):
 
 
 def fit(context: RunContext, splits: Splits, config: Config) -> Fit:
-    """Score and train, reusing whatever the store holds. `splits` come from `remove_copies`."""
+    """Score the web images and train the classifier, reusing whatever the store holds.
+
+    `splits` must have been through `remove_copies`. `config` need not be complete.
+    """
     config = complete_config(splits, config)
     scoring = score_images(context, splits, config, method_named(config.method))
     return Fit(config, scoring, train_classifier(context, splits, config, scoring.guidance))
@@ -49,7 +54,10 @@ def complete_config(splits: Splits, config: Config) -> Config:
 
 
 def score_images(context: RunContext, splits: Splits, config: Config, method: Method) -> Scoring:
-    """The method's scores, corrected by what the user knows better. `config` must be complete."""
+    """Run the method, then apply the catch-all class and the user's verdicts to its scores.
+
+    `config` must come from `complete_config`.
+    """
     scoring = method.score(context, splits, config)
     scores = scoring.scores
     if config.other is not None and method.by_likeness:
@@ -62,7 +70,7 @@ def score_images(context: RunContext, splits: Splits, config: Config, method: Me
 
 
 def _spare_catch_all(scores: Scores, other: str) -> Scores:
-    """Its images need not look alike, so likeness says nothing about them."""
+    """Give the catch-all class a neutral score and weight 1, as its images need not look alike."""
     table, is_other = scores.table, scores.labels([other]) == 0
     for name, value in (("score", UNJUDGED), ("weight", 1)):
         table = with_column(table, name, np.where(is_other, np.float32(value), scores.column(name)))
@@ -70,6 +78,7 @@ def _spare_catch_all(scores: Scores, other: str) -> Scores:
 
 
 def _apply_review(scores: Scores, verified: Mapping[int, str | None]) -> Scores:
+    """Score reviewed images 1 or 0, and train each under its true class, if it has one."""
     rows = scores.rows_at(list(verified))
     given = scores.column("label")
     true = np.array(list(verified.values()), object)

@@ -36,6 +36,7 @@ from weakshot.jobs.stages.backbone import locate_backbone
 from weakshot.jobs.stages.verdicts import Marks, open_marks
 
 _MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
+"""Labels are refused if at least this share, and this number, of images are alone in a class."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,16 @@ class Plan:
     """A config that has passed every check which needs no long work."""
 
     config: Config
+    """With the method, workers, decoder and precision resolved for this host."""
     out: Location
     sources: list[Source]
     notes: list[str]
+    """Warnings for the user, which the run repeats in metrics.json and the report."""
     marks: Marks
 
     @property
     def has_images(self) -> bool:
+        """Whether the sources are images. Otherwise all of them are features."""
         return not isinstance(self.sources[0].content, Archive)
 
 
@@ -60,7 +64,14 @@ def plan_run(
     every_class: bool = False,
     sources: list[Source] | None = None,
 ) -> Plan:
-    """Check everything that is quick to check. Nothing is written. `sources` spares a listing."""
+    """List the sources, make every quick check, and show what was found. Nothing is written.
+
+    Args:
+        config: The settings as the user gave them.
+        display: Gets the tables of sources and classes.
+        every_class: List all classes, and not only the largest and the smallest.
+        sources: The config's sources if they are open already, which spares listing them again.
+    """
     out, given = config.run_folder(), config.sources()
     config = replace(config, method=choose_method(config.method, given))
     method = method_named(config.method)
@@ -96,7 +107,10 @@ def plan_run(
 def check_classes(config: Config, classes: Mapping[str, Counter[str]], noun: str = "") -> None:
     """Refuse sets that do not fit together or do not suit the method.
 
-    `classes` has each set's images by class. `noun` qualifies "image" once files have been read.
+    Args:
+        config: Gives the method, `generalized` and `other`.
+        classes: By role, the number of images of each class.
+        noun: A word such as "readable", which goes before "image" in the messages.
     """
     image, method = f"{noun} image".strip(), method_named(config.method)
     for role, names in classes.items():
@@ -200,6 +214,7 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
 
 
 def describe_placement(config: Config, has_images: bool) -> str:
+    """Return the line that says which method runs, where, and with what decoder and precision."""
     engine = config.engine
     where = f"in process on the {'GPU' if local_gpus() else 'CPU'}"
     if config.workers != 1 or config.address:

@@ -29,7 +29,17 @@ def write_results(
     classifier: TrainedClassifier,
     metrics: dict[str, Any],
 ) -> None:
-    """Write to `folder` what will be moved to `out`."""
+    """Write scores.parquet, skipped.csv, the model, config.yaml and metrics.json.
+
+    Args:
+        splits: Gives the skipped files.
+        config: The complete config, as config.yaml will record it.
+        folder: The pending folder from `new_results`. It must hold any new verdicts.csv by now.
+        out: The run directory, to which those files will be moved.
+        scores: A row for each web image, copies included.
+        classifier: Its backbone, PCA and head are saved as one model.
+        metrics: The content of metrics.json.
+    """
     order = [("label", "ascending"), ("score", "descending"), ("id", "ascending")]
     write_scores(scores.sort_by(order), folder / "scores.parquet")
     write_csv(folder / "skipped.csv", SkippedFile._fields, splits.skipped)
@@ -57,7 +67,7 @@ def _write_model(folder: Location, config: Config, classifier: TrainedClassifier
 
 
 def issue_counts(scores: Samples) -> dict[str, dict[str, int]]:
-    """The entry `issues` of metrics.json, if the method names any."""
+    """Return the entry `issues` of metrics.json, or nothing if the method names no issues."""
     if "issue" not in scores.table.column_names:
         return {}
     counted = scores.table["issue"].value_counts().to_pylist()
@@ -65,7 +75,10 @@ def issue_counts(scores: Samples) -> dict[str, dict[str, int]]:
 
 
 def class_figures(scores: Samples, *others: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """From the scores of all web images. Each of `others` adds figures, by class."""
+    """Return the entry `per_class` of metrics.json, from the scores of all web images.
+
+    Each of `others` maps class names to further figures, which are merged in.
+    """
     labels, count = scores.labels(scores.classes), len(scores.classes)
     images = np.bincount(labels)
     columns = {"images": images, "mean_score": np.bincount(labels, scores.column("score")) / images}

@@ -46,7 +46,11 @@ def execute(
 ) -> Run:
     """Run the stages that the store lacks, and write the run directory.
 
-    `when_written` is called while no other command can yet have changed that directory.
+    Args:
+        plan: From `plan_run`.
+        display: Gets the progress and the notes.
+        workers: Workers to borrow. By default the run starts and stops its own.
+        when_written: Called once the results are in place, while the directory is still locked.
     """
     began, out = time.monotonic(), plan.out
     with open_run(plan, display, workers) as (context, splits, config), open_curves(out) as curves:
@@ -92,7 +96,7 @@ def execute(
 def _evaluate(
     context: RunContext, splits: Splits, config: Config, classifier: TrainedClassifier
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The accuracies for metrics.json, and the test set's by class."""
+    """Return the accuracy entries of metrics.json, and the test set's figures by class."""
     roles = [role for role in EVALUATION_ROLES if role in splits]
     by_role = {
         role: dict(evaluate_classifier(context, splits, config, role, classifier)) for role in roles

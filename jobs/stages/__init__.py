@@ -1,1 +1,11 @@
-"""Stages: each turns stored artifacts and its slice of the config into one new artifact."""
+"""Stages: each turns stored artifacts and its slice of the config into one new artifact.
+
+- `backbone.py`, `pack.py`: bringing the weights and the sources into the store.
+- `verdicts.py`: matching the user's review to the web images, and keeping it.
+- `duplicates.py`, `copies.py`: finding copies, and what a run does about them.
+- `embed.py`: features and their PCA.
+- `scores.py`: the stage that every method scores in, and the kNN search.
+- `training.py`, `classifier.py`, `simnet.py`: the training loop as a stage, and its two uses.
+- `evaluate.py`: accuracy, and SimNet's pair metrics.
+- `subsets.py`: sets made from the rows of other sets.
+"""

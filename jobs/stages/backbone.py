@@ -26,7 +26,10 @@ from weakshot.jobs.pipeline import RunContext
 
 
 def locate_backbone(config: Config) -> BackboneSource:
-    """A model's name, a folder that holds one, or the model folder of an earlier run."""
+    """Find the architecture and weights of the config's backbone, downloading them if need be.
+
+    It may be a model's name, a folder that holds one, or the model folder of an earlier run.
+    """
     folder = locate(config.backbone_name)
     if not (folder / DESCRIPTION).is_file():
         return find_backbone(
@@ -52,6 +55,7 @@ def _fetch(folder: Remote, name: str) -> Path:
 
 
 def store_backbone(context: RunContext, config: Config, source: BackboneSource) -> Artifact:
+    """Save the backbone that `locate_backbone` found in the store, in weakshot's own format."""
     given = locate(config.backbone_name)
     stored = context.store.find("backbone", given.name) if source.spec.width else None
     if stored and stored.path == given and load_spec(given) == source.spec:

@@ -36,6 +36,8 @@ class Trained:
 
 @dataclass(frozen=True)
 class TrainedClassifier(Trained):
+    """A trained network, with the `classes` of its outputs in order."""
+
     classes: list[str]
     pca: Artifact | None = None
     """What stands between the backbone and the head."""
@@ -46,6 +48,7 @@ class Guidance:
     """What a method adds to plain training."""
 
     weights: Scores | None = None
+    """The web images' loss weights and training labels. None trusts every given label."""
     simnet: Trained | None = None
     """Its similarities regularise the features (Eq. 3)."""
     by_class: bool = False
@@ -68,7 +71,7 @@ def train_classifier(
 
 
 def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> Artifact | None:
-    """A backbone for SimNet to start from: that of a plain classifier of one set."""
+    """Fine-tune a plain classifier of one set, and return its backbone for SimNet to start from."""
     simnet = config.simnet
     # Its own rate, so that tuning the classifier's does not redo SimNet.
     settings = replace(config.train, backbone_lr=simnet.warmup_lr)
@@ -78,6 +81,8 @@ def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> A
 
 @dataclass(frozen=True)
 class _Recipe:
+    """What one classifier trains on, and how. `balanced` gives every class the same weight."""
+
     roles: list[str]
     settings: TrainSettings
     epochs: int
@@ -87,7 +92,7 @@ class _Recipe:
     def targets(
         self, splits: Splits, sets: Sequence[Samples]
     ) -> tuple[list[str], np.ndarray, np.ndarray]:
-        """The classes, and the label and weight of each row of the sets laid end to end."""
+        """Return the classes, and the labels [N] and weights [N] of the sets laid end to end."""
         classes = sorted({name for role in self.roles for name in splits[role].classes})
         scores = self.guidance.weights
         all_labels, all_weights = [], []
@@ -201,5 +206,6 @@ def _finetune(
 
 
 def _teacher(simnet: Trained, live: bool) -> Network[SimNetHead]:
+    """Load the SimNet of Eq. 3. It needs its backbone only if it embeds each batch `live`."""
     backbone = load_backbone(simnet.backbone.path) if live and simnet.backbone else None
     return Network(backbone, SimNetHead.restore(load_head(simnet.head.path)))

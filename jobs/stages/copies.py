@@ -27,16 +27,21 @@ DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
 
 @dataclass(frozen=True)
 class Copies:
+    """What `remove_copies` found, for spreading a method's scores back over all web images."""
+
     sets: dict[str, Samples]
     """Every image as it was given, with its `duplicate_group`."""
     stand_ins: np.ndarray
     """For each web image, the id of the copy that is judged in its place."""
     placeholders: np.ndarray
+    """The ids of the judged web images that are placeholders or rows of zeros."""
     withheld: np.ndarray
+    """The ids of those, and of the judged web images that are copies of test or validation ones."""
     metrics: dict[str, int]
+    """The entry `duplicates` of metrics.json."""
 
     def overruled(self, scores: Scores) -> Scores:
-        """A method's scores, corrected for what it could not know."""
+        """Return a method's scores with placeholders scored 0, and withheld images weighted 0."""
         table = scores.table
         for name, ids in (("score", self.placeholders), ("weight", self.withheld)):
             table = with_column(table, name, scores.column(name) * ~scores.among(ids))
@@ -49,7 +54,7 @@ class Copies:
         return replace(scores, table=table)
 
     def everyone(self, scores: Scores) -> pa.Table:
-        """A row for each web image. A copy has its stand-in's score, and no weight."""
+        """Return a row for each web image. A copy has its stand-in's score, and no weight."""
         web = self.sets["web"]
         rows = scores.rows_at(self.stand_ins)
         table = web.table.select(IDENTITY).append_column("score", scores.table["score"].take(rows))
@@ -65,7 +70,10 @@ class Copies:
     def rows(
         self, origins: Mapping[str, Samples], only: list[int] | None = None
     ) -> Iterator[tuple[Any, ...]]:
-        """DUPLICATE_COLUMNS for every image that has a copy, group by group."""
+        """Yield DUPLICATE_COLUMNS for every image that has a copy, group by group.
+
+        `origins` is `Splits.origins`. `only` limits the rows to the groups with those numbers.
+        """
         parts = []
         for role, samples in self.sets.items():
             groups = samples.table["duplicate_group"]
@@ -97,8 +105,15 @@ def remove_copies(
 ) -> tuple[Splits, Copies]:
     """Leave one copy a class in the web set, and keep test images and placeholders from training.
 
-    A reviewer's `marks`, by id, pass to the copies that are left. The new splits have their
-    `groups`, `withheld` and `verified`, and `Copies` later spreads the scores to every image.
+    Args:
+        context: Runs the searches for copies, and gets the notes.
+        splits: The sets as they were packed.
+        config: Its `duplicates` section says what to do about each kind.
+        marks: The user's verdicts by image id, which pass to the copies that are left.
+
+    Returns:
+        The splits with their `groups`, `withheld` and `verified` filled in, and the `Copies` that
+        later spread the scores to every image.
     """
     settings, given, web = config.duplicates, AllSets(splits.sets), splits["web"]
     copies = group_copies(context, given)
@@ -228,6 +243,7 @@ def _check_remainder(
     barred: dict[str, np.ndarray],
     placeholders: np.ndarray,
 ) -> None:
+    """Refuse the run, or add a note, if a set or a class has no image left to train on."""
     for role in barred.keys() - EVALUATION_ROLES:
         if barred[role].all():
             raise UsageError(

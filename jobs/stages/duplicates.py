@@ -29,6 +29,8 @@ HELD_OUT = ("test", "val", "clean")
 
 @dataclass(frozen=True)
 class AllSets:
+    """All of a run's sets, laid end to end as N images."""
+
     sets: Mapping[str, Samples]
     """By role, as they were given."""
 
@@ -36,6 +38,7 @@ class AllSets:
         return sum(map(len, self.sets.values()))
 
     def by_role(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """Split `values` [N] into the part of each set."""
         cuts = np.cumsum([len(samples) for samples in self.sets.values()])[:-1]
         return dict(zip(self.sets, np.split(values, cuts), strict=True))
 
@@ -45,7 +48,10 @@ class AllSets:
 
     @cached_property
     def ranks(self) -> np.ndarray:
-        """Who leads a group: a held-out image or else the largest, which has lost least detail."""
+        """Each image's claim [N] to lead its group, with 0 the strongest.
+
+        Held-out images come first, and then the largest, which have lost the least detail.
+        """
         roles = [HELD_OUT.index(role) if role in HELD_OUT else len(HELD_OUT) for role in self.sets]
         by_role = np.repeat(roles, [len(samples) for samples in self.sets.values()])
         return np.lexsort((-self.manifest.column("width"), by_role)).argsort()
@@ -60,7 +66,7 @@ class AllSets:
 
 
 def group_copies(context: RunContext, given: AllSets) -> np.ndarray:
-    """Each image's group of copies. Rows of features are copies if they are equal."""
+    """Return the number [N] of each image's leader. Rows of features are copies if equal."""
 
     def build(folder: Location, listener: Listener) -> None:
         if stores := [store for store in given.sets.values() if isinstance(store, FeatureStore)]:
@@ -77,7 +83,7 @@ def group_copies(context: RunContext, given: AllSets) -> np.ndarray:
 
 
 def blank_rows(samples: Samples) -> np.ndarray:
-    """Which samples are rows of zeros, as feature extractors write for unreadable files."""
+    """Return the mask [N] of the rows of zeros, which extractors write for unreadable files."""
     if not isinstance(samples, FeatureStore):
         return np.zeros(len(samples), bool)
     return np.concatenate([~rows.any(1) for _, rows in samples.half_chunks()])
@@ -86,9 +92,10 @@ def blank_rows(samples: Samples) -> np.ndarray:
 def join_edits(
     context: RunContext, splits: Splits, config: Config, given: AllSets, groups: np.ndarray
 ) -> np.ndarray:
-    """The `groups`, with each edit of a held-out image moved into that image's group.
+    """Return `groups` [N], with each edit of a held-out image moved into that image's group.
 
-    The job's own sets may lack some copies by now. Only what they hold is embedded and searched.
+    `given` has every image, while `splits` may lack some copies by now. Only what `splits` hold is
+    embedded and searched.
     """
     if splits.backbone is None or splits.keys().isdisjoint(HELD_OUT):
         return groups

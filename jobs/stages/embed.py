@@ -21,6 +21,7 @@ from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.subsets import keep_rows
 
 VERSION = 3
+"""Raise it whenever a change to the code changes the features."""
 
 
 def embed(
@@ -31,10 +32,15 @@ def embed(
     backbone: Artifact | None = None,
     by: str = "",
 ) -> FeatureStore:
-    """A set's features [N, D], sorted by class, after any PCA.
+    """Return a set's features [N, D], sorted by class and after any PCA, computing them once.
 
-    They are those of the given backbone, unless `backbone` is a trained one. `by` then names it in
-    the stage's title.
+    Args:
+        context: Stores the features, and runs the backbone on its workers.
+        splits: Holds the set. One that is already features is only projected.
+        config: Gives the precision, the decoder and the PCA.
+        role: Which set.
+        backbone: A trained backbone to use in place of `splits.backbone`. It gets no PCA.
+        by: Names that backbone in the stage's title.
     """
     store = embed_unprojected(context, splits, config, role, backbone, by)
     pca = pca_of(context, splits, config, backbone)
@@ -44,7 +50,7 @@ def embed(
 def pca_of(
     context: RunContext, splits: Splits, config: Config, backbone: Artifact | None = None
 ) -> Artifact | None:
-    """The projection of a backbone's features. Only the given backbone can have one."""
+    """Return the PCA of the web features, if one is asked for. A trained `backbone` has none."""
     if config.features.pca is None or backbone not in (None, splits.backbone):
         return None
     return fit_pca(context, config, embed_unprojected(context, splits, config, "web"))
@@ -58,6 +64,10 @@ def embed_unprojected(
     backbone: Artifact | None = None,
     by: str = "",
 ) -> FeatureStore:
+    """As `embed`, but without the PCA.
+
+    Each shard's features are stored too, so a set that has grown embeds only its new shards.
+    """
     images, backbone = splits[role], backbone or splits.backbone
     if isinstance(images, FeatureStore):
         return images
@@ -89,7 +99,7 @@ def embed_unprojected(
 def keep_embedded(
     context: RunContext, splits: Splits, config: Config, role: str, kept: np.ndarray
 ) -> Splits:
-    """Narrow a set that the given backbone has embedded, so that it need not be embedded again."""
+    """As `keep_rows`, but also store the kept rows' features, so they are not embedded again."""
     store = embed_unprojected(context, splits, config, role)
     splits = keep_rows(context, splits, role, kept)
     if isinstance(images := splits[role], Manifest) and splits.backbone is not None:
@@ -117,6 +127,7 @@ def _load(path: Location) -> np.ndarray:
 
 
 def fit_pca(context: RunContext, config: Config, web: FeatureStore) -> Artifact:
+    """Fit the projection of the web features to `features.pca` dimensions."""
     width = config.features.pca
     assert width is not None
     if width > len(web.mean):
@@ -134,6 +145,8 @@ def fit_pca(context: RunContext, config: Config, web: FeatureStore) -> Artifact:
 
 
 def project(context: RunContext, role: str, store: FeatureStore, pca: Artifact) -> FeatureStore:
+    """Apply the projection of `fit_pca` to a set's features."""
+
     def build(folder: Location, listener: Listener) -> None:
         projection = Projection(**load_tensors(pca.path / WEIGHTS))
         chunks = (projection(torch.from_numpy(chunk)).numpy() for _, chunk in store.chunks())

@@ -29,7 +29,7 @@ PAIR_BATCH, PAIR_CLASSES, PAIR_BATCHES = 100, 10, 200
 def class_logits(
     classifier: TrainedClassifier, store: FeatureStore, device: torch.device
 ) -> Iterator[tuple[slice, Tensor]]:
-    """The store's rows a chunk at a time, each with its logits [n, C] on the CPU."""
+    """Yield the store's rows a chunk at a time, each with its logits [n, C] on the CPU."""
     head = ClassifierHead.restore(load_head(classifier.head.path)).requires_grad_(False).to(device)
     size = min(CHUNK_ROWS, max(1, TILE_VALUES // len(classifier.classes)))
     for rows, features in store.chunks(size):
@@ -39,7 +39,12 @@ def class_logits(
 def evaluate_classifier(
     context: RunContext, splits: Splits, config: Config, role: str, classifier: TrainedClassifier
 ) -> dict[str, Any]:
-    """Accuracy in percent. Features are stored one row an image, so each counts exactly once."""
+    """Measure the classifier on one set. Images of classes that it lacks are left out.
+
+    Returns:
+        `top1`, `top5` and `balanced_top1` in percent, `images` and `per_class`. With `generalized`
+        there are also `base_top1` and `novel_top1`, for the kinds of class that the set has.
+    """
     store = embed(context, splits, config, role, classifier.backbone, "classifier")
     labels = store.labels(classifier.classes)
     counted = labels >= 0
@@ -73,7 +78,7 @@ def evaluate_classifier(
 def evaluate_pairs(
     context: RunContext, splits: Splits, config: Config, role: str, simnet: Trained
 ) -> dict[str, Any]:
-    """SimNet's pair precision, recall and F1, on novel classes and on any base classes."""
+    """Return SimNet's pair precision, recall and F1 on one set, under `novel` and any `base`."""
     store = embed(context, splits, config, role, simnet.backbone, "SimNet")
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
@@ -91,7 +96,7 @@ def evaluate_pairs(
 
 @torch.no_grad()
 def measure_pairs(head: SimNetHead, store: FeatureStore, labels: np.ndarray) -> dict[str, Any]:
-    """Pair metrics over the rows whose label is not -1."""
+    """Return pair metrics over random batches of the rows whose label [N] is not -1."""
     sampler = ClassBatches(labels, PAIR_BATCH, PAIR_CLASSES, 0, "pairs")
     device = head.out.bias.device
     counts = torch.zeros(2, 2, dtype=torch.int64)

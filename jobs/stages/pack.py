@@ -73,6 +73,8 @@ def _packed(context: RunContext, config: Config, title: str, source: Source) -> 
 
 
 def _pack(context: RunContext, title: str, listing: Listing, form: ImageFormat) -> Location:
+    """Pack a listing, and pack it anew if files that were unreadable can now be read."""
+
     def build(folder: Location, listener: Listener) -> None:
         write_pack(plan_pack(listing, folder, form), context.workers, listener)
 
@@ -87,6 +89,7 @@ def _pack(context: RunContext, title: str, listing: Listing, form: ImageFormat) 
 def _index(
     context: RunContext, title: str, source: Source, shards: Shards, form: ImageFormat
 ) -> Packed:
+    """Read WebDataset shards where they lie, unless training needs a shuffled copy."""
     index = Index(context.store.root / "shard-index", shards.labels, form, IN_PLACE_SLACK)
     keys = [index.key(tar) for tar in shards.tars]
 

@@ -29,16 +29,17 @@ class Scores(Samples):
     per_class: dict[str, dict[str, Any]]
 
     def weights_of(self, samples: Samples) -> np.ndarray:
+        """Return the loss weights [N] of these web samples, in their order."""
         return self.column("weight")[self.rows_of(samples)]
 
     def labels_of(self, samples: Samples, classes: list[str]) -> np.ndarray:
-        """What the samples train as, by index in `classes`."""
+        """Return the labels [N] that these web samples train under, as indices into `classes`."""
         labels = Samples(pa.table({"label": train_labels(self.table)}))
         return labels.labels(classes)[self.rows_of(samples)]
 
 
 def train_labels(scores: pa.Table) -> pa.ChunkedArray:
-    """The label that goes with each `weight`: the suggested one, or else the given one."""
+    """Return the label that goes with each `weight`: the suggested one, or else the given one."""
     if "suggested_label" not in scores.column_names:
         return scores["label"]
     return pc.coalesce(scores["suggested_label"], scores["label"])
@@ -48,9 +49,13 @@ class Scored(NamedTuple):
     """What a method computes, in the order of the web features."""
 
     score: np.ndarray
+    """[N]: higher for an image whose given label is more likely right."""
     weight: np.ndarray
+    """[N]: each image's weight in the classifier's loss."""
     more: Mapping[str, pa.Array] = {}
+    """Further columns of scores.parquet."""
     per_class: Mapping[str, Any] = {}
+    """Further figures for metrics.json, by class."""
 
 
 def score_stage(
@@ -60,6 +65,16 @@ def score_stage(
     depends: object,
     compute: Callable[[Listener], Scored],
 ) -> Scores:
+    """Run a method's scoring as a stage, and return the stored scores.
+
+    Args:
+        context: Runs the stage.
+        config: Names the method if it diverges.
+        web: The web features, whose rows the scores follow.
+        depends: Everything else that the scores depend on, the method's name included.
+        compute: Takes a listener for its progress. It is called only if the store lacks the scores.
+    """
+
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
         table, scored = web.table.select(IDENTITY), compute(listener)
         if lost := np.count_nonzero(~np.isfinite(scored.score + scored.weight)):
@@ -81,15 +96,20 @@ def score_stage(
 
 
 def write_scores(table: pa.Table, path: Location) -> None:
+    """Write a table of scores as Parquet, with the format's version."""
     write_table(path, table.replace_schema_metadata({"format_version": str(SCORES_VERSION)}))
 
 
 def unit_rows(config: Config, store: FeatureStore, web: FeatureStore) -> UnitRows:
-    """The centre leaves the clean images out, so that every trial shares the neighbours."""
+    """Return a reader of `store` that centres each row on the web mean, and normalises it.
+
+    The centre leaves the clean images out, so that every trial shares the neighbours.
+    """
     return UnitRows(store.file, web.mean * config.features.centre)
 
 
 def neighbours_of(context: RunContext, config: Config, web: FeatureStore) -> NeighbourFiles:
+    """Find each web image's `relevance.neighbours` nearest neighbours within its class."""
     k = config.relevance.neighbours
 
     def build(folder: Location, listener: Listener) -> None:

@@ -23,7 +23,7 @@ from weakshot.jobs.stages.training import augmented, manifest_of, trainable_back
 
 
 def train_simnet(context: RunContext, splits: Splits, config: Config) -> Trained:
-    """SimNet, trained on the base set's pairs. Only with `finetune` is its backbone a new one."""
+    """Train SimNet on the base set's pairs. Only with `finetune` does it get its own backbone."""
     backbone = splits.backbone
     if config.finetune and config.simnet.warmup != "none":
         backbone = warm_up(context, splits, config, config.simnet.warmup)
@@ -108,6 +108,7 @@ def _streams(
     sets: Mapping[str, tuple[Samples, Images | Column]],
     purpose: str,
 ) -> dict[str, Stream]:
+    """Return the stream of base batches and, for the adversarial loss, that of web batches."""
     settings, streams = config.simnet, {}
     for name, role in (("base", "base"), ("novel", "web"))[: 1 + settings.adversarial]:
         samples, inputs = sets[role]

@@ -15,11 +15,13 @@ from weakshot.jobs.pipeline import RunContext, Splits
 
 
 class Part(NamedTuple):
+    """Some rows of a set, for `assemble`."""
+
     samples: Samples
     kept: np.ndarray
-    """A mask."""
+    """The mask [N] of those rows."""
     labels: np.ndarray | None = None
-    """New ones, for the kept rows."""
+    """New class names, one for each kept row."""
 
     @property
     def table(self) -> pa.Table:
@@ -30,7 +32,7 @@ class Part(NamedTuple):
 
 
 def keep_rows(context: RunContext, splits: Splits, role: str, kept: np.ndarray) -> Splits:
-    """The splits with one set narrowed to the rows of the mask `kept`."""
+    """Return the splits with one set narrowed to the rows of the mask `kept` [N]."""
     samples = splits[role]
     if isinstance(samples, Manifest):
         return splits.with_set(role, samples.only(kept))
@@ -40,13 +42,14 @@ def keep_rows(context: RunContext, splits: Splits, role: str, kept: np.ndarray) 
 
 
 def hold_out_shots(context: RunContext, splits: Splits, held: np.ndarray) -> Splits:
-    """The splits without the clean rows of the mask `held`. Their web copies are withheld."""
+    """Return the splits without the clean rows of the mask `held`, withholding their web copies."""
     web, pictures = splits["web"], splits.groups_of("clean", splits["clean"])[held]
     copies = web.column("id")[np.isin(splits.groups_of("web", web), pictures)]
     return keep_rows(context, splits.withholding(copies), "clean", ~held)
 
 
 def assemble(context: RunContext, role: str, parts: Sequence[Part]) -> Samples:
+    """Lay the parts, all images or all features, end to end. `role` is for the stage's title."""
     if manifests := [m.only(kept, new) for m, kept, new in parts if isinstance(m, Manifest)]:
         return join(manifests)
     stores = [part.samples for part in parts if isinstance(part.samples, FeatureStore)]
@@ -73,7 +76,7 @@ def assemble(context: RunContext, role: str, parts: Sequence[Part]) -> Samples:
 def with_reviewed(
     context: RunContext, splits: Splits, clean: FeatureStore, web: FeatureStore
 ) -> FeatureStore:
-    """A reviewed image keeps its id, and stands under its true label."""
+    """Return the clean features plus the reviewed web images, each under its true label."""
     known = {key: label for key, label in sorted(splits.verified.items()) if label is not None}
     if not known:
         return clean

@@ -24,6 +24,7 @@ from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.pipeline import RunContext, Splits
 
 LOOP_VERSION = 3
+"""Raise it whenever a change to the training loop changes the weights that it gives."""
 
 
 def training_stage(
@@ -40,9 +41,21 @@ def training_stage(
     backbone: Artifact | None,
     also: Sequence[str] = (),
 ) -> Artifact:
-    """Train `backbone` on all workers or, without one, a head on stored features on one.
+    """Train a backbone on all workers or, without one, a head on stored features on one.
 
-    `samples` has each stream's rows, as sets laid end to end.
+    Args:
+        context: Runs the stage.
+        config: Gives the engine's settings and the seed.
+        title: The stage's title.
+        depends: What the result depends on, besides the steps, the seed, the backbone and how
+            images reach it.
+        build: Makes the objective. Each worker calls it.
+        keep: The objective's submodule to save, which also names the store's folder.
+        streams: The batches, by the names under which the objective takes them.
+        samples: Each stream's rows, as sets laid end to end, to name a batch that diverged.
+        steps: The number of optimiser steps.
+        backbone: The backbone that training starts from, or None for a head alone.
+        also: Further submodules to save, each in a subfolder of its name.
     """
     workers = context.workers
     launch, count, image_size = workers.alone, 1, None
@@ -107,17 +120,19 @@ def _with_samples(
 
 
 def manifest_of(splits: Splits, role: str) -> Manifest:
-    """The images of a set that may be trained on."""
+    """Return a set's images, without the web images that are withheld from training."""
     images = splits[role]
     assert isinstance(images, Manifest)
     return images.only(~images.among(splits.withheld)) if role == "web" else images
 
 
 def augmented(config: Config, images: Manifest, purpose: str) -> Images:
+    """Return a stream's input of random views. Each `purpose` draws different ones."""
     return Images(images, config.augment, config.seed, purpose)
 
 
 def trainable_backbone(folder: Location, settings: NetworkSettings) -> Backbone:
+    """Load a stored backbone, with BatchNorm in the mode that the settings ask for."""
     backbone = load_backbone(folder)
     backbone.batch_statistics = settings.batch_statistics
     return backbone

@@ -26,6 +26,8 @@ _SAME_PICTURE = 6
 
 
 class Marks(NamedTuple):
+    """The verdicts that a run starts with, before they are matched to images."""
+
     kept: list[Mark]
     """Those in the run directory."""
     given: list[Mark]
@@ -33,6 +35,8 @@ class Marks(NamedTuple):
 
 
 class Review(NamedTuple):
+    """The verdicts after they are matched to the web images."""
+
     applied: dict[int, Mark]
     """By the id of the web image."""
     waiting: list[Mark]
@@ -40,6 +44,7 @@ class Review(NamedTuple):
 
 
 def open_marks(out: Location, reviewed: str | None) -> Marks:
+    """Read the verdicts that the run directory keeps, and those of the --reviewed file."""
     is_other = reviewed is not None and locate(reviewed) != out / VERDICTS
     kept = _kept_marks(out)
     if is_other and not locate(str(reviewed)).exists() and kept and reviewed == _reviewed_of(out):
@@ -66,7 +71,11 @@ def _reviewed_of(out: Location) -> str | None:
 
 
 def match_review(context: RunContext, splits: Splits, config: Config, marks: Marks) -> Review:
-    """A mistake in a fresh mark is refused. A kept one that no longer fits waits, with a note."""
+    """Find the web image of each verdict. A later verdict on an image overrules an earlier one.
+
+    A mistake in a fresh verdict is refused. One that a run has kept and that no longer fits waits,
+    with a note.
+    """
     everything = [*marks.kept, *marks.given]
     if not everything:
         return Review({}, [])
@@ -126,7 +135,7 @@ def _fitted(mark: Mark, images: WebImages, thumbnails: "_Thumbnails") -> tuple[i
 
 
 def _refuse_foreign(given: list[Mark], kept: list[Mark]) -> None:
-    """For a file of which no mark fits an image."""
+    """Refuse a file of which no mark fits an image, unless it names images of kept verdicts."""
     if {mark.source for mark in kept}.isdisjoint(mark.source for mark in given):
         raise UsageError(
             f"{given[0].where}: {given[0].source!r} is not a --web image, and nor is any other "
@@ -135,7 +144,10 @@ def _refuse_foreign(given: list[Mark], kept: list[Mark]) -> None:
 
 
 class _Thumbnails:
-    """A name is no proof of a picture: a scrape that is repeated numbers its files afresh."""
+    """Tiny copies of the web images, which show whether a file still holds the reviewed picture.
+
+    Its name does not, since a scrape that is repeated numbers its files afresh.
+    """
 
     def __init__(self, web: Samples) -> None:
         self._sketches = web.sketches() if isinstance(web, Manifest) else None
@@ -153,7 +165,10 @@ class _Thumbnails:
 
 
 def keep_verdicts(folder: Location, out: Location, marks: Marks, review: Review) -> None:
-    """Write to `folder` the verdicts that will replace those in `out`, if they differ."""
+    """Write to the pending `folder` the verdicts that will replace those in `out`, if they differ.
+
+    It refuses to replace a file that was edited during the run, or that has a column of the user's.
+    """
     if _kept_marks(out) != marks.kept:
         raise UsageError(
             f"{out / VERDICTS} was edited during the run. Run the command again, to apply that too."

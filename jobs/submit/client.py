@@ -25,10 +25,13 @@ from weakshot.jobs.submit.requirements import lacking
 from weakshot.jobs.submit.shipping import InputBundle, anchors
 
 RESUBMISSIONS = 3
+"""How often a job that was killed, or lost its node, is started again."""
 _ON_EVERY_GPU = ("run", "tune", "reproduce")
 
 
 class Options(NamedTuple):
+    """The options of `submit` itself: --pip, --env, --driver-label and --wait."""
+
     pip: Sequence[str] = ()
     env: Sequence[str] = ()
     driver_labels: Sequence[str] = ()
@@ -36,12 +39,17 @@ class Options(NamedTuple):
 
 
 def connect(address: str) -> RayJobs:
+    """Return a client of the Jobs API at a Ray dashboard's URL."""
     locate(address)  # Refuses a URL that holds credentials.
     return RayJobs(address)
 
 
 def submit(address: str, request: Request, options: Options, display: Display) -> int:
-    """Returns the job's exit status or, without waiting, 0."""
+    """Check the cluster, ship the code and the inputs that it lacks, and run the request there.
+
+    Returns:
+        The job's exit status or, without `options.wait`, 0 as soon as it is submitted.
+    """
     variables = _pairs("--env", [_from_here(text) for text in options.env])
     labels = _pairs("--driver-label", options.driver_labels)
     jobs = connect(address)
@@ -78,10 +86,12 @@ def submit(address: str, request: Request, options: Options, display: Display) -
 
 
 def follow(jobs: RayJobs, job: str) -> State:
+    """Print a job's log until it ends, and return its final state."""
     return jobs.follow(job, lambda text: print(inert(text), end="", file=sys.stdout, flush=True))
 
 
 def conclude(job: str, state: State, display: Display) -> int:
+    """Say how a job ended, and return its exit status."""
     display.say(f"{job} {state.name.lower()}" + f": {state.problem}" * bool(state.problem))
     return state.status or 0
 
@@ -98,6 +108,7 @@ def _follow_or_stop(jobs: RayJobs, job: str, display: Display) -> State:
 def _ask(
     jobs: RayJobs, folder: Path, runtime: dict[str, Any], request: Request, display: Display
 ) -> Answer:
+    """Run a short probe job, which reports each node's packages and which paths it sees."""
     question: Question = {
         "inputs": [str(path) for _, spec in request.specs() for path in anchors(spec)],
         "outputs": [str(path) for _, spec in request.specs(outputs=True) for path in anchors(spec)],
@@ -136,6 +147,7 @@ def _ask(
 
 
 def _with_inputs(request: Request, answer: Answer, archive: Path, display: Display) -> Request:
+    """Write to `archive` the inputs that some node does not see, and point the request at them."""
     nodes = [answer["head"], *answer["others"]]
     nodes = [node for node in nodes if node["works"]] or nodes[:1]
 

@@ -23,7 +23,15 @@ from weakshot.jobs.submit.shipping import SHIPPED, unpack
 
 
 def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
-    """The command's names, and its parameters as they must be on this cluster."""
+    """Read a submitted request, and unpack the inputs that came with it.
+
+    Args:
+        file: The job.json that `submit` wrote. inputs.tar lies beside it.
+        scratch: A folder that lasts as long as the command.
+
+    Returns:
+        The command's names, such as ["bench", "all"], and its parameters for this cluster.
+    """
     sent = json.loads(file.read_bytes())
     sent["uses"] = {name: PathUse(*use) for name, use in sent["uses"].items()}
     request = Request(**sent)
@@ -51,7 +59,7 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
 
 
 def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
-    """From the hub."""
+    """Whether the whole job uses one backbone, which has to be downloaded from the hub."""
     backbone = given.get("backbone", "")
     if given.get("dry_run") or backbone.startswith("/") or is_url(backbone):
         return False
@@ -65,7 +73,10 @@ def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
 
 
 def _fetched(config: Config) -> str | None:
-    """The head downloads it, since workers may have no internet. If it cannot, the run will try."""
+    """Have the head download the backbone into the store, and return what to give as --backbone.
+
+    Workers may have no internet. If the head fails too, the name stays, and the run tries itself.
+    """
     store = Store(config.store_folder())
     try:
         store.root.mkdir(parents=True, exist_ok=True)
@@ -81,7 +92,7 @@ def _store(config: Config, store: Store) -> str | None:
 
 
 def run_submitted(root: Any, file: Path) -> None:
-    """`root` is the command group."""
+    """Run the command that `file` describes. `root` is the `weakshot` command group."""
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         command, defaults = arrive(file, Path(scratch))
         for name in reversed(command):

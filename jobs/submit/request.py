@@ -15,13 +15,16 @@ _WITHOUT_GPUS = ("pack", "yfcc", "export", "simulate", "settings")
 
 @dataclass(frozen=True)
 class Request:
+    """A parsed command, which travels to the cluster as JSON."""
+
     command: list[str]
     """Such as `run`, or `bench quality`."""
     given: dict[str, Any]
-    """By parameter. Paths are absolute."""
+    """The values that the user gave, by parameter name. Paths are absolute."""
     uses: dict[str, PathUse]
-    """Of each parameter that holds paths."""
+    """How the command uses each parameter that holds paths."""
     takes_address: bool
+    """Whether the command has --address, and so can spread its work over the cluster."""
     config: str | None = None
     """The YAML of a run's other settings."""
 
@@ -31,18 +34,22 @@ class Request:
 
     @property
     def runs_alone(self) -> bool:
-        """Whether the job's own process does all the work, having no workers or the only copy."""
+        """Whether the job's own process does all the work.
+
+        It does if the command has no workers, or if they could not see a shipped input.
+        """
         shipped = (SHIPPED in str(spec) for use, spec in self.specs() if use.on_workers)
         return not self.takes_address or any(shipped)
 
     def specs(self, *, outputs: bool = False) -> Iterator[tuple[PathUse, Spec]]:
-        """The paths that it reads, or else those that it writes."""
+        """Yield the paths that the command reads or, with `outputs`, those that it writes."""
         for name, use in self.uses.items():
             for value in _listed(self.given.get(name, [])):
                 if use.is_output == outputs and _is_path(use, value):
                     yield use, parse_spec(value)
 
     def with_paths(self, change: Callable[[str], str], *, outputs: bool = False) -> "Request":
+        """Return a copy with `change` applied to each path that `specs` would yield."""
         given = dict(self.given)
         for name, use in self.uses.items():
             if name in given and use.is_output == outputs:
@@ -52,7 +59,7 @@ class Request:
 
 
 def parse(root: Any, words: Sequence[str]) -> Request:
-    """`root` is the command group."""
+    """Parse the words after `--` with the `weakshot` command group `root`, running nothing."""
     command, names, words = root, [], list(words[1:] if words[:1] == ["weakshot"] else words)
     while hasattr(command, "list_commands"):
         known = [name for name in command.list_commands(None) if not name.startswith("submit")]
@@ -88,7 +95,7 @@ def _absolute(path: str) -> str:
 
 
 def _with_config(request: Request) -> Request:
-    """Paths in --config and --set become flags, like those that were given so."""
+    """Merge --config, --set and the flags. Paths become flags, and the rest travels as YAML."""
     given = dict(request.given)
     flags = {name: given.pop(name) for name in DEFAULTS if name in given}
     overrides = parse_overrides(given.pop("settings", []))

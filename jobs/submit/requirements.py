@@ -12,7 +12,10 @@ from weakshot.distributed.cluster.probe import Node
 
 
 def lacking(nodes: Sequence[Node], more: Sequence[str]) -> list[str]:
-    """What pip must install there, of ours and of `more`. Ray itself cannot be replaced."""
+    """Return the requirements that some node does not meet, of weakshot's and of `more`.
+
+    A node with too old a Python or the wrong Ray is refused, since pip cannot replace those.
+    """
     try:
         extra = [Requirement(text) for text in more]
     except InvalidRequirement as error:

@@ -20,21 +20,27 @@ MAX_DEPTH = 100
 SHIPPED = "/weakshot-shipped"
 """Stands in a path for the folder where the inputs are unpacked."""
 _HEADER_BYTES = 2048
+"""What each file is charged for its tar headers and padding, so that tiny files count too."""
 
 
 def anchors(spec: Spec) -> list[Path]:
-    """The local files and folders that a source consists of."""
+    """Return the local files and folders that a source consists of."""
     locations = [spec.location, *(locate(spec.options[name]) for name in _path_options(spec))]
     return [_anchor(location) for location in locations if isinstance(location, Path)]
 
 
 class InputBundle:
+    """The inputs that travel with a job, up to MAX_BYTES in all."""
+
     def __init__(self) -> None:
         self._files: dict[str, Path] = {}
         self._room = MAX_BYTES
 
     def add(self, spec: Spec, *, is_source: bool) -> str:
-        """Take a source along, and return how the job will name it."""
+        """Add an input's files, and return its path under SHIPPED.
+
+        With `is_source`, a table brings along the images that it lists.
+        """
         files = set()
         for file in _files(spec, is_source):
             files.add(file)
@@ -59,13 +65,17 @@ class InputBundle:
         return str(Spec(moved(spec.location), spec.options | options))
 
     def write(self, path: Path) -> None:
+        """Write all the files as one tar."""
         with tarfile.open(path, "w", dereference=True) as tar:
             for name, file in self._files.items():
                 tar.add(file, name)
 
 
 def unpack(archive: Path, folder: Location) -> None:
-    """An input that is already there stays untouched, so the stages made from it are reused."""
+    """Unpack a bundle into `folder`.
+
+    An input that is already there stays untouched, so the stages made from it are reused.
+    """
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch, tarfile.open(archive) as tar:
         tar.extractall(scratch, filter="data")
 

@@ -1,1 +1,4 @@
-"""The commands beside the main job: `pack`, `yfcc`, `simulate`, `doctor` and `demo`."""
+"""The commands beside the main job, one a file: `pack`, `yfcc`, `simulate`, `doctor`, `demo`.
+
+`digits.py` makes the demo's data.
+"""

@@ -27,7 +27,7 @@ PRETRAINING = {
 
 
 def run_demo(out: Path, display: Display) -> str:
-    """Returns the closing lines."""
+    """Write the digits, train a backbone and do a run, all under `out`. Return a summary."""
     check_target("--out", out, [])
     wrong, data = digits.write_digits(out / "data"), out / "data"
     display.say("Training a small backbone on the clean base classes")

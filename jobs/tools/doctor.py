@@ -35,6 +35,8 @@ _DRIVER_REMEDY = "Check the driver with nvidia-smi, and that its libraries are o
 
 
 class Finding(NamedTuple):
+    """One line of the report. It is a warning if it has a `remedy`, and a failure if `fatal`."""
+
     topic: str
     text: str
     remedy: str = ""
@@ -48,7 +50,7 @@ class Examined(NamedTuple):
 
 
 def doctor(address: str | None, storage: Sequence[Location]) -> tuple[str, bool]:
-    """The report, and whether all is well."""
+    """Examine this host, or each node at `address`. Return the report and whether all is well."""
     look = partial(examine, storage)
     nodes = {"This host": look().findings} if address is None else _of_cluster(address, look)
     if installed("ray") and (address or local_gpus() > 1):
@@ -63,6 +65,7 @@ def doctor(address: str | None, storage: Sequence[Location]) -> tuple[str, bool]
 
 
 def examine(storage: Sequence[Location]) -> Examined:
+    """Try this process's GPUs, decoder, kernel and cache, and each location of `storage`."""
     versions = {"Python": platform.python_version()} | library_versions()
     findings = [Finding("versions", ", ".join(" ".join(pair) for pair in versions.items()))]
     if not (installed("ray") and installed("deepspeed")):

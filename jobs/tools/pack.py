@@ -42,7 +42,10 @@ def pack_source(
     *,
     dry_run: bool,
 ) -> str:
-    """Pack, resume or, if the work is already done, do nothing. Returns a summary."""
+    """Pack a source into `out`, resuming any earlier attempt, and return a summary.
+
+    `form` gives the images' size and quality. `workers` are closed at the end.
+    """
     PackSettings(*form)
     check_target("--out", out, [spec.location for spec in source])
     content = _open(source, out)

@@ -32,6 +32,8 @@ _FULL_SIZE = ImageFormat(0, 95)
 
 @dataclass(frozen=True)
 class Noise:
+    """The options of `weakshot simulate`, which say how the task is made."""
+
     flips: float
     outliers: float
     """Both are shares of the web images."""
@@ -49,18 +51,19 @@ class Noise:
 
 
 class Task(NamedTuple):
-    """For each row of the clean set."""
+    """What becomes of each of the clean set's N rows."""
 
     roles: np.ndarray
-    """Empty if it is not used."""
+    """[N]: the set that each row goes to, or "" if it is not used."""
     given: np.ndarray
+    """[N]: the number of the class that each row is filed under."""
     is_outlier: np.ndarray
 
 
 def simulate(
     source: list[Spec], groups_file: Location | None, noise: Noise, out: Location, display: Display
 ) -> str:
-    """Returns a summary."""
+    """Split a clean source into a task's sets in `out`, with planted noise. Return a summary."""
     check_target("--out", out, [spec.location for spec in source])
     if out.is_dir() and children(out):
         raise UsageError(
@@ -98,7 +101,10 @@ def simulate(
 
 
 def plant(true: np.ndarray, classes: Sequence[str], groups: np.ndarray, noise: Noise) -> Task:
-    """Outliers come from classes that are neither novel nor base."""
+    """Give each row a role and a label. Outliers come from classes that are neither novel nor base.
+
+    `true` [N] indexes `classes`, and `groups` [C] numbers the superclasses that flips stay within.
+    """
     rng, sizes = generator(noise.seed, "simulate"), np.bincount(true)
     novel, others = _split_classes(groups, noise.novel, rng)
     ranks = class_ranks(true, rng.random(len(true)))

@@ -25,9 +25,12 @@ from weakshot.jobs.output.tables import fill_csv
 from weakshot.jobs.output.targets import check_replaceable, check_target, replacing_output
 
 MIN_NAMED_SHARE = 0.3
+"""Lists are refused if fewer of their photos have the class's name among their words."""
 
 
 class Request(NamedTuple):
+    """The inputs of `weakshot yfcc`, named as its options are."""
+
     metadata: list[Location]
     classes: Location
     lists: list[Location]
@@ -35,7 +38,7 @@ class Request(NamedTuple):
 
 
 def select_photos(request: Request, out: Location, workers: Workers, display: Display) -> str:
-    """Write the table. Returns a summary."""
+    """Scan the metadata on the workers, write the table to `out`, and return a summary."""
     if out.suffix not in (".parquet", ".csv") or out in (request.classes, *request.lists):
         raise UsageError(f"--out {out} must name a new .parquet or .csv file.")
     check_target("--out", out.parent, [])

@@ -1,1 +1,8 @@
-"""`weakshot tune`: a `space` of settings, `validation` data to score them on, and the `search`."""
+"""`weakshot tune`: searching settings on validation data.
+
+- `search.py`: the command, from top to bottom.
+- `space.py`: the settings to vary, and drawing points from them.
+- `validation.py`: the folds that trials are scored on.
+- `trial.py`: scoring one point.
+- `results.py`, `plot.py`: trials.csv and trials.svg.
+"""

@@ -15,6 +15,7 @@ _BLUE, _ORANGE, _GREY = "#2563eb", "#ea580c", "#888"
 
 
 def plot(space: Space, reports: Sequence[Report], metric: str) -> str:
+    """Return the SVG text, with a panel for the trial's number and one for each setting."""
     numbered = [(number, report) for number, report in enumerate(reports, 1) if not report.error]
     scored = [report for _, report in numbered]
     order = Range(0, len(reports) + 1, False, True)

@@ -17,10 +17,13 @@ SEARCH_VERSION = 1
 
 
 def describe(point: Point) -> str:
+    """Format a point as `name=value` words."""
     return " ".join(f"{name}={value}" for name, value in point.items())
 
 
 class Results:
+    """Each point's latest report. `earlier` has the points of the same search's last attempt."""
+
     def __init__(
         self, out: Location, space: Space, metric: str, identity: str, count: int, display: Display
     ) -> None:
@@ -33,6 +36,7 @@ class Results:
         self.earlier: list[Point] = kept["points"] if kept.get("identity") == identity else []
 
     def add(self, report: Report) -> None:
+        """Record a trial's report, and rewrite search.json, trials.csv and trials.svg."""
         key = json.dumps(report.point)
         if key in self._reports and self._reports[key].budget >= report.budget:
             return
@@ -53,7 +57,7 @@ class Results:
         write_text(self._out / "trials.svg", plot(self._space, reports, self._metric))
 
     def best(self) -> Report:
-        """Of the finished trials. A tie goes to the earlier one."""
+        """Return the best of the trials that ran their whole budget. A tie goes to the earlier."""
         reports = [*self._reports.values()]
         if not (finished := [report for report in reports if _state(report) == "finished"]):
             first = next((report.error for report in reports if report.error), "")

@@ -26,6 +26,8 @@ TRIALS = 20
 
 @dataclass(frozen=True)
 class Search:
+    """The options of `weakshot tune` that a run lacks. `kind` is --search."""
+
     kind: str = "random"
     trials: int | None = None
     asha: bool | None = None
@@ -39,7 +41,7 @@ class Search:
 def search_settings(
     config: Config, space: Space, how: Search, display: Display, *, dry_run: bool = False
 ) -> str:
-    """Returns a summary."""
+    """Run the trials, write best.yaml and the table of trials, and return a summary."""
     given, space = space.fitted(config)
     way = validation.choose(how.validate or (how.val_web and "base"), given)
     classes = None if how.val_classes is None else validation.read_classes(how.val_classes)
@@ -89,7 +91,7 @@ def search_settings(
 
 
 def _points(space: Space, how: Search, seed: int) -> list[Point]:
-    """Optuna takes only their number."""
+    """Return the points to try. Optuna suggests its own, and takes only their number."""
     if how.trials is not None and not 1 <= how.trials <= MAX_TRIALS:
         raise UsageError(f"--trials must be from 1 to {MAX_TRIALS:,}, not {how.trials}.")
     if how.kind != "grid":
@@ -100,7 +102,7 @@ def _points(space: Space, how: Search, seed: int) -> list[Point]:
 
 
 def _plan(given: Config, space: Space, how: Search, way: str, display: Display) -> Plan:
-    """Of a run that has no test set, and no validation set that it does not use."""
+    """Plan a run that has no test set, and no validation set that the search does not use."""
     store = given.store or (given.out and str(locate(given.out) / "store"))
     web = given.web and (*given.web, *filter(None, [how.val_web]))
     config = replace(

@@ -28,31 +28,40 @@ _FIXED = re.compile(r"val|test|out|store|workers|address|report\..*")
 _RANGE = re.compile(r"([-+.\de]+?)\s*\.\.\s*([-+.\de]+)\s*(log)?", re.IGNORECASE)
 
 Point = dict[str, Any]
+"""One value for each varied setting, by dotted name."""
 
 
 class Range(NamedTuple):
+    """An interval to draw from, evenly or on a `log` scale. `whole` limits it to integers."""
+
     low: float
     high: float
     log: bool
     whole: bool = False
 
     def at(self, share: float) -> float:
-        """Whole numbers each get a stretch of their own, the ends too."""
+        """Return the value a `share` of the way along. Each integer gets a whole stretch."""
         low, high = self.low, self.high + self.whole
         value = low * (high / low) ** share if self.log else low + (high - low) * share
         return self.tidy(math.floor(value) if self.whole else value)
 
     def tidy(self, value: float) -> float:
+        """Round a value to three digits or to an integer, and keep it within the range."""
         value = min(self.high, max(self.low, value if self.whole else float(f"{value:.3g}")))
         return int(value) if self.whole else value
 
 
 @dataclass(frozen=True)
 class Space:
+    """The values that each setting may take, by dotted name."""
+
     domains: dict[str, Range | list[Any]]
 
     def fitted(self, config: Config) -> tuple[Config, "Space"]:
-        """Check every value. A setting with only one moves to the config."""
+        """Validate every value, and return the config and the space with their proper types.
+
+        A setting that has only one value moves from the space to the config.
+        """
         single = {k: v[0] for k, v in self.domains.items() if isinstance(v, list) and len(v) == 1}
         config, domains = with_settings(config, single), dict[str, Range | list[Any]]()
         for name, domain in self.domains.items():
@@ -69,6 +78,7 @@ class Space:
         return config, Space(domains)
 
     def grid(self) -> list[Point]:
+        """Return every combination of the values."""
         for name, domain in self.domains.items():
             if isinstance(domain, Range):
                 raise UsageError(f"A grid needs a list of values for {name}, not a range.")
@@ -77,7 +87,7 @@ class Space:
         return [*map(self._point, itertools.product(*self.domains.values()))]
 
     def random(self, count: int, seed: int) -> list[Point]:
-        """Distinct points, or as many as there are. A longer list starts with the shorter one."""
+        """Draw up to `count` distinct points. A longer draw starts with a shorter one."""
         rng, points = generator(seed, "search"), dict[tuple[Any, ...], None]()
         for _ in range(50 * count):
             points[tuple(_random(domain, rng) for domain in self.domains.values())] = None
@@ -86,7 +96,7 @@ class Space:
         return [*map(self._point, points)]
 
     def suggested(self, trial: Any) -> Point:
-        """By an Optuna trial."""
+        """Return the point that an Optuna trial suggests."""
         point = {}
         for name, domain in self.domains.items():
             if isinstance(domain, Range):
@@ -102,7 +112,7 @@ class Space:
 
 
 def read_space(name: str | None, varied: Sequence[str]) -> Space:
-    """A built-in space or a file, then `--vary` arguments."""
+    """Read the built-in space or the file `name`, and add the `--vary` arguments over it."""
     domains = {}
     if name is not None:
         built_in = Path(__file__).with_name(f"{Path(name).name}.yaml")

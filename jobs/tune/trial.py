@@ -28,15 +28,19 @@ _SHAPE_THE_DATA = (
 
 
 def shapes_the_data(names: Sequence[str]) -> bool:
+    """Whether varying these settings changes the folds, so that each trial must make its own."""
     return any(name.startswith(_SHAPE_THE_DATA) for name in names)
 
 
 def shapes_the_backbone(names: Collection[str]) -> bool:
+    """Whether varying these settings changes which backbone is loaded."""
     return not {"backbone", "image_size", "finetune", "network.pretrained"}.isdisjoint(names)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The function that Tune calls for each point. `way` and `classes` are as for `folds_of`."""
+
     config: Config
     metric: str
     way: str
@@ -45,7 +49,10 @@ class Trial:
     """None if they depend on the point."""
 
     def __call__(self, point: Point, budget: int, workers: Workers) -> float:
-        """A small budget takes the first folds or, with only one, a share of the epochs."""
+        """Return the point's `metric`, averaged over the folds' validation images.
+
+        A small budget takes the first folds or, with only one fold, a share of the epochs.
+        """
         config = with_settings(self.config, point)
         folds, share = self.folds or self._folds_for(config, workers), budget / BUDGETS[-1]
         if len(folds) > 1:
@@ -64,7 +71,7 @@ class Trial:
 
 
 def _accuracy(context: RunContext, fold: Splits, config: Config, share: float) -> dict[str, float]:
-    """On the fold's `val`, after a `share` of the epochs."""
+    """Fit without the fold's `val` set for a `share` of the epochs, and measure on that set."""
     training = fold.only(fold.keys() - {"val"})
     config = complete_config(training, config)
     check_classes(config, training.class_counts())

@@ -35,6 +35,7 @@ _NEEDS = {"val": "val", "shots": "clean", "base": "base"}
 
 
 def choose(asked: str | None, config: Config) -> str:
+    """Return the way to validate: the one `asked` for, or the best that the given sets allow."""
     given = config.sources()
     if asked and _NEEDS[asked] not in given:
         raise UsageError(f"--validate {asked} needs --{_NEEDS[asked]}.")
@@ -51,7 +52,7 @@ def choose(asked: str | None, config: Config) -> str:
 
 
 def read_classes(file: Location) -> list[str]:
-    """A name a line, or the validation classes of Iscen et al.'s .json and .npy splits."""
+    """Read a class name a line, or the validation classes of Iscen et al.'s .json or .npy."""
     if not file.is_file():
         raise UsageError(f"--val-classes {file} is not a file.")
     if file.suffix not in (".json", ".npy"):
@@ -67,6 +68,7 @@ def read_classes(file: Location) -> list[str]:
 
 
 def match_classes(names: Sequence[str], known: Collection[str]) -> list[str]:
+    """Return the `known` classes that --val-classes names, sorted."""
     classes = sorted({class_named(name, known, "--val-classes") for name in names})
     if len(classes) < 2:
         raise UsageError("--val-classes must name at least two classes.")
@@ -83,7 +85,16 @@ def folds_of(
 ) -> list[Splits]:
     """Apply the review and remove the copies, as a run does, and then make the folds.
 
-    `classes` narrows the sets or, with the way `base`, names the validation classes.
+    Args:
+        context: Runs the stages.
+        splits: The sets as they were packed.
+        config: The run's config.
+        marks: The user's verdicts.
+        way: `val`, `base` or `shots`, from `choose`.
+        classes: Narrows the sets or, with the way `base`, names the validation classes.
+
+    Returns:
+        FOLDS folds for `shots`, and otherwise one. Each has a `val` set to score on.
     """
     review = match_review(context, splits, config, marks)
     splits, _ = remove_copies(context, splits, config, review.applied)

@@ -40,10 +40,12 @@ _MOVED = "If the images have moved, give their new place as --web."
 
 @dataclass(frozen=True)
 class Cleaned:
+    """The web images to export, out of the `total` that the run with this `config` scored."""
+
     table: pa.Table
-    """The COLUMNS."""
+    """A row for each image, with the COLUMNS."""
     ids: pa.ChunkedArray
-    """Of those rows."""
+    """The id of each row."""
     total: int
     config: Config
 
@@ -56,9 +58,10 @@ class Cleaned:
 
 
 def open_cleaned(run: Location, min_score: float, web: list[str] | None) -> Cleaned:
-    """A relabelled image's weight is the probability of its new label, and stands for its score.
+    """Select a run's web images that have weight and score at least `min_score`.
 
-    `web` says where the run's web sources are now, if they have moved.
+    A relabelled image's weight is the probability of its new label, and stands for its score. `web`
+    says where the run's web sources are now, if they have moved.
     """
     if not (run / "scores.parquet").is_file() or not (run / "config.yaml").is_file():
         raise UsageError(f"{run} is not a finished run. Give the --out folder of one.")
@@ -75,8 +78,10 @@ def open_cleaned(run: Location, min_score: float, web: list[str] | None) -> Clea
 
 
 class FoundImage(NamedTuple):
+    """An image of the cleaned set, with the bytes to export."""
+
     number: int
-    """Of its row in the cleaned set."""
+    """The index of its `row` in the cleaned set."""
     row: dict[str, Any]
     data: bytes
     is_file: bool
@@ -91,7 +96,10 @@ class _Undecoded(ImageFormat):
 
 
 def find_images(cleaned: Cleaned, *, originals: bool) -> Iterator[FoundImage]:
-    """Yield every image of the set once, or raise. Unless `originals`, they are as packed."""
+    """Yield every image of the set once, and raise if any is missing or has changed.
+
+    They have their full size with `originals`, and are otherwise as the run packed them.
+    """
     try:
         sources = find_sources(Config(web=cleaned.config.web))
     except UsageError as error:

@@ -22,7 +22,16 @@ def export(
     display: Display,
     web: list[str] | None = None,
 ) -> str:
-    """Returns a summary. Without a `form`, the suffix of `out` decides."""
+    """Write a run's cleaned set or its model to a new `out`, and return a summary.
+
+    Args:
+        run: The run directory.
+        out: A file that does not exist, or a folder that is new or empty.
+        form: `folders`, `shards`, `table` or `onnx`. By default the suffix of `out` decides.
+        min_score: The least score of an exported image.
+        display: Gets the progress bar.
+        web: Where the run's web sources are now, if they have moved.
+    """
     implied = SUFFIXES.get(out.suffix.lower())
     form = form or implied or "folders"
     _check_out(out, form, implied)

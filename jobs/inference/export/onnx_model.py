@@ -25,7 +25,10 @@ class _Probabilities(nn.Module):
 
 
 def write_onnx(folder: Location, out: Location) -> None:
-    """The input is `images`, RGB in uint8 [N, 3, S, S], or else `features` [N, D]."""
+    """Export the model in `folder` as a graph whose output is `probabilities` [N, C].
+
+    The input is `images`, RGB in uint8 [N, 3, S, S], or `features` [N, D] if it has no backbone.
+    """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise UsageError("ONNX export needs two more packages: pip install onnx onnxscript")
     about, head = describe(folder), ClassifierHead.restore(load_head(folder))

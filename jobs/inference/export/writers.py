@@ -24,7 +24,7 @@ _EXTENSIONS = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
 
 
 def write_folders(cleaned: Cleaned, out: Location, report: Listener) -> None:
-    """labels.csv beside the folders holds the weights, and the names that no folder can have."""
+    """Write a folder per class, and labels.csv with the weights and the exact class names."""
     taken = {"labels.csv"}
     folders = {name: fresh_path("", name, "", taken) for name in _classes(cleaned)}
 
@@ -42,7 +42,7 @@ def write_folders(cleaned: Cleaned, out: Location, report: Listener) -> None:
 
 
 def write_list(cleaned: Cleaned, out: Location, report: Listener) -> None:
-    """`path` is empty for an image that is no file of its own, as in a zip or a shard."""
+    """Write a CSV or Parquet table. `path` is empty for an image inside a zip or a shard."""
     paths: list[str | None] = [None] * len(cleaned)
     if cleaned.config.sources()["web"][0].location.suffix.lower() != ".npz":
         for image in find_images(cleaned, originals=False):
@@ -57,7 +57,7 @@ def write_list(cleaned: Cleaned, out: Location, report: Listener) -> None:
 
 
 def write_shards(cleaned: Cleaned, out: Location, report: Listener) -> None:
-    """WebDataset samples of `jpg`, `cls` and `json`. classes.txt names each `cls`."""
+    """Write WebDataset samples of `jpg`, `cls` and `json`, and classes.txt to name each `cls`."""
     numbers = {name: number for number, name in enumerate(_classes(cleaned))}
     images = enumerate(find_images(cleaned, originals=False))
     for shard in range(-(-len(cleaned) // SHARD_IMAGES)):
@@ -72,7 +72,10 @@ def write_shards(cleaned: Cleaned, out: Location, report: Listener) -> None:
 
 
 def _extension(name: str, data: bytes) -> str:
-    """Other tools go by it, and a downloaded file may be called `a.jpg?w=640` or `image.php`."""
+    """Return the file's extension or, if that is no image's, the one that suits its content.
+
+    Other tools go by it, and a downloaded file may be called `a.jpg?w=640` or `image.php`.
+    """
     suffix = posixpath.splitext(name)[1]
     if Image.registered_extensions().get(suffix.lower()) in FORMATS:
         return suffix

@@ -1,15 +1,21 @@
-"""The papers' baselines. Only `weakshot reproduce` runs them, and docs/reference/baselines.md
-describes each.
+"""The papers' baselines, which only `weakshot reproduce` runs.
 
-A baseline is a function from a `BaselineTrainer` to the test set's logits.
+A baseline is a function from a `BaselineTrainer` to the test set's logits [N, C].
+docs/reference/baselines.md describes each, with its constants.
+
+- `trainer.py`: training and reading a baseline's networks as stages.
+- `objective.py`, `episodes.py`: the base classes of their objectives, and few-shot batches.
+- `web/`, `transfer/`: one file a baseline, without and with the base classes.
 """
 
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
+    """Where a baseline's code is, and what it costs."""
+
     function: str
-    """As `module.function`."""
+    """As `module.function` in this package."""
     passes: float = 1
     """Its cost on the training set, in plain trainings. Estimates use it."""
     base_passes: float = 0
@@ -43,4 +49,5 @@ BASELINES = {
 
 
 def needs_base(name: str) -> bool:
+    """Whether the baseline, or any of its parts, trains on the base set."""
     return BASELINES[name].base_passes > 0 or any(map(needs_base, BASELINES[name].parts))

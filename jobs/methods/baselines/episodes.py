@@ -22,7 +22,7 @@ class Layout(NamedTuple):
 
 
 class Episodes:
-    """A sampler. A small class repeats rows, and so does a set with fewer classes than ways."""
+    """Samples batches in a `Layout`. Small classes repeat rows, and few classes are repeated."""
 
     streams = False
 
@@ -41,6 +41,7 @@ class Episodes:
 
 
 def few_shot_layout(shots: int = SHOTS, queries: int = SHOTS, tasks: int = 2) -> Layout:
+    """Return the layout of `tasks` tasks, with `shots` and then `queries` images of each class."""
     return Layout(tasks, WAYS, shots + queries)
 
 
@@ -51,11 +52,12 @@ def split(x: Tensor, layout: Layout, shots: int = SHOTS) -> tuple[Tensor, Tensor
 
 
 def query_loss(logits: Tensor) -> Tensor:
-    """For [tasks, Q, ways]."""
+    """Return the cross-entropy of logits [tasks, Q, ways], whose queries are ordered by way."""
     tasks, queries, ways = logits.shape
     labels = torch.arange(queries, device=logits.device) // (queries // ways)
     return cross_entropy(logits.flatten(0, 1), labels.repeat(tasks))
 
 
 def class_means(x: Tensor, class_rows: Sequence[np.ndarray]) -> Tensor:
+    """Return the mean [C, D] of each class's rows of `x` [N, D]."""
     return torch.stack([x[rows].mean(0) for rows in class_rows])

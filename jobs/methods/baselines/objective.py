@@ -18,14 +18,18 @@ from weakshot.core.settings import OptimizerSettings
 from weakshot.core.world import World
 
 FEATURE_DROPOUT = 0.1
+"""The share of a stored feature's values that each view drops, in place of augmentation."""
 
 
 class Shape(NamedTuple):
+    """What a `Head` is built from."""
+
     width: int
     classes: int
     centre: Tensor | None = None
-    """Of frozen features. None when the backbone trains."""
+    """The mean [D] of frozen features. None when the backbone trains."""
     adapts: bool = False
+    """Whether the head learns a residual linear map of frozen features."""
     base_classes: int = 0
 
 
@@ -47,6 +51,7 @@ class Head(nn.Module):
             nn.init.zeros_(parameter)
 
     def represent(self, features: Tensor) -> Tensor:
+        """Map the backbone's features [B, D] to what the linear layer classifies, [B, D]."""
         if self.unit is None:
             return features
         x = ClassifierHead.UNIT_SCALE * self.unit(features)
@@ -55,6 +60,8 @@ class Head(nn.Module):
 
 @dataclass(frozen=True)
 class Setup:
+    """What a `Baseline` is built from. It will train for `steps` on a set of `rows` images."""
+
     shape: Shape
     settings: OptimizerSettings
     steps: int
@@ -70,7 +77,9 @@ class Baseline(Objective):
     ADAPTS: ClassVar[bool] = False
     """Whether it learns a representation even on a frozen backbone."""
     VIEWS: ClassVar[int] = 1
+    """The number of differently augmented batches of the same rows that each step gets."""
     NETWORKS: ClassVar[tuple[str, ...]] = ("classifier",)
+    """The attributes that hold its networks, each with an optimiser of its own."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
@@ -89,12 +98,15 @@ class Baseline(Objective):
         yield Phase("classifier", loss, {"baseline": loss})
 
     def loss(self, step: int, batch: Batch, *more: Batch) -> Tensor:
+        """Return one step's scalar loss. `more` holds the further views of the batch."""
         return mean_cross_entropy(self.logits(batch.inputs), batch.labels, batch.extras["weights"])
 
     def represent(self, inputs: Tensor) -> Tensor:
+        """Map images or stored features to the representation [B, D]."""
         return self.head.represent(self.classifier.features(inputs))
 
     def logits(self, inputs: Tensor) -> Tensor:
+        """Map images or stored features to class logits [B, C]."""
         return logits_of(self.classifier, inputs)
 
     def views(self, step: int, *batches: Batch) -> list[Tensor]:
@@ -107,10 +119,13 @@ class Baseline(Objective):
         return [*torch.where(masks, torch.stack(inputs), self.head.unit.centre)]
 
     def rng(self, purpose: str, step: int) -> np.random.Generator:
+        """Return a generator fixed by the seed and the arguments, so that resuming is exact."""
         return generator(self.setup.seed, purpose, step)
 
 
 class Adapting(Baseline):
+    """Plain training that also learns a representation on a frozen backbone."""
+
     ADAPTS = True
 
 
@@ -121,6 +136,7 @@ class Transferring(Adapting):
     """
 
     def fit(self, x: Tensor, batch: Batch) -> Tensor:
+        """Return the classification loss of the batch's representation `x` [B, D]."""
         if self.head.adapter is not None:
             x = torch.where(batch.extras["trusted"][:, None], x, x.detach())
         return mean_cross_entropy(self.head.linear(x), batch.labels, batch.extras["weights"])
@@ -130,6 +146,8 @@ class Transferring(Adapting):
 
 
 class TwoNetworks(Baseline):
+    """A baseline that trains two networks side by side."""
+
     NETWORKS = ("classifier", "other")
 
     def __init__(self, setup: Setup) -> None:
@@ -144,10 +162,12 @@ class TwoNetworks(Baseline):
 
 
 def logits_of(network: Network[Head], inputs: Tensor) -> Tensor:
+    """Return one network's class logits [B, C] for images or stored features."""
     return network.head.linear(network.head.represent(network.features(inputs)))
 
 
 def mean_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Return the batch mean of the cross-entropy of `logits` [B, C], times `weights` [B]."""
     return weighted_cross_entropy(logits, labels, weights) / len(labels)
 
 

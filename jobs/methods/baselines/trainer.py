@@ -30,7 +30,10 @@ VERSION = 1
 
 
 class Data:
-    """Some of the sets, laid end to end."""
+    """Some of the sets, laid end to end as N rows.
+
+    `labels` [N] index `classes`, and `trusted` [N] is False for the web images.
+    """
 
     def __init__(self, splits: Splits, *roles: str) -> None:
         self.sets = {role: splits[role] for role in roles}
@@ -44,11 +47,14 @@ class Data:
         return len(self.labels)
 
     def class_rows(self) -> list[np.ndarray]:
+        """Return the row numbers of each class."""
         order = np.argsort(self.labels, kind="stable")
         return np.split(order, np.cumsum(np.bincount(self.labels))[:-1])
 
 
 class Model(NamedTuple):
+    """A baseline's trained network, with its head loaded on the device."""
+
     backbone: Artifact | None
     head: Head
     classes: list[str]
@@ -78,9 +84,15 @@ class BaselineTrainer:
         layout: Layout | None = None,
         extras: Mapping[str, np.ndarray] = {},
     ) -> list[Model]:
-        """Each of the objective's networks, after a `share` of the run's epochs over `data`.
+        """Train an objective as a stage, and return each of its networks.
 
-        With a `layout`, a batch is episodes. `extras` has a value for each row.
+        Args:
+            objective: The class to build and train.
+            data: The rows to train on. By default, the training set.
+            start: An earlier model, whose representation and shared classes carry over.
+            share: The share of the run's epochs to train for.
+            layout: Makes each batch a set of episodes.
+            extras: Arrays [N, ...] whose rows reach the loss as `batch.extras`.
         """
         context, splits, config, data = self.context, self.splits, self.config, data or self.train
         shape = self._shape(objective, data)
@@ -135,7 +147,7 @@ class BaselineTrainer:
 
     @torch.no_grad()
     def represent(self, model: Model, data: Data) -> Tensor:
-        """[N, D], on the device."""
+        """Return the model's representation [N, D] of the data, on the device."""
         parts, device = [], self.context.workers.device
         for role, samples in data.sets.items():
             store = embed(self.context, self.splits, self.config, role, model.backbone, "baseline")
@@ -144,6 +156,7 @@ class BaselineTrainer:
         return torch.cat(parts)
 
     def logits(self, model: Model, data: Data | None = None) -> Tensor:
+        """Return the model's logits [N, C] of the data, which is by default the test set."""
         return model.head.linear(self.represent(model, data or self.test))
 
     def _model(self, trained: Artifact, head: Head, data: Data) -> Model:
@@ -197,7 +210,7 @@ class BaselineTrainer:
 
 @torch.no_grad()
 def _carry_over(start: Model, head: Head, classes: list[str]) -> None:
-    """The representation, and the rows of the classes that both have."""
+    """Copy into `head` the representation of `start`, and its weights for the shared classes."""
     state = start.head.state_dict()
     head.load_state_dict({k: v for k, v in state.items() if not k.startswith("linear.")}, False)
     known = {name: row for row, name in enumerate(start.classes)}

@@ -1,4 +1,11 @@
-"""Readers of the papers' data sets, with their splits. They read in place, and write nothing."""
+"""Readers of the papers' data sets, with their splits. They read in place, and write nothing.
+
+- `layout.py`: the `Dataset` that a reader returns, and finding its files under --data.
+- `fine_grained.py`, `imagenet.py`: SimTrans's benchmarks.
+- `low_shot.py`: SimNoiPro's benchmarks.
+- `cifar.py`: CIFAR-100, for planted flips.
+- `task.py`: the user's own data, given as --task.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -21,6 +28,7 @@ READERS: dict[str, Callable[[Layout], Dataset]] = {
     TASK: task.read_task,
 }
 _BY_BACKBONE = ("lowshot-imagenet", "places365")
+"""The data sets whose files depend on the backbone, since they may come as its features."""
 
 
 class Library:
@@ -34,7 +42,7 @@ class Library:
         self._datasets: dict[str, Dataset] = {}
 
     def open(self, name: str, backbone: str) -> str:
-        """Returns a key that changes with its files, or raises `Missing`."""
+        """Open a data set and return its key, which changes with its files; or raise `Missing`."""
         if name not in READERS:
             raise UsageError(f"Unknown dataset {name!r}. Choose from {', '.join(READERS)}.")
         asked = (name, backbone * (name in _BY_BACKBONE))
@@ -59,15 +67,16 @@ class Library:
 
     @property
     def missing(self) -> list[str]:
+        """A message for each data set that was asked for and not found."""
         return [*{str(key): None for key in self._keys.values() if isinstance(key, Missing)}]
 
     @property
     def folders(self) -> list[Location]:
-        """Those whose every file counts as an image."""
+        """The folders whose every file counts as an image, so that no output may go in them."""
         return [folder for dataset in self._datasets.values() for folder in dataset.folders]
 
     def show(self, display: Display, used: Mapping[str, Collection[str]]) -> None:
-        """What was found, against the papers' counts."""
+        """Print the sizes of the `used` roles of each key's data set, beside the paper's."""
         rows = []
         for key, roles in used.items():
             dataset = self[key]

@@ -14,6 +14,7 @@ from weakshot.data_pipes.storage.locations import Location, read_range, stat
 from weakshot.jobs.reproduce.datasets.layout import Dataset, Known, Layout, lines_of
 
 PIXELS, RECORD = 3 * 32 * 32, 2 + 3 * 32 * 32
+"""A record is a byte for the superclass, a byte for the class, and three colour planes."""
 ORIGIN = (
     "cifar-100-binary.tar.gz, from https://www.cs.toronto.edu/~kriz/cifar.html. The Python "
     "version is a pickle, which weakshot never loads"
@@ -22,6 +23,8 @@ ORIGIN = (
 
 @dataclass(frozen=True)
 class Record:
+    """One image of a binary file, which reads as a PNG."""
+
     file: Location
     row: int
 

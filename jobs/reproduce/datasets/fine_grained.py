@@ -33,6 +33,7 @@ Rows = list[tuple[str, str]]
 
 
 def cub(layout: Layout) -> Dataset:
+    """Read CUB-200-2011, with the web images of its novel classes."""
     origin = "CUB_200_2011.tgz, from https://www.vision.caltech.edu/datasets/cub_200_2011/"
     images, paths, split = (
         layout.need(origin, f"CUB_200_2011/{name}")
@@ -50,6 +51,7 @@ def cub(layout: Layout) -> Dataset:
 
 
 def aircraft(layout: Layout) -> Dataset:
+    """Read FGVC-Aircraft's variants, with the web images of the novel ones."""
     origin = "fgvc-aircraft-2013b.tar.gz, from https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/"
     images, *lists = (
         layout.need(origin, f"fgvc-aircraft-2013b/data/{name}")
@@ -68,6 +70,7 @@ def aircraft(layout: Layout) -> Dataset:
 
 
 def cars(layout: Layout) -> Dataset:
+    """Read CompCars with WebCars. Every fourth of the web folders is a novel class."""
     origin = "CompCars' data/, from https://mmlab.ie.cuhk.edu.hk/datasets/comp_cars/"
     images = layout.need(origin, "image", beside="misc")
     names_file = layout.need(origin, "misc/make_model_name.mat")

@@ -25,6 +25,8 @@ NOVEL_CLASSES = 118
 
 @dataclass(frozen=True)
 class ImageNet:
+    """Where ILSVRC2012's files are."""
+
     train: Location
     val: Location
     devkit: tuple[Location, Location] | None
@@ -32,7 +34,7 @@ class ImageNet:
 
     @classmethod
     def find(cls, layout: Layout) -> "ImageNet":
-        """Its first class tells its `train` from another data set's."""
+        """Locate the files. The first class's folder tells its `train` from another data set's."""
         train = layout.need(ORIGIN, "train/n01440764").parent
         val = layout.need(ORIGIN, "val", beside="train/n01440764")
         if val.name == "val" and (val / "n01440764").is_dir():
@@ -45,9 +47,11 @@ class ImageNet:
 
     @property
     def wnids(self) -> list[str]:
+        """The WordNet ids of the training folders, sorted."""
         return [name for name in subfolders(self.train) if re.fullmatch(r"n\d{8}", name)]
 
     def test_set(self, classes: Collection[str]) -> list[Content]:
+        """List the validation images of these classes, which the papers test on."""
         if self.devkit is None:
             return [class_folders(self.val, classes)]
         meta, truth = self.devkit
@@ -59,7 +63,7 @@ class ImageNet:
 
 
 def with_webvision(layout: Layout) -> Dataset:
-    """The novel classes are the first 118 WNIDs, as in the authors' code."""
+    """Read ImageNet with WebVision. As in the authors' code, the first 118 WNIDs are novel."""
     imagenet = ImageNet.find(layout)
     origin = "WebVision 1.0, from https://data.vision.ee.ethz.ch/cvl/webvision/"
     synsets = layout.need(origin, "info/synsets.txt")

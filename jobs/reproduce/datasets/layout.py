@@ -29,6 +29,8 @@ Readers = dict[str, Callable[[], Sequence[Content]]]
 
 
 class Missing(UsageError):
+    """A data set's files were not found. `brief` is the short form, for a table's notes."""
+
     def __init__(self, message: str, brief: str = "") -> None:
         super().__init__(message)
         self.brief = brief
@@ -39,21 +41,24 @@ class Known:
     """What a data set says beyond its images."""
 
     truth: Mapping[str, str] | None = None
-    """By `web/` and source."""
+    """Each web image's true class, by `web/` and its source."""
     groups: Mapping[str, str] | None = None
+    """Each class's superclass."""
     shots: Sequence[Mapping[str, int]] = ()
-    """For each trial, the place of a clean source among its class's shots."""
+    """For each trial, the rank of each clean source among its class's shots."""
     phases: Sequence[Sequence[str]] = ()
     """The novel classes that searches use, and those that the table reports."""
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A data set whose sets are opened when they are first needed."""
+
     title: str
     readers: Mapping[str, Callable[[], Sequence[Content]]]
     """By role. A large set is listed only if a run needs it."""
     expected: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """The paper's classes and images."""
+    """By role, the paper's numbers of classes and images."""
     known: Known = field(default_factory=Known)
     folders: Sequence[Location] = ()
     wants_base_only: bool = False
@@ -70,27 +75,35 @@ class Dataset:
 
     @property
     def can_validate(self) -> bool:
+        """Whether it has validation classes, a validation set, or clean images to spare."""
         spare = "clean" in self.readers and max(self.counts("clean").values()) > 1
         return bool(self.known.phases) or "val" in self.readers or spare
 
     def source(self, role: str) -> list[Source]:
+        """Return a role's sources, listing them the first time."""
         if role not in self._opened:
             name = f"{self.title}'s {role} set"
             self._opened[role] = [Source(role, name, content) for content in self.readers[role]()]
         return self._opened[role]
 
     def counts(self, role: str) -> Counter[str]:
+        """Return the number of images of each class in a role's set."""
         return sum((source.counts for source in self.source(role)), Counter[str]())
 
 
 @dataclass
 class Layout:
+    """Finds a data set's files under `root`, and collects those that are missing."""
+
     root: Location
     backbone: str = ""
     _lacking: dict[str, list[str]] = field(default_factory=dict)
 
     def look(self, *paths: str, beside: str = "") -> Location | None:
-        """The first of the paths in the root, or up to two folders down."""
+        """Return the first of the paths that is in the root or up to two folders down, if any.
+
+        With `beside`, that path must be in the same folder too.
+        """
         for folder in self._folders:
             for path in paths:
                 if (folder / path).exists() and (not beside or (folder / beside).exists()):
@@ -98,12 +111,16 @@ class Layout:
         return None
 
     def need(self, origin: str, *paths: str, beside: str = "") -> Location:
-        """`check` must follow, before the result is used."""
+        """As `look`, but note a missing path and the `origin` to download it from.
+
+        The result is meaningless until `check` has passed.
+        """
         if (found := self.look(*paths, beside=beside)) is None:
             self._lacking.setdefault(origin, []).append(paths[0])
         return found or self.root
 
     def check(self, title: str, otherwise: str = "") -> None:
+        """Raise `Missing` with every path that `need` did not find, and then `otherwise`."""
         if self._lacking:
             lines = [f"  {', '.join(paths)}: {origin}" for origin, paths in self._lacking.items()]
             head = f"For {title}, {self.root} lacks these. They may lie up to two folders down."
@@ -128,6 +145,7 @@ class Layout:
 
 
 def subfolders(folder: Location) -> list[str]:
+    """Return the sorted names of a folder's subfolders, without hidden ones."""
     try:
         found = children(folder)
     except PermissionError:  # Such as lost+found.
@@ -138,7 +156,7 @@ def subfolders(folder: Location) -> list[str]:
 
 
 def lines_of(file: Location, pattern: str, form: str) -> Iterator[Sequence[str]]:
-    """The pattern's groups in each line that is not blank."""
+    """Yield the pattern's groups in each line that is not blank. `form` describes it in errors."""
     compiled = re.compile(pattern)
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if line.strip():
@@ -148,13 +166,14 @@ def lines_of(file: Location, pattern: str, form: str) -> Iterator[Sequence[str]]
 
 
 def named(names: Mapping[Any, str], key: object, file: Location) -> str:
+    """Look up a key that `file` mentions, blaming that file if it is unknown."""
     if key not in names:
         raise UsageError(f"{file} has {key!r}, which the files beside it lack. Download it again.")
     return names[key]
 
 
 def listed(root: Location, rows: Iterable[tuple[str, str]]) -> list[Content]:
-    """From paths and labels. A file that is absent is counted, as a table's would be."""
+    """Make a source of (path, label) rows. An absent file counts as skipped, as in a table."""
     skipped: list[Skipped] = []
     if not (entries := entries_of(root, [*rows], skipped)):
         such = f", such as {skipped[0].source}" if skipped else ""
@@ -165,7 +184,7 @@ def listed(root: Location, rows: Iterable[tuple[str, str]]) -> list[Content]:
 
 
 def class_folders(root: Location, classes: Collection[str]) -> Listing:
-    """The folders of these classes. A name with a slash is a nested folder, or has lost it."""
+    """List the folders of these classes. A name with a slash is a nested folder, or has lost it."""
     present, entries, skipped = {folded(name): name for name in subfolders(root)}, [], []
     spelt = {
         c: present.get(folded(c.replace("/", ""))) or present.get(folded(c.partition("/")[0]))
@@ -181,10 +200,12 @@ def class_folders(root: Location, classes: Collection[str]) -> Listing:
 
 
 def any_source(location: Location) -> list[Content]:
+    """Open a source of any kind that `weakshot run` takes."""
     return [open_source([Spec(location)])]
 
 
 def read_matlab(file: Location, name: str) -> Any:
+    """Read one variable of a MATLAB file."""
     from scipy.io import loadmat
     from scipy.io.matlab import MatReadError
 

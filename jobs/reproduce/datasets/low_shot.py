@@ -45,6 +45,7 @@ Row = TypeVar("Row", Entry, tuple[str, str])
 
 
 def imagenet(layout: Layout) -> Dataset:
+    """Read Low-shot ImageNet, as features if the backbone's are there, or else as images."""
     splits = layout.need(ISCEN, IMAGENET_SPLITS)
     if _has_features(layout, "imagenet"):
         files = _feature_files(layout, "imagenet")
@@ -66,6 +67,7 @@ def imagenet(layout: Layout) -> Dataset:
 
 
 def places365(layout: Layout) -> Dataset:
+    """Read Low-shot Places365, as features if the backbone's are there, or else as images."""
     splits = [layout.need(ISCEN, f"places365_novel_classes_{p}_phase.npy") for p in ("val", "test")]
     if _has_features(layout, "places365"):
         files = _feature_files(layout, "places365")
@@ -99,7 +101,7 @@ def places365(layout: Layout) -> Dataset:
 
 
 def _has_features(layout: Layout, name: str) -> bool:
-    """They are the route that is asked for, unless only the images' web set is there."""
+    """Whether to read features: the backbone has some, and not only the images are there."""
     if layout.backbone not in NETWORKS:
         return False
     images = layout.look(*(f"yfcc_{name}{ending}" for ending in SOURCE_ENDINGS))

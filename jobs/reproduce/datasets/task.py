@@ -22,7 +22,10 @@ _NAME = re.compile(
 
 
 def read_task(layout: Layout) -> Dataset:
-    """Shots are drawn from the largest of clean, clean20 and so on. A folder wins over its zip."""
+    """Read a task's folder.
+
+    Shots are drawn from the largest of clean, clean20 and so on. A folder wins over its zip.
+    """
     root = layout.root
     found = [match for name in children(root) if (match := _NAME.fullmatch(name))]
     found.sort(key=lambda match: (int(match[2] or 0), -SOURCE_ENDINGS.index(match[3].lower())))

@@ -30,7 +30,7 @@ def by_distance(rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def class_weights(metric: Metric, x: Tensor) -> Tensor:
-    """Eq. 1."""
+    """Return SimTrans's Eq. 1 for one class's unit rows [M, D]: weights [M] with a mean of 1."""
     return unit_mean(torch.cat([metric(x[rows], x).mean(1) for rows in row_tiles(len(x), len(x))]))
 
 

@@ -1,1 +1,1 @@
-"""The baselines that learn from the web set alone."""
+"""The baselines that learn from the web set alone. Each file is one, named after it."""

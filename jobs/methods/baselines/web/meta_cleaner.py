@@ -35,6 +35,7 @@ class MetaCleaner(Baseline):
 
 
 def bag_layout(trainer: BaselineTrainer) -> Layout:
+    """Return the layout that fills a batch with bags of BAG images of one class."""
     return Layout(max(1, (trainer.config.train.batch_size or 0) // BAG), 1, BAG)
 
 
