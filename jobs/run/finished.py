@@ -44,7 +44,7 @@ def run_unless_finished(config: Config, display: Display) -> Run:
     def publish() -> None:
         # A file that could not be read may be readable next time, with no other sign of change.
         if UNREADABLE.encode() not in (out / "skipped.csv").read_bytes():
-            with suppress(PermissionError):  # A shared store may be read-only.
+            with suppress(OSError):  # A shared store may be read-only, and this only saves time.
                 store.publish("run", key(), {"sources": _read(plan.sources)})
 
     complete_results(out)
