@@ -32,7 +32,7 @@ def run(
     ] = None,
     method: Annotated[
         str | None,
-        option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, or a baseline."),
+        option("NAME", "auto (the default), simtrans, simnoipro, gcn, plain, mlp and others."),
     ] = None,
     backbone: Annotated[
         str | None,

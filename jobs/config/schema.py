@@ -58,7 +58,8 @@ class Config:
     """Where finished stages are kept. Runs that share a store share stages. By default it is
     RUN/store."""
     method: str | None = None
-    """How the web images are scored: `auto`, `simtrans`, `simnoipro`, `gcn`, `plain` or a baseline.
+    """How the web images are scored: `auto`, `simtrans`, `simnoipro`, `gcn`, `plain` or one of
+    the other relevance methods.
     The default is `auto`."""
     backbone: str | None = None
     """A timm name, a Hugging Face `OWNER/NAME`, a folder or a run's `model` folder. The default is

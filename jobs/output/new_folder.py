@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location, remove_tree
 
@@ -37,9 +38,19 @@ def staged(out: Location) -> Iterator[Location]:
         yield scratch
         out.mkdir(exist_ok=True)
         for part in scratch.iterdir():
+            check_absent(out / part.name)
+        for part in scratch.iterdir():
             part.rename(out / part.name)
     finally:
         shutil.rmtree(scratch)
+
+
+def check_absent(path: Location) -> None:
+    """Call this just before writing to a path that was free when hours of work began."""
+    if path.exists():
+        raise UsageError(
+            f"{path} has appeared meanwhile, and is left as it is. Choose a new --out."
+        )
 
 
 def fresh_path(folder: str, stem: str, extension: str, taken: set[str]) -> str:

@@ -13,7 +13,7 @@ from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.logs import logging_to_folder
-from weakshot.jobs.output.targets import check_target, exclusively
+from weakshot.jobs.output.targets import check_target, check_unclaimed, exclusively
 from weakshot.jobs.pipeline import RunContext
 from weakshot.jobs.reproduce.datasets import Library
 from weakshot.jobs.reproduce.estimate import estimate
@@ -59,6 +59,9 @@ def reproduce(
     roles = _roles([run for table in tables for run in table.runs])
     for flag, target in (("--out", request.out), ("--store", request.store)):
         check_target(flag, target, library.folders)
+    for table in tables:
+        names = ("table.md", "table.csv", "plot.svg")
+        check_unclaimed(request.out / table.name, "results.json", names, "table")
     library.show(display, {run.dataset: run.roles for table in tables for run in table.runs})
     host = fit_to_host(Config(workers=workers, address=address))[0]
     assert host.workers is not None
@@ -73,6 +76,7 @@ def reproduce(
         for table in tables:
             with exclusively(folder := request.out / table.name), logging_to_folder(folder):
                 results = Results(folder)
+                results.save()  # It marks the folder as ours.
                 for run in table.runs:
                     if (key := preparation_key(run)) not in preparations:
                         preparations[key] = prepare(

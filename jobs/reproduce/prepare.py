@@ -91,6 +91,7 @@ def prepare(
         for role, store in whole.items():
             kept = store.among(splits[role].column("id"))
             splits = keep_rows(context, splits.with_set(role, store), role, kept)
+        splits = replace(splits, origins={}, skipped=())  # It is sent to workers, without these.
         folds = {False: splits}
         for validates, classes in zip((True, False), dataset.known.phases or (), strict=False):
             folds[validates] = splits

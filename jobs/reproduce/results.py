@@ -24,13 +24,16 @@ class Results:
         self.folder, self._file = folder, folder / "results.json"
         self._runs = read_json(self._file, RESULTS_VERSION)["runs"] if self._file.exists() else {}
 
+    def save(self) -> None:
+        write_json(self._file, RESULTS_VERSION, {"runs": self._runs})
+
     def __getitem__(self, run: Run) -> dict[str, Any]:
         return self._runs.get(run.key, {})
 
     def add(self, key: str, result: dict[str, Any]) -> None:
         """Record a run's result, and rewrite the file."""
         self._runs[key] = result
-        write_json(self._file, RESULTS_VERSION, {"runs": self._runs})
+        self.save()
 
     def value(self, run: Run, metric: str) -> float | None:
         """Return a run's figure by its dotted name, or None if it has none."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
 from weakshot.core.errors import UsageError
@@ -87,7 +88,10 @@ def parse(root: Any, words: Sequence[str]) -> Request:
 def _path_uses(command: Callable[..., Any]) -> dict[str, PathUse]:
     hints = get_type_hints(command, include_extras=True)
     marks = ((name, mark) for name, hint in hints.items() for mark in get_args(hint))
-    return {name: mark for name, mark in marks if isinstance(mark, PathUse)}
+    uses = {name: mark for name, mark in marks if isinstance(mark, PathUse)}
+    if any(Path in (hint, *get_args(hint)) for name, hint in hints.items() if name not in uses):
+        raise UsageError("That benchmark measures the machine that it is started on. Run it there.")
+    return uses
 
 
 def _absolute(path: str) -> str:

@@ -98,6 +98,7 @@ def folds_of(
     """
     review = match_review(context, splits, config, marks)
     splits, _ = remove_copies(context, splits, config, review.applied)
+    splits = replace(splits, origins={}, skipped=())  # Folds are sent to workers, without these.
     if way == "base":
         return [_on_base_classes(context, splits, config, classes)]
     if classes is not None:

@@ -81,3 +81,11 @@ def test_every_benchmark_is_a_command(command):
         assert f"\n  {name} " in listed
         status, usage, _ = command("bench", name, "--help")
         assert (status, f"bench {name} " in usage) == (0, True)
+
+
+def test_a_benchmark_whose_files_cannot_travel_is_not_submitted(command, tmp_path):
+    pytest.importorskip("ray")
+    status, _, said = command(
+        "submit", "--address=http://127.0.0.1:9", "--", "bench", "formats", tmp_path
+    )
+    assert (status, "Run it there" in said) == (2, True)

@@ -17,7 +17,7 @@ from weakshot.data_pipes.packing.shard_writer import TAR_END, tar_member
 from weakshot.data_pipes.storage.files import replacing, write_table, write_text
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.inference.export.cleaned import COLUMNS, Cleaned, find_images
-from weakshot.jobs.output.new_folder import fresh_path, write_file
+from weakshot.jobs.output.new_folder import check_absent, fresh_path, write_file
 from weakshot.jobs.output.tables import write_csv
 
 _EXTENSIONS = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2"}
@@ -49,6 +49,7 @@ def write_list(cleaned: Cleaned, out: Location, report: Listener) -> None:
             paths[image.number] = image.path
             report(Event(1))
     table = cleaned.table.add_column(0, "path", pa.array(paths, pa.large_string()))
+    check_absent(out)
     if out.suffix.lower() == ".parquet":
         write_table(out, table)
     else:

@@ -230,3 +230,19 @@ def test_an_image_that_two_sources_hold_is_exported_for_each_of_its_rows(
 def _large_sample(number, encoded):
     """A run reads it in place from a plain tar, and shrinks it from a gzipped one."""
     return [("jpg", encoded(number, size=(400, 300))), ("cls", str(number % 2))]
+
+
+@pytest.mark.parametrize("name", ["table.csv", "folder/labels.csv"])
+def test_a_file_that_appears_during_an_export_stays(finished, command, tmp_path, monkeypatch, name):
+    from weakshot.jobs.inference.export import writers
+
+    find_images, mine = writers.find_images, tmp_path / name
+
+    def meanwhile(*arguments, **options):
+        mine.parent.mkdir(exist_ok=True)
+        mine.write_text("mine")
+        return find_images(*arguments, **options)
+
+    monkeypatch.setattr(writers, "find_images", meanwhile)
+    status, _, said = command("export", finished.out, "--out", tmp_path / name.split("/")[0])
+    assert (status, "appeared meanwhile" in said, mine.read_text()) == (2, True, "mine")

@@ -212,3 +212,13 @@ def test_each_kind_of_evidence_counts_and_can_be_left_out(kind):
     )
     assert whole["score"] != without["score"]
     assert roc_auc_score(true == given, without["score"].to_numpy()) > 0.9
+
+
+def test_the_accuracy_is_estimated_on_projected_features(tmp_path):
+    true, given = pools(3, 40, flips=0.1)
+    shots = np.arange(12) % 3
+    np.savez(tmp_path / "web.npz", features=draw(true), labels=given)
+    np.savez(tmp_path / "clean.npz", features=draw(shots, 1), labels=shots)
+    sets = {role: tmp_path / f"{role}.npz" for role in ("web", "clean")}
+    run = weakshot.run(out=tmp_path / "run", settings=sets | {"features.pca": 8}, quiet=True)
+    assert run.metrics["estimate"]["top1"] > 90

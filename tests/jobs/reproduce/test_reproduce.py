@@ -264,3 +264,11 @@ def test_mistakes_are_refused_before_any_work(command, miniatures, tmp_path, wor
         "reproduce", *words, "--data", miniatures / "features", "--out", tmp_path / "out"
     )
     assert (status, message in error, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_a_table_of_the_users_stays(command, miniatures, tmp_path):
+    (mine := tmp_path / "simnoipro" / "imagenet" / "table.md").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    options = ["--data", miniatures / "features", "--out", tmp_path]
+    status, _, said = command("reproduce", "simnoipro/imagenet", *options)
+    assert (status, "would overwrite its table.md" in said, mine.read_text()) == (2, True, "mine")
