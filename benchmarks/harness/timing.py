@@ -124,8 +124,8 @@ class Bench:
         """Require the case's check, time its sides, and compare ours with the fastest peer."""
         case.check.require()
         sides = self.take_turns({**case.sides, **case.others})
-        for name, held in case.elsewhere.items():
-            sides[name]["peak_bytes"] += held()
+        for name in sides.keys() & case.elsewhere.keys():
+            sides[name]["peak_bytes"] += case.elsewhere[name]()
         ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
         peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)
         minimum = case.min_seconds() if case.min_seconds else sides[case.ceiling]["seconds"]

@@ -184,7 +184,7 @@ def test_a_table_is_shipped_with_the_images_that_it_lists(task, tmp_path):
     (tmp_path / "lists").mkdir()
     (tmp_path / "lists" / "a.csv").write_text("path,kind\n../photos/kind0/right1.jpg,cat\n")
     bundle = InputBundle()
-    there = bundle.add("clean", parse_spec(f"{tmp_path}/lists/a.csv#label=kind"))
+    there = bundle.add(parse_spec(f"{tmp_path}/lists/a.csv#label=kind"), is_source=True)
     bundle.write(tmp_path / "inputs.tar")
     unpack(tmp_path / "inputs.tar", tmp_path / "inputs")
     listing = list_table(parse_spec(there.replace(SHIPPED, str(tmp_path / "inputs"))))

@@ -12,7 +12,7 @@ import pytest
 
 pytest.importorskip("pydantic")
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_reference_shows_the_code():
@@ -79,8 +79,8 @@ def test_the_guide_to_fine_tuning(birds, follow):
     assert "fine-tune SimNet" in Path("runs/simtrans/log.txt").read_text()
 
 
-def test_the_guide_to_reproducing(birds, follow, miniatures):
+def test_the_guide_to_reproducing(birds, follow, miniatures, timm_folder):
     Path("papers").symlink_to(miniatures / "features")
-    follow("docs/guides/reproduce.md")
+    follow("docs/guides/reproduce.md", BACKBONE=timm_folder[0])
     for table in ("simnoipro/imagenet", "simtrans/comparison"):
         assert ",measured," in Path("tables", table, "table.csv").read_text()
