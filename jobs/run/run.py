@@ -121,16 +121,18 @@ def open_run(
     with ExitStack() as stack:
         stack.enter_context(signals.on_signals())
         lock = stack.enter_context(ExitStack())  # It outlasts the workers, which write too.
-        if workers is None:
-            display.say(describe_placement(config, plan.has_images))
+        if starts_workers := workers is None:
             workers = open_workers(
                 config.workers, config.address, config.engine.retries, out / LOGS
             )
             stack.callback(workers.close)
+        assert workers is not None
         workers.check()
         lock.enter_context(exclusively(out))
         run_files.claim(out)
         lock.enter_context(logging_to_folder(out))
+        if starts_workers:
+            display.say(describe_placement(config, plan.has_images))
         store = Store(config.store_folder())
         context = RunContext(
             store, workers, display, profile=out / "profile" if config.profile else None
