@@ -17,11 +17,15 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import ray
+from ray.exceptions import NodeDiedError, TaskUnschedulableError, WorkerCrashedError
 
 from weakshot.core.errors import UsageError
 from weakshot.distributed.cluster import capacity
 
 _READ_BYTES = 64 << 20
+logger = logging.getLogger(__name__)
+_MAX_LOSSES = 3
+"""Nodes that fail together are given up within seconds of each other."""
 MARK = "weakshot-probe "
 NOTE = "weakshot-note "
 """Starts a line that `submit` shows to the user."""
@@ -82,6 +86,19 @@ class Answer(TypedDict):
 
 
 def answer(question: Question) -> Answer:
+    """Survey the cluster, and start again if a node is lost meanwhile.
+
+    Ray lists a node that has lost power for up to a minute, which is just when users submit again.
+    """
+    for _ in range(_MAX_LOSSES):
+        try:
+            return _survey(question)
+        except (TaskUnschedulableError, NodeDiedError, WorkerCrashedError):
+            logger.warning("A node was lost, so the cluster is checked again.")
+    return _survey(question)
+
+
+def _survey(question: Question) -> Answer:
     """Inspect every live node of the cluster that this process has joined."""
     # A cluster that is scaled to zero grows first, or there would be only its head to look at.
     # It takes two nodes to show that a path is shared.

@@ -122,6 +122,19 @@ def test_a_cluster_without_nodes_is_not_waited_for_without_end(with_gpus, monkey
         RayWorkers(2, None, 10, cluster=too_large).map(print, [0])
 
 
+def test_the_probe_outlives_a_node_that_ray_still_listed(with_gpus, monkeypatch):
+    import ray
+
+    from weakshot.distributed.cluster import capacity, probe
+
+    (head,) = capacity.live_nodes()
+    listings = iter([[head, head | {"NodeID": ray.NodeID.from_random().hex()}]])
+    monkeypatch.setattr(capacity, "obtain", lambda *_, **__: "CPU")
+    monkeypatch.setattr(capacity, "live_nodes", lambda: next(listings, [head]))
+    answer = probe.answer({"inputs": [], "outputs": [], "workers": 1, "gpus": False})
+    assert (answer["head"]["id"], answer["others"], answer["refusal"]) == (head["NodeID"], [], None)
+
+
 def hang_on_rank_one(worker):
     if worker.world.rank == 1:
         os.write(1, b"host:1:1 [0] NCCL WARN NET/IB : Got completion with error 12\n")
