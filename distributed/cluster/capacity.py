@@ -30,6 +30,8 @@ VERDICT_SECONDS = 30
 """How long to wait for an autoscaler's answer. It looks at the demands every 5 seconds."""
 _REPORTS = 2
 """The reports to let pass before trusting one, as the first may predate our demand."""
+_SILENCE_SECONDS = 15
+"""Version 1 refuses only by launching nothing, and a launch may take several reports to show."""
 SHORTAGE_SECONDS = 1800
 """How long to wait for missing nodes.
 
@@ -160,13 +162,15 @@ def _can_have(count: int, kind: str) -> bool:
     read = _report_v2 if is_autoscaler_v2(fetch_from_server=True) else _report_v1
     client, stamps = GcsClient(ray.get_runtime_context().gcs_address), set()
     with _demand(kind, count) as demand:
-        deadline = time.monotonic() + VERDICT_SECONDS
-        while time.monotonic() < deadline:
+        began, agreed = time.monotonic(), False
+        while (waited := time.monotonic() - began) < VERDICT_SECONDS:
             signals.check()
             report = read(client, demand, kind)
             stamps.add(report.stamp)
-            if report.refuses or len(stamps) > _REPORTS:
-                return count <= slots(kind) or (report.agrees and not report.refuses)
+            agreed |= report.agrees  # A launch may show in one report alone.
+            is_answered = len(stamps) > _REPORTS and (agreed or waited > _SILENCE_SECONDS)
+            if report.refuses or is_answered:
+                return count <= slots(kind) or (agreed and not report.refuses)
             if demand.wait(0.25):
                 return True
     logger.warning(

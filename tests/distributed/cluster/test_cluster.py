@@ -4,7 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -83,3 +86,24 @@ def test_ctrl_c_leaves_no_process_and_no_lock(isolated, task, tmp_path):
     assert (result.returncode, result.stdout) == (130, "left: []\n"), result.stderr
     assert "Traceback" not in result.stderr
     assert not [*tmp_path.glob("run/store/locks/*"), *tmp_path.glob("run/.weakshot-lock")]
+
+
+@pytest.mark.parametrize("launch_in", [1, 5, None])
+def test_a_launch_counts_in_whichever_report_shows_it(monkeypatch, launch_in):
+    pytest.importorskip("ray")
+    from weakshot.distributed.cluster import capacity
+
+    reports = (capacity._Report(number, False, number == launch_in) for number in count())
+    fakes = {
+        "slots": lambda kind: 0,
+        "_lost_slots": lambda kind: 0,
+        "is_autoscaler_v2": lambda **_: False,
+        "GcsClient": lambda address: None,
+        "ray": SimpleNamespace(get_runtime_context=lambda: SimpleNamespace(gcs_address="")),
+        "time": SimpleNamespace(monotonic=count().__next__),
+        "_demand": lambda *_: nullcontext(SimpleNamespace(wait=lambda seconds: False)),
+        "_report_v1": lambda *_: next(reports),
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(capacity, name, fake)
+    assert capacity._can_have(1, "GPU") == (launch_in is not None)
