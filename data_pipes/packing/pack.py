@@ -1,11 +1,10 @@
 """Packing images into WebDataset shards and a Parquet manifest. Each shard is a task."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,7 +32,7 @@ from weakshot.data_pipes.storage.files import (
     write_json,
     write_table,
 )
-from weakshot.data_pipes.storage.locations import Location, read_range
+from weakshot.data_pipes.storage.locations import Location, read_range, remove_tree
 from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
 from weakshot.data_pipes.threads import DecodeThreads, prefetch_map
 
@@ -128,15 +127,6 @@ def readable_again(listing: Listing, folder: Location) -> list[str]:
     return [source for source, _, image in loaded if isinstance(image, Jpeg)]
 
 
-def clear(folder: Location) -> None:
-    """Remove a folder that holds files only."""
-    for file in folder.glob("*"):
-        file.unlink()
-    if isinstance(folder, Path):
-        with suppress(FileNotFoundError):
-            folder.rmdir()
-
-
 def _cuts(count: int) -> Iterator[tuple[int, int]]:
     """Equal shards keep workers that take a shard each equally busy."""
     shards = -(-count // SHARD_IMAGES)
@@ -228,7 +218,7 @@ class PackWriter(Generic[Item]):
         write_table(self.folder / "skipped.parquet", reasons)
         about = {"identity": self.identity, **self.form._asdict(), "classes": self.classes}
         write_json(self.folder / PACK_MARKER, PACK_VERSION, about | {"shards": shards})
-        clear(self.folder / PARTS)
+        remove_tree(self.folder / PARTS)
 
 
 class PackPlan(NamedTuple):

@@ -8,7 +8,6 @@ from weakshot.data_pipes.manifest import PACK_MARKER, PACK_VERSION, Manifest, is
 from weakshot.data_pipes.packing.pack import (
     PARTS,
     ImageFormat,
-    clear,
     pack_identity,
     plan_pack,
     plan_repack,
@@ -22,7 +21,7 @@ from weakshot.data_pipes.sources.listing import Listing, printable
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel
 from weakshot.data_pipes.storage.files import read_json
-from weakshot.data_pipes.storage.locations import Location, children
+from weakshot.data_pipes.storage.locations import Location, children, remove_tree
 from weakshot.distributed.tasks.packing import map_files, write_pack
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.inputs.sources import Source, count_classes, show_classes, show_sources
@@ -64,7 +63,7 @@ def pack_source(
         if isinstance(content, Shards):
             if not is_pack(out):
                 _copy_shards(content, out, identity, form, workers, display)
-            clear(out / _INDEX)
+            remove_tree(out / _INDEX)
         elif not is_pack(out) or readable_again(content, out):
             with display.bar("pack", len(content.entries)) as report:
                 write_pack(plan_pack(content, out, form), workers, report)

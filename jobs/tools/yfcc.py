@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.packing.pack import clear
 from weakshot.data_pipes.storage.files import read_json, read_table
-from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.locations import Location, remove_tree
 from weakshot.data_pipes.yfcc.photos import parse_photo, read_classes
 from weakshot.data_pipes.yfcc.pieces import Piece, cut, read_lines
 from weakshot.data_pipes.yfcc.selection import SCHEMA, VERSION, Selection, read_lists
@@ -61,7 +60,7 @@ def select_photos(request: Request, out: Location, workers: Workers, display: Di
     seen = sum(
         (Counter(read_json(selection.part(p, ".json"), VERSION)) for p in pieces), Counter[str]()
     )
-    clear(selection.folder)
+    remove_tree(selection.folder)
     show_classes({"photos": counts}, display, every=False)
     if absent := set(classes.labels) - counts.keys():
         display.say(f"Note: No photo was found for {some(absent)}.")
