@@ -24,6 +24,8 @@ def run(
     test: StrPath | None = None,
     method: str | None = None,
     backbone: StrPath | None = None,
+    text_model: StrPath | None = None,
+    classes: StrPath | None = None,
     image_size: int | None = None,
     finetune: bool | None = None,
     epochs: int | None = None,

@@ -5,17 +5,20 @@ import pyarrow as pa
 from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
 BINS = 15
-FORMS = {"top1": "{:.1f}", "flagged": "{:.1%}"}
+FORMS = {"top1": "{:.1f}", "flagged": "{:.1%}", "noise": "{:.1%}"}
 TITLES = {"top1": "Top-1", "auroc": "AUROC", "f1": "F1", "ece": "ECE"}
-ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged")
+ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged", "noise")
 
 
 def of_scores(scores: pa.Table, wrong: np.ndarray) -> dict[str, float]:
-    """Return `of_flags` for `auto`'s scores, with the calibration error over BINS equal bins."""
+    """Return `of_flags` for `auto`'s scores, the calibration error, and the noise they report."""
     score = scores["score"].to_numpy()
     flagged = np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
     gaps = np.bincount(np.minimum(score * BINS, BINS - 1).astype(int), score - ~wrong)
-    return of_flags(score, flagged, wrong) | {"ece": float(np.abs(gaps).sum() / len(score))}
+    return of_flags(score, flagged, wrong) | {
+        "ece": float(np.abs(gaps).sum() / len(score)),
+        "noise": float(1 - score.mean()),
+    }
 
 
 def of_flags(score: np.ndarray, flagged: np.ndarray, wrong: np.ndarray) -> dict[str, float]:

@@ -27,11 +27,12 @@ class Labelled(NamedTuple):
 
 
 def run_peers(
-    sets: dict[str, Labelled], wrong: np.ndarray, seed: int
+    sets: dict[str, Labelled], wrong: np.ndarray, seed: int, name_logits: np.ndarray | None = None
 ) -> dict[str, dict[str, float]]:
     """Return the figures of cleanlab, a plain probe, and an oracle that drops the `wrong` rows.
 
-    All work on centred unit features, and train on the clean images too.
+    All work on centred unit features, and train on the clean images too. Given the logits [N, C] of
+    the sorted classes' names, zero-shot filtering is a peer as well.
     """
     centre = sets["web"].features.mean(0)
     unit = {role: Labelled(normalize(x - centre), y) for role, (x, y) in sets.items()}
@@ -49,7 +50,17 @@ def run_peers(
         plain = fitted(web, *shots)
         score, flagged = _cleanlab(web, float(np.ravel(plain.C_)[0]), seed)
         kept = top1(fitted(web.only(~flagged), *shots))
-        return {
+        zero_shot = {}
+        if name_logits is not None:
+            # It drops the images that another class's name fits better, and ranks by its own.
+            labels = np.unique(web.labels, return_inverse=True)[1]
+            dropped, by_name = (
+                name_logits.argmax(1) != labels,
+                name_logits[range(len(wrong)), labels],
+            )
+            figures = top1(fitted(web.only(~dropped), *shots)) | of_flags(by_name, dropped, wrong)
+            zero_shot = {"zero-shot": figures}
+        return zero_shot | {
             "cleanlab": kept | of_flags(score, flagged, wrong),
             "plain probe": top1(plain),
             "oracle": top1(fitted(web.only(~wrong), *shots)),

@@ -91,7 +91,7 @@ def main(
     seeds: int = 3,
     shots: bool = True,
     without: Annotated[
-        Many, option("EVIDENCE", "base, probe, other-meanings or look-alikes.")
+        Many, option("EVIDENCE", "probe, anchors, other-meanings or look-alikes.")
     ] = None,
 ) -> None:
     """Print `auto`'s figures for each kind of noise, planted in the .npz file `clean`."""

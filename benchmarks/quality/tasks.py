@@ -1,4 +1,4 @@
-"""`auto` beside cleanlab and an oracle, all on the same features.
+"""`auto` beside cleanlab, zero-shot filtering and an oracle, all on the same features.
 
 A task holds web/ and test/, maybe clean/ and base/, and truth.csv, whose columns are `path` (from
 the task's folder), `given` and `true`. That file reaches only the oracle, the figures, and the
@@ -7,30 +7,39 @@ choice of images for the rows without noise.
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import typer
+from sklearn.preprocessing import normalize
 
-import weakshot
 from weakshot.benchmarks.harness.measure import print_machine
 from weakshot.benchmarks.harness.tables import print_table
 from weakshot.benchmarks.quality import detection
 from weakshot.benchmarks.quality.peers import Labelled, run_peers
 from weakshot.benchmarks.quality.simtrans import BACKBONE, IMAGE_SIZE
+from weakshot.benchmarks.quality.variants import Task, stressed, usual
 from weakshot.core.errors import UsageError
-from weakshot.data_pipes.storage.files import read_table, write_json
+from weakshot.data_pipes.loader.features import FeatureStore
+from weakshot.data_pipes.samples import Samples
+from weakshot.data_pipes.storage.files import write_json
 from weakshot.jobs.config import load_config
+from weakshot.jobs.inputs.class_texts import spoken
 from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, OUTPUT
 from weakshot.jobs.inputs.truth import for_sources, wrong_labels
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.versions import library_versions
+from weakshot.jobs.pipeline import Splits
+from weakshot.jobs.run.fit import fit
 from weakshot.jobs.run.plan import plan_run
 from weakshot.jobs.run.run import open_run
+from weakshot.jobs.stages.copies import Copies, remove_copies
 from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.evaluate import evaluate_classifier
+from weakshot.jobs.stages.words.text_model import locate_text_tower
 
 Figures = dict[str, float]
 
@@ -39,12 +48,19 @@ def measure(
     task: Annotated[
         Path, typer.Argument(help="Holds web/, test/, truth.csv, and maybe more."), INPUT
     ],
-    backbone: Annotated[
-        str, typer.Option(metavar="NAME_OR_PATH"), NAME_OR_INPUT
-    ] = "resnet18.a1_in1k",
-    image_size: Annotated[int, typer.Option(metavar="PX")] = 128,
+    backbone: Annotated[str, typer.Option(metavar="NAME_OR_PATH"), NAME_OR_INPUT] = BACKBONE,
+    image_size: Annotated[int, typer.Option(metavar="PX")] = IMAGE_SIZE,
+    defaults: Annotated[
+        bool, typer.Option("--defaults", help="Use a run's default models in place of those two.")
+    ] = False,
     seeds: Annotated[int, typer.Option(metavar="N", min=1)] = 3,
     peers: Annotated[bool, typer.Option(help="Run cleanlab, the oracle and the probes.")] = True,
+    stress: Annotated[
+        bool, typer.Option("--stress", help="Add wrong names, wrong shots and few classes.")
+    ] = False,
+    also_truth: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A second truth.csv to measure by."), INPUT
+    ] = None,
     store: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Keeps the features."), OUTPUT
     ] = None,
@@ -53,68 +69,88 @@ def measure(
     ] = None,
 ) -> None:
     """Print the figures of `auto` and its peers on one task, as means over the seeds."""
-    settings = {"backbone": backbone, "image_size": image_size}
+    settings: dict[str, Any] = {} if defaults else {"backbone": backbone, "image_size": image_size}
     if peers and not find_spec("cleanlab"):
         raise UsageError("The peers need `pip install 'cleanlab[datalab]'`. Or add --no-peers.")
-    truth, trials = wrong_labels(task), defaultdict(list)
+    truths = {"": wrong_labels(task)}
+    truths |= {f", by {also_truth.name}": wrong_labels(task, also_truth)} if also_truth else {}
     roles = {"web", "test"} | {role for role in ("clean", "base") if (task / role).is_dir()}
+    trials, display = defaultdict(list), Display()
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-        shared = settings | {"out": Path(scratch, "run"), "store": store or Path(scratch, "store")}
-        folders = {role: task / role for role in roles}
-        sets, sources = _features(shared | folders)
-        wrong = for_sources(truth, sources)
-        spotless = _saved(Path(scratch), sets | {"web": sets["web"].only(~wrong)})
-        for seed in range(seeds):
-            rows = dict(_ours(shared | {"seed": seed}, folders, spotless, truth))
-            for name, figures in (rows | (run_peers(sets, wrong, seed) if peers else {})).items():
-                trials[name].append(figures)
+        places = {"out": Path(scratch, "run"), "store": store or Path(scratch, "store")}
+        flags = settings | places | {role: task / role for role in roles}
+        with open_run(plan := plan_run(load_config(None, flags), display), display) as opened:
+            context, splits, config = opened
+            splits, copies = remove_copies(context, splits, config)
+            whole = Task(context, splits, config, plan)
+            wrong = for_sources(truths[""], splits["web"].column("source").tolist())
+            variants = usual(whole, wrong) | (stressed(whole) if stress else {})
+            for seed in range(seeds):
+                rows = _peers(whole, truths, seed) if peers else {}
+                for name, (data, method) in variants.items():
+                    rows |= _ours(whole, data, method, seed, name, copies, truths)
+                for name, figures in rows.items():
+                    trials[name].append(figures)
     print_machine()
-    order = sorted(trials, key=lambda name: "no noise" in name)
-    rows_of = ([name, *detection.cells(trials[name])] for name in order)
+    rows_of = ([name, *detection.cells(trials[name])] for name in sorted(trials))
     print_table([f"{task.resolve().name}, mean of {seeds}", *detection.header()], rows_of)
     if json:
         write_json(json, 1, settings | {"versions": library_versions(), "trials": trials})
 
 
-def _features(settings: dict[str, Any]) -> tuple[dict[str, Labelled], list[str]]:
-    """By role, and the web images' sources."""
-    display = Display()
-    plan = plan_run(load_config(None, None, settings), display)
-    with open_run(plan, display) as (context, splits, config):
-        stores = {role: embed(context, splits, config, role) for role in splits}
-    sets = {
-        role: Labelled(store.file.read(range(len(store))), store.column("label").astype(str))
-        for role, store in stores.items()
-    }
-    return sets, stores["web"].column("source").tolist()
-
-
-def _saved(folder: Path, sets: dict[str, Labelled]) -> dict[str, Path]:
-    for role, labelled in sets.items():
-        np.savez(folder / f"{role}.npz", features=labelled.features, labels=labelled.labels)
-    return {role: folder / f"{role}.npz" for role in sets}
-
-
 def _ours(
-    shared: dict[str, Any],
-    folders: dict[str, Path],
-    spotless: dict[str, Path],
-    truth: dict[str, bool],
-) -> Iterator[tuple[str, Figures]]:
-    alone = {role: folders[role] for role in ("web", "test")}
-    for name, sets in (("auto", folders), ("auto, web alone", alone), ("auto, no noise", spotless)):
-        run = weakshot.run(
-            settings=shared | sets | {"report.baselines": sets is not alone}, quiet=True
-        )
-        scores, baselines = read_table(run.out / "scores.parquet"), run.metrics.get("baselines", {})
-        wrong = np.zeros(len(scores), bool)
-        if sets is not spotless:
-            wrong = for_sources(truth, scores["source"].to_pylist())
-        yield name, {"top1": run.metrics["top1"]} | detection.of_scores(scores, wrong)
-        if "plain" in baselines:
-            yield name.replace("auto", "plain"), {"top1": baselines["plain"]}
-        if sets is folders and "clean_only" in baselines:
-            yield "clean only", {"top1": baselines["clean_only"]}
+    task: Task,
+    splits: Splits,
+    method: str,
+    seed: int,
+    name: str,
+    copies: Copies,
+    truths: dict[str, dict[str, bool]],
+) -> dict[str, Figures]:
+    """Fit one variant, and return its row by each truth."""
+    context = task.context.silent()
+    config, scoring, classifier = fit(
+        context, splits, replace(task.config, method=method, seed=seed)
+    )
+    top1 = {"top1": evaluate_classifier(context, splits, config, "test", classifier)["top1"]}
+    if "issue" not in scoring.scores.table.column_names:
+        return {name: top1}
+    judged = copies.overruled(scoring.scores)
+    is_whole = len(judged) == len(task.splits["web"])
+    scores = copies.everyone(judged) if is_whole else judged.table
+    sources = scores["source"].to_pylist()
+    return {
+        name + by: top1 | detection.of_scores(scores, for_sources(truth, sources))
+        for by, truth in truths.items()
+        if is_whole or not by
+    }
+
+
+def _peers(task: Task, truths: dict[str, dict[str, bool]], seed: int) -> dict[str, Figures]:
+    """The peers' rows. They get the images that train in a run: one of each copy, and no leaks."""
+    context, splits, config, _ = task
+    stores = {role: embed(context, splits, config, role) for role in splits if role != "base"}
+    sets = {role: _labelled(store) for role, store in stores.items()}
+    kept = ~stores["web"].among(splits.withheld)
+    sets["web"], sources = sets["web"].only(kept), stores["web"].column("source")[kept].tolist()
+    logits = _name_logits(task, stores["web"])[kept] if task.text_network else None
+    return {
+        name + by: figures
+        for by, truth in truths.items()
+        for name, figures in run_peers(sets, for_sources(truth, sources), seed, logits).items()
+    }
+
+
+def _labelled(store: FeatureStore) -> Labelled:
+    return Labelled(store.file.read(range(len(store))), store.column("label").astype(str))
+
+
+def _name_logits(task: Task, web: Samples) -> np.ndarray:
+    """The text model's cosines [N, C] between all web images and the classes' names."""
+    store = embed(task.context, task.splits, task.config, "web", task.text_network)
+    names = [" ".join(spoken(name)) or name for name in web.classes]
+    texts = locate_text_tower(task.config).embed(names, bfloat16=False)[0].numpy()
+    return normalize(store.file[store.rows_of(web)].astype(np.float32)) @ texts.T
 
 
 def write_features(source: str, file: Path) -> None:

@@ -107,6 +107,16 @@ class FeatureStore(Samples):
         stops = np.cumsum(self.counts).tolist()
         return [range(stop - count, stop) for stop, count in zip(stops, self.counts, strict=True)]
 
+    def balanced_mean(self, counted: np.ndarray) -> np.ndarray:
+        """Return the mean [D] of the classes' means, over the rows of the mask `counted` [N].
+
+        About the plain mean, a dominant class would have no direction.
+        """
+        labels = np.repeat(np.arange(len(self.counts)), self.counts)
+        weights = (counted / np.bincount(labels, counted).clip(1)[labels]).astype(np.float32)
+        total = sum((weights[rows] @ chunk for rows, chunk in self.chunks()), 0.0 * self.mean)
+        return (total / max(1, weights.sum())).astype(np.float32)
+
     def chunks(self, size: int = CHUNK_ROWS) -> Iterator[tuple[slice, np.ndarray]]:
         """Yield all features in order, as a slice of the rows and their float32 values [n, D]."""
         for rows, half in self.half_chunks(size):

@@ -29,6 +29,7 @@ class Entry(NamedTuple):
     """Changes when the file does."""
     file: File | None = None
     """Where it lies, unless that is `source` under the listing's root."""
+    caption: str = ""
 
     def read(self, root: Location) -> bytes:
         """Read the file, raising `BadImage` if it alone is at fault.

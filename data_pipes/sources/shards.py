@@ -31,7 +31,7 @@ MAX_SHARDS = 1_000_000  # So that a mistyped {0..N} pattern is refused, and neve
 _FIELDS = ("label", "class", "class_name", "category", "cls")
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train(?:ing)?|val(?:id|idation)?|test)(?![a-z])")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_PROBED_SAMPLES = 64
+PROBED_SAMPLES = 64
 
 
 class Tar(NamedTuple):
@@ -211,7 +211,7 @@ def _of_split(spec: Spec, files: list[Location], labelled: bool) -> list[Locatio
 def _label_origin(spec: Spec, tars: list[Tar], labelled: bool) -> str | None:
     """Chosen once for the whole source, from its first samples that have an image."""
     pictured = ((s, tar) for tar in tars[:8] for s in _whole_samples(tar) if s.image)
-    probed = list(islice(pictured, _PROBED_SAMPLES))
+    probed = list(islice(pictured, PROBED_SAMPLES))
     if not probed:
         raise UsageError(f"{spec.location} holds no images, or is not a tar archive.")
     if not labelled:

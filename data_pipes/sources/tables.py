@@ -23,6 +23,9 @@ PATH_NAMES = (
 )
 LABEL_NAMES = ("label", "labels", "class", "classname", "category", "target")
 SPLIT_NAMES = ("split", "dataset", "set", "subset")
+CAPTION_NAMES = ("caption", "text", "alt", "title")
+MAX_CAPTION = 300
+"""In characters. The words that say what an image shows come first."""
 
 
 def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
@@ -34,8 +37,8 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
     file, names = spec.location, spec.class_names()
     root = locate(spec.options["root"]) if "root" in spec.options else file.parent
     wanted: dict[tuple[str, str], int] = {}
-    skipped = []
-    for line, typed, label in _records(spec, root, labelled):
+    skipped, captions = [], {}
+    for line, typed, label, caption in _records(spec, root, labelled):
         path = without_secrets(typed) if is_url(typed) else _tidied(typed)
         label = sys.intern(class_name(named(label, names)))
         if not typed:
@@ -46,7 +49,11 @@ def list_table(spec: Spec, *, labelled: bool = True) -> Listing:
             skipped.append(Skipped(path, "no label"))
         elif wanted.setdefault((path, label), line) != line:
             skipped.append(Skipped(path, "listed more than once"))
+        elif caption:
+            captions[path] = caption[:MAX_CAPTION]
     entries = entries_of(root, [*wanted], skipped)
+    if captions:
+        entries = [entry._replace(caption=captions.get(entry.source, "")) for entry in entries]
     if not entries:
         cause = f" ({skipped[-1].source}: {skipped[-1].reason})" if skipped else ""
         raise UsageError(
@@ -87,8 +94,8 @@ def _is_path(root: Location, cell: str) -> bool:
     return not isinstance(found, str) and (found[1] or root / cell).suffix.lower() not in SUFFIXES
 
 
-def _records(spec: Spec, root: Location, labelled: bool) -> Iterator[tuple[int, str, str]]:
-    """Each chosen row's line, path and label."""
+def _records(spec: Spec, root: Location, labelled: bool) -> Iterator[tuple[int, str, str, str]]:
+    """Each chosen row's line, path, label and caption."""
     given = [column_key(spec.options["path"])] if "path" in spec.options else []
     keys = [name for name in (*given, *PATH_NAMES, "url") if not name.isdecimal()]
     header, rows = tables.read_rows(spec.location, keys, partial(_is_path, root))
@@ -99,6 +106,7 @@ def _records(spec: Spec, root: Location, labelled: bool) -> Iterator[tuple[int, 
     path = columns.of_paths()
     label = columns.of_labels(path) if labelled else None
     split, chosen = columns.of_splits(path, label), spec.options.get("split")
+    caption = columns.of_captions(path, label)
     splits: Counter[str] = Counter()
     for line, cells in chain(first, rows):
         if len(cells) > columns.count:
@@ -109,7 +117,8 @@ def _records(spec: Spec, root: Location, labelled: bool) -> Iterator[tuple[int, 
         part, *values = (columns.text(line, cells, at) for at in (split, path, label))
         splits[part] += 1
         if chosen is None or part.casefold() == chosen.casefold():
-            yield line, values[0], values[1]
+            said = cells[caption] if caption is not None and caption < len(cells) else ""
+            yield line, values[0], values[1], said if isinstance(said, str) else ""
     parts = {part: spec.with_option("split", part) for part in splits if part}
     if chosen is not None and chosen.casefold() not in map(str.casefold, parts):
         raise UsageError(f"{spec.location} has no split {chosen!r}, only {some(parts)}.")
@@ -155,6 +164,9 @@ class _Columns:
         if not found and "split" in self._spec.options:
             raise UsageError(f"{self._spec.location} has no `split` column. Leave out #split=.")
         return found[0] if found else None
+
+    def of_captions(self, *taken: int | None) -> int | None:
+        return next((at for at in self._usual(CAPTION_NAMES) if at not in taken), None)
 
     def text(self, line: int, cells: list[str], at: int | None) -> str:
         value = "" if at is None or at >= len(cells) else cells[at]

@@ -39,6 +39,14 @@ def run(
         option("NAME_OR_PATH", "From timm or Hugging Face. Default: dinov2-small."),
         NAME_OR_INPUT,
     ] = None,
+    text_model: Annotated[
+        str | None,
+        option("NAME_OR_PATH", "Reads the class names. Default: SigLIP 2; or none."),
+        NAME_OR_INPUT,
+    ] = None,
+    classes: Annotated[
+        str | None, option("FILE", "The classes' names, synonyms and descriptions."), INPUT
+    ] = None,
     image_size: Annotated[int | None, option("PX", "Default: the backbone's own.")] = None,
     finetune: Annotated[bool | None, typer.Option(help="Train the backbones too.")] = None,
     epochs: Annotated[int | None, option("N", "The classifier's passes over the data.")] = None,

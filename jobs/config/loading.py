@@ -20,7 +20,7 @@ from weakshot.jobs.config.schema import ROLES, Config
 from weakshot.jobs.output.run_files import complete_results
 
 CONFIG_VERSION = 1
-_PATHS = (*ROLES, "out", "store", "reviewed")
+_PATHS = (*ROLES, "out", "store", "reviewed", "classes")
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -140,7 +140,9 @@ def _located(name: str, value: Any, origin: Path) -> Any:
     if name == "web" and isinstance(value, Sequence | Location):
         listed = [value] if isinstance(value, str | Location) else value
         return [_absolute(path, origin) for path in listed]
-    if name in _PATHS or (name == "backbone" and _is_location(str(value or ""), origin)):
+    if name in _PATHS or (
+        name in ("backbone", "text_model") and _is_location(str(value or ""), origin)
+    ):
         return _absolute(value, origin)
     return value
 

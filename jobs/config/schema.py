@@ -25,6 +25,19 @@ from weakshot.distributed.settings import EngineSettings
 ROLES = ("web", "base", "clean", "val", "test")
 FROZEN_BACKBONE, TRAINED_BACKBONE = "facebook/dinov2-small", "resnet50.a1_in1k"
 """DINOv2 has the better features. The default rates of training suit a ResNet."""
+TEXT_MODEL = "google/siglip2-base-patch16-224"
+
+
+@dataclass(frozen=True)
+class NameSettings:
+    """How `auto` uses the names of the classes."""
+
+    images: int | None = None
+    """The web images that the text model sees, up to 12,000. Its features of the rest are inferred
+    from the backbone's. By default it is 3,000, and 8 more for each class."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 100, 12_000, "images")
 
 
 @dataclass(frozen=True)
@@ -64,6 +77,12 @@ class Config:
     backbone: str | None = None
     """A timm name, a Hugging Face `OWNER/NAME`, a folder or a run's `model` folder. The default is
     `facebook/dinov2-small` or, where it is trained, `resnet50.a1_in1k`."""
+    text_model: str | None = None
+    """The SigLIP model with which `auto` matches images to class names: a Hugging Face name, a
+    folder, or `none`. The default is `google/siglip2-base-patch16-224`. If `backbone` is given, the
+    default is that model if it is a SigLIP, and otherwise `none`."""
+    classes: str | None = None
+    """A table of the classes' names, synonyms and descriptions, for the text model."""
     image_size: int | None = None
     """The side of the network's input, 8 to 2,048 px. By default it is the backbone's own."""
     finetune: bool = False
@@ -90,6 +109,7 @@ class Config:
     augment: AugmentSettings = field(default_factory=AugmentSettings)
     network: NetworkSettings = field(default_factory=NetworkSettings)
     features: FeatureSettings = field(default_factory=FeatureSettings)
+    names: NameSettings = field(default_factory=NameSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     simnet: SimNetSettings = field(default_factory=SimNetSettings)
     simtrans: SimTransSettings = field(default_factory=SimTransSettings)

@@ -15,12 +15,16 @@ TRUTH, GROUPS = ("path", "given", "true"), ("class", "group")
 
 def true_labels(task: Location) -> dict[str, str]:
     """Return each web image's true class, by path from the task's folder. An outlier's is ""."""
-    return {path: true for path, _, true in _truth(task)}
+    return {path: true for path, _, true in _truth(task / "truth.csv")}
 
 
-def wrong_labels(task: Location) -> dict[str, bool]:
-    """Return whether each web image's given label is wrong, by path from the task's folder."""
-    return {path: folded(given) != folded(true) for path, given, true in _truth(task)}
+def wrong_labels(task: Location, file: Location | None = None) -> dict[str, bool]:
+    """Return whether each web image's given label is wrong, by path from the task's folder.
+
+    `file` stands in for the task's truth.csv.
+    """
+    rows = _truth(file or task / "truth.csv")
+    return {path: folded(given) != folded(true) for path, given, true in rows}
 
 
 def for_sources(truth: Mapping[str, object], sources: Iterable[str]) -> np.ndarray:
@@ -40,8 +44,8 @@ def read_groups(file: Location) -> dict[str, str]:
     return groups
 
 
-def _truth(task: Location) -> Iterator[tuple[str, str, str]]:
-    for path, given, true in _columns(task / "truth.csv", TRUTH):
+def _truth(file: Location) -> Iterator[tuple[str, str, str]]:
+    for path, given, true in _columns(file, TRUTH):
         yield path.replace("\\", "/"), given, true
 
 

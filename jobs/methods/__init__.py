@@ -68,6 +68,8 @@ class Method:
     """False if it trusts every label, and so learns nothing from --base either."""
     uses_base: bool = False
     """Whether it learns from --base where that is given."""
+    reads_words: bool = False
+    """Whether it learns from the class names and the captions."""
     finetunes: bool = False
     """Whether, with --finetune, it scores on a backbone that it trains, not on the given one."""
     by_likeness: bool = True

@@ -11,25 +11,33 @@ from torch import Tensor
 
 from weakshot.core.errors import UsageError, some
 from weakshot.core.progress import Event, Listener, ignore
+from weakshot.core.scoring.auto.components import Candidates
 from weakshot.core.scoring.auto.decisions import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.scoring.auto.diagnoses import bursts, doubtful_shots, junk_classes, twin_classes
+from weakshot.core.scoring.auto.evidence.anchors import Anchors
 from weakshot.core.scoring.auto.evidence.base import Evidence
 from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
+from weakshot.core.scoring.auto.evidence.captions import Captions, caption_words
 from weakshot.core.scoring.auto.evidence.look_alikes import LookAlikes
+from weakshot.core.scoring.auto.evidence.membership import NAME, Membership
 from weakshot.core.scoring.auto.evidence.other_meanings import OtherMeanings
 from weakshot.core.scoring.auto.evidence.probe import Probe
 from weakshot.core.scoring.auto.model import PASSES, fit_auto
 from weakshot.core.scoring.auto.noise import Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
+from weakshot.data_pipes.samples import IDENTITY
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
+from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.jobs.config import Config
+from weakshot.jobs.inputs.class_texts import spoken
 from weakshot.jobs.methods import Method, Scoring
 from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
+from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage, unit_rows
 
-VERSION = 4
+VERSION = 5
 """Raise it whenever a change to the model changes the scores."""
 MAX_CONFUSIONS = 3
 """How many classes a class's `confused_with` lists in metrics.json."""
@@ -46,49 +54,139 @@ def score(
     stores = {role: embed(context, splits, config, role) for role in roles}
     web, judged = stores["web"], {role: stores[role] for role in roles if role != "base"}
     classes = sorted({name for store in judged.values() for name in store.classes})
-    data = _labelling(splits, config, judged, classes)
-    task = _closeness_task(context, config, judged, data)
+    given = _labelling(splits, config, judged, classes)
+    neighbours = neighbours_of(context, config, web)
+    views = _views(splits, judged)
 
     def compute(listener: Listener) -> Scored:
-        centre = _balanced_mean(web, data) * config.features.centre
+        centre = web.balanced_mean(given.noisy[: len(web)].numpy()) * config.features.centre
         files = [(UnitRows(store.file, centre), len(store)) for store in judged.values()]
-        rows = ShardedRows(
-            files, context.workers, _by_the_pass(listener, len(web), len(data.labels))
+        lists = (neighbours.read(rows, torch.device("cpu")) for rows in web.class_rows())
+        leaders = torch.cat(
+            [bursts(n) + r.start for n, r in zip(lists, web.class_rows(), strict=True)]
         )
-        closeness = torch.full(data.labels.shape, torch.nan)
-        if task:
-            closeness = task.spread(context.workers, data.web, len(data.labels))
+        membership = Membership(views)
         evidence = {
             "base": _base(context, stores["base"], web, centre) if "base" in stores else Evidence(),
             "probe": Probe(),
-            "other-meanings": OtherMeanings(closeness),
-            "look-alikes": LookAlikes(closeness),
+            "anchors": Anchors(),
+            "other-meanings": Evidence(),  # It depends on which shots are believed.
+            "look-alikes": LookAlikes(by_verified=NAME not in views),
+            "membership": membership if views else Evidence(),
+            "captions": _captions(splits, judged, given, classes),
         }
         if unknown := {*without} - evidence.keys():
             raise UsageError(f"{some(unknown)} is no evidence. Choose from {some(evidence)}.")
-        kinds = [kind for name, kind in evidence.items() if name not in without]
-        candidates, posterior = fit_auto(rows, len(web.mean), data, kinds, config.seed)
-        return _scored(decide(candidates, posterior, data), posterior, data, classes)
+
+        def fit(data: Labelling, listener: Listener) -> tuple[Candidates, Posterior]:
+            data = data.counting_once(leaders)
+            if task := _closeness_task(config, judged, data, neighbours):
+                closeness = task.spread(context.workers, data.web, len(data.labels))
+                evidence["other-meanings"] = OtherMeanings(closeness, NAME not in views)
+            kinds = [kind for name, kind in evidence.items() if name not in without]
+            rows = ShardedRows(files, context.workers, listener)
+            return fit_auto(rows, len(web.mean), data, kinds, config.seed)
+
+        data = given
+        candidates, posterior = fit(data, _by_the_pass(listener, len(web), len(data.labels)))
+        if (doubtful := doubtful_shots(candidates, data)).any():
+            data = _labelling(splits, config, judged, classes, doubtful[len(web) :].numpy())
+            evidence["other-meanings"] = Evidence()
+            candidates, posterior = fit(data, ignore)
+        junk = junk_classes(candidates, data)
+        decisions = decide(candidates.classes, posterior, data, junk, leaders)
+        findings = {
+            "junk": [classes[number] for number in junk.nonzero()[:, 0]],
+            "twins": [(classes[a], classes[b]) for a, b in twin_classes(candidates, data)],
+            "shots": _doubts(judged.get("clean"), candidates, doubtful, classes),
+            "shares": membership.shares,
+        }
+        return _scored(decisions, posterior, data, classes)._replace(findings=findings)
 
     depends = (
         ("auto", VERSION, config.seed, config.features, config.other, config.relevance.neighbours),
         [store.fingerprint for store in stores.values()],
+        [words and words.fingerprint for words in (splits.views, splits.captions)],
         (splits.withheld.tolist(), sorted(splits.verified.items())),
         *sorted(without),
     )
     scores = score_stage(context, config, web, depends, compute)
+    doubtful = tuple(shot["id"] for shot in scores.findings["shots"])
+    guidance = Guidance(scores, by_class=True, doubtful=doubtful)
+    return Scoring(scores, guidance, _report(context, splits, scores))
+
+
+def _report(context: RunContext, splits: Splits, scores: Scores) -> dict[str, Any]:
+    """Say what was found about whole classes and shots, and return it for metrics.json."""
+    found = scores.findings
     if names := [name for name, figures in scores.per_class.items() if figures["other_meaning"]]:
         context.note(
             f"Another meaning of the name seems to dominate the web images of {some(names)}. "
             "Look at them in the report; a more specific search may help."
         )
-    return Scoring(scores, Guidance(scores, by_class=True))
+    if found["junk"]:
+        context.note(
+            f"The web images of {some(found['junk'])} have almost nothing in common, so none is "
+            "called ok. Search for them again or, for a catch-all, give it as --other."
+        )
+    if found["twins"]:
+        context.note(
+            f"The classes {some(f'{a} / {b}' for a, b in found['twins'])} cannot be told apart. "
+            "If they are one class, give them one name."
+        )
+    shots = [{key: shot[key] for key in shot if key != "id"} for shot in found["shots"]]
+    if shots:
+        context.note(
+            f"{len(shots):,} --clean images look like another class, and were not used: "
+            f"{some(shot['source'] for shot in shots)}. metrics.json lists them all."
+        )
+    metrics = {
+        "junk_classes": found["junk"],
+        "twin_classes": found["twins"],
+        "doubtful_shots": shots,
+    }
+    names_used = {**splits.views.about, "shares": found["shares"]} if splits.views else {"used": 0}
+    return metrics | {"names": names_used}
+
+
+def _views(splits: Splits, stores: dict[str, FeatureStore]) -> dict[str, Tensor]:
+    """The text model's views of the rows [web; clean], if it has any."""
+    columns = splits.views.of(*stores.values()) if splits.views else pa.table({})
+    return {name: torch.tensor(columns[name].to_numpy()).float() for name in columns.column_names}
+
+
+def _captions(
+    splits: Splits, stores: dict[str, FeatureStore], data: Labelling, classes: list[str]
+) -> Evidence:
+    if splits.captions is None:
+        return Evidence()
+    texts = splits.captions.of(*stores.values())["caption"].fill_null("").to_pylist()
+    return Captions(caption_words(texts, data.labels.tolist(), [*map(spoken, classes)]))
+
+
+def _doubts(
+    clean: FeatureStore | None, candidates: Candidates, doubtful: Tensor, classes: list[str]
+) -> list[dict[str, Any]]:
+    """Each doubtful shot's id, source and label, and the class that it looks like."""
+    if clean is None:
+        return []
+    shots = candidates.rows(doubtful)
+    nearest = shots.classes.gather(1, shots.cosines.argmax(1, keepdim=True))[:, 0]
+    rows = clean.table.select(IDENTITY).filter(doubtful[-len(clean) :].numpy()).to_pylist()
+    return [row | {"suggested_label": classes[k]} for row, k in zip(rows, nearest, strict=True)]
 
 
 def _labelling(
-    splits: Splits, config: Config, stores: dict[str, FeatureStore], classes: list[str]
+    splits: Splits,
+    config: Config,
+    stores: dict[str, FeatureStore],
+    classes: list[str],
+    doubtful: np.ndarray | None = None,
 ) -> Labelling:
-    """Collect what is given and known of each row's class: the web rows, then the clean ones."""
+    """Collect what is given and known of each row's class: the web rows, then the clean ones.
+
+    The clean rows of the mask `doubtful` are neither learnt from nor believed.
+    """
     web, numbers = stores["web"], {name: number for number, name in enumerate(classes)}
     labels = np.concatenate([store.labels(classes) for store in stores.values()])
     groups = np.concatenate([splits.groups_of(role, store) for role, store in stores.items()])
@@ -96,6 +194,8 @@ def _labelling(
     known[: len(web)], silent[: len(web)] = UNKNOWN, web.among(splits.withheld)
     # A picture among the clean ones counts once, and fixes the class of its web copies.
     pictures, firsts = np.unique(groups[len(web) :], return_index=True)
+    if doubtful is not None:
+        pictures, firsts = pictures[~doubtful[firsts]], firsts[~doubtful[firsts]]
     silent[len(web) + firsts] = False
     copies = np.flatnonzero(np.isin(groups[: len(web)], pictures))
     known[copies] = labels[len(web) + firsts[np.searchsorted(pictures, groups[copies])]]
@@ -108,7 +208,7 @@ def _labelling(
 
 
 def _closeness_task(
-    context: RunContext, config: Config, stores: dict[str, FeatureStore], data: Labelling
+    config: Config, stores: dict[str, FeatureStore], data: Labelling, neighbours: NeighbourFiles
 ) -> ClosenessTask | None:
     """Prepare to measure each web image's closeness to its class's verified images, if any."""
     web, shots = stores["web"], {}
@@ -124,19 +224,7 @@ def _closeness_task(
     if not shots:
         return None
     clean = unit_rows(config, stores["clean"], web) if "clean" in stores else None
-    return ClosenessTask(
-        unit_rows(config, web, web), clean, shots, neighbours_of(context, config, web)
-    )
-
-
-def _balanced_mean(web: FeatureStore, data: Labelling) -> np.ndarray:
-    """Return the mean [D] of the class means.
-
-    About the plain mean, a dominant class would have no direction.
-    """
-    weights = (data.noisy / data.by_class(data.noisy.float()).clamp_min(1)[data.labels]).numpy()
-    total = sum((weights[rows] @ chunk for rows, chunk in web.chunks()), np.zeros(len(web.mean)))
-    return (total / max(1, weights.sum())).astype(np.float32)
+    return ClosenessTask(unit_rows(config, web, web), clean, shots, neighbours)
 
 
 def _base(
@@ -195,4 +283,6 @@ def _per_class(
     }
 
 
-AUTO = Method(score, classifier="cosine", uses_base=True, by_likeness=False, relabels=True)
+AUTO = Method(
+    score, classifier="cosine", uses_base=True, reads_words=True, by_likeness=False, relabels=True
+)

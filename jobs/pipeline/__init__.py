@@ -10,6 +10,7 @@ from weakshot.jobs.pipeline.splits import (
     EVALUATION_ROLES,
     SkippedFile,
     Splits,
+    Views,
     trained_classes,
     training_roles,
 )
@@ -19,6 +20,7 @@ __all__ = [
     "RunContext",
     "SkippedFile",
     "Splits",
+    "Views",
     "trained_classes",
     "training_roles",
 ]

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.store import Artifact
@@ -22,6 +24,21 @@ class SkippedFile(NamedTuple):
 
 
 EVALUATION_ROLES = ("val", "test")
+
+
+class Views(NamedTuple):
+    """Further columns about the images, which follow them by id into any subset."""
+
+    samples: Samples
+    fingerprint: str
+    about: Mapping[str, Any]
+    """Where they come from, for metrics.json."""
+
+    def of(self, *sets: Samples) -> pa.Table:
+        """Return the columns for the sets laid end to end, with nulls for unknown images."""
+        table = self.samples.table
+        ids = pa.array(np.concatenate([samples.column("id") for samples in sets]))
+        return table.drop_columns("id").take(pc.index_in(ids, table["id"].combine_chunks()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +58,10 @@ class Splits(Mapping[str, Samples]):
     """The ids of the web images that are scored but never trained on."""
     verified: Mapping[int, str | None] = field(default_factory=dict)
     """From a reviewed web image's id to its true class, or to None if it has none."""
+    views: Views | None = None
+    """How well each web and clean image fits its class, by an image-text model."""
+    captions: Views | None = None
+    """Each web image's `caption`."""
 
     def __getitem__(self, role: str) -> Samples:
         return self.sets[role]

@@ -70,7 +70,8 @@ def _asked(config: Config) -> str:
                 code.update(file.read_bytes())
     if config.reviewed == str(config.run_folder() / VERDICTS):
         config = replace(config, reviewed=None)  # They always apply, and count among the results.
-    named = [locate(name) for name in (config.reviewed, config.backbone) if name]
+    names = (config.reviewed, config.backbone, config.text_model, config.classes)
+    named = [locate(name) for name in names if name]
     # The decoder and the precision follow from the libraries and the hardware.
     host = (library_versions(), platform.node(), os.environ.get("CUDA_VISIBLE_DEVICES"))
     return fingerprint(

@@ -9,7 +9,7 @@ import torch
 from weakshot.core.errors import UsageError, some
 from weakshot.data_pipes.images.decoders import best_decoder, installed
 from weakshot.data_pipes.sources.npz import Archive
-from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.runtime.devices import (
     best_precision,
     has_unusable_gpu,
@@ -18,7 +18,9 @@ from weakshot.distributed.runtime.devices import (
 )
 from weakshot.distributed.workers.launch import default_workers
 from weakshot.jobs.config import Config
+from weakshot.jobs.config.schema import TEXT_MODEL
 from weakshot.jobs.inputs.class_names import class_named
+from weakshot.jobs.inputs.class_texts import ClassText, read_class_texts, spoken, texts_for
 from weakshot.jobs.inputs.sources import (
     Source,
     count_classes,
@@ -34,6 +36,7 @@ from weakshot.jobs.pipeline import EVALUATION_ROLES, training_roles
 from weakshot.jobs.pipeline.schedules import BATCH_SIZE
 from weakshot.jobs.stages.backbone import locate_backbone
 from weakshot.jobs.stages.verdicts import Marks, open_marks
+from weakshot.jobs.stages.words.text_model import NO_MODEL, choose_text_model, is_worth_reading
 
 _MAX_LONE_SHARE, _MIN_LONE = 0.9, 100
 """Labels are refused if at least this share, and this number, of images are alone in a class."""
@@ -50,11 +53,25 @@ class Plan:
     notes: list[str]
     """Warnings for the user, which the run repeats in metrics.json and the report."""
     marks: Marks
+    class_texts: Mapping[str, ClassText]
+    """What --classes says, by the class as it spells it."""
 
     @property
     def has_images(self) -> bool:
         """Whether the sources are images. Otherwise all of them are features."""
         return not isinstance(self.sources[0].content, Archive)
+
+    @property
+    def reads_names(self) -> bool:
+        """Whether the run will need its text model."""
+        classes = {
+            name for source in self.sources for name in source.counts if source.role == "web"
+        }
+        return (
+            method_named(self.config.method).reads_words
+            and self.config.text_model not in (None, NO_MODEL)
+            and (bool(self.class_texts) or is_worth_reading([*map(spoken, classes)]))
+        )
 
 
 def plan_run(
@@ -99,9 +116,19 @@ def plan_run(
     check_labels(counts["web"])
     if all(source.is_counted for source in sources):
         check_classes(fitted, counts)
+    texts = read_class_texts(locate(config.classes)) if config.classes else {}
+    if not isinstance(sources[0].content, Archive):
+        fitted = replace(fitted, text_model=choose_text_model(config))
+    if texts and not (method.reads_words and fitted.text_model not in (None, NO_MODEL)):
+        raise UsageError(
+            "--classes needs images, the method auto and a text model. With a --backbone of your "
+            f"own, add --text-model {TEXT_MODEL}."
+        )
+    if all(source.is_counted for source in sources):
+        texts_for({name for names in counts.values() for name in names}, texts)
     show_sources(sources, display)
     show_classes(counts, display, every=every_class)
-    return Plan(fitted, out, sources, notes + spellings, marks)
+    return Plan(fitted, out, sources, notes + spellings, marks, texts)
 
 
 def check_classes(config: Config, classes: Mapping[str, Counter[str]], noun: str = "") -> None:

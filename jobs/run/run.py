@@ -16,7 +16,9 @@ from weakshot.distributed.runtime import signals
 from weakshot.distributed.workers.base import LOGS, Workers
 from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config import Config
+from weakshot.jobs.inputs.class_texts import texts_for
 from weakshot.jobs.inputs.sources import count_classes
+from weakshot.jobs.methods import method_named
 from weakshot.jobs.output import run_files
 from weakshot.jobs.output.curves import open_curves
 from weakshot.jobs.output.display import Display
@@ -36,6 +38,9 @@ from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, remove_copies, with_i
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import pack_sources, read_sources
 from weakshot.jobs.stages.verdicts import keep_verdicts, match_review
+from weakshot.jobs.stages.words.captions import with_captions
+from weakshot.jobs.stages.words.names import view_by_names
+from weakshot.jobs.stages.words.text_model import NO_MODEL, locate_text_tower
 
 
 def execute(
@@ -57,6 +62,7 @@ def execute(
         context = replace(context, curves=curves)
         review = match_review(context, splits, config, plan.marks)
         splits, copies = remove_copies(context, splits, config, review.applied)
+        splits = with_words(context, splits, config, plan)
         config, scoring, classifier = fit(context, splits, config)
         accuracy, by_class = _evaluate(context, splits, config, classifier)
         if workers is None:  # The rest needs none, so a cluster gets them back now.
@@ -93,6 +99,20 @@ def execute(
         return Run.open(out)
 
 
+def with_words(context: RunContext, splits: Splits, config: Config, plan: Plan) -> Splits:
+    """Add what the class names and the captions say, if the method reads them."""
+    if not (plan.has_images and method_named(config.method).reads_words):
+        return splits
+    splits = with_captions(context, splits, plan.sources)
+    if config.text_model == NO_MODEL:
+        return splits
+    classes = {name for samples in splits.values() for name in samples.classes}
+    texts, unused = texts_for(classes, plan.class_texts)
+    if unused:
+        context.note(f"--classes describes {some(unused)}, which no source has.")
+    return view_by_names(context, splits, config, texts)
+
+
 def _evaluate(
     context: RunContext, splits: Splits, config: Config, classifier: TrainedClassifier
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -117,6 +137,8 @@ def open_run(
     """
     backbone = locate_backbone(plan.config) if plan.has_images else None
     config, out = _sized(plan.config, backbone) if backbone else plan.config, plan.out
+    if plan.reads_names:
+        locate_text_tower(config)  # Without a network, this fails before any long work.
     assert config.workers is not None
     with ExitStack() as stack:
         stack.enter_context(signals.on_signals())

@@ -4,6 +4,7 @@
 - `verdicts.py`: matching the user's review to the web images, and keeping it.
 - `duplicates.py`, `copies.py`: finding copies, and what a run does about them.
 - `embed.py`: features and their PCA.
+- `words/`: what the class names and the captions say about the images.
 - `scores.py`: the stage that every method scores in, and the kNN search.
 - `training.py`, `classifier.py`, `simnet.py`: the training loop as a stage, and its two uses.
 - `evaluate.py`: accuracy, and SimNet's pair metrics.

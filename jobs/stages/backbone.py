@@ -54,7 +54,9 @@ def _fetch(folder: Remote, name: str) -> Path:
     return named_copy(folder / name)
 
 
-def store_backbone(context: RunContext, config: Config, source: BackboneSource) -> Artifact:
+def store_backbone(
+    context: RunContext, config: Config, source: BackboneSource, title: str = "load backbone"
+) -> Artifact:
     """Save the backbone that `locate_backbone` found in the store, in weakshot's own format."""
     given = locate(config.backbone_name)
     stored = context.store.find("backbone", given.name) if source.spec.width else None
@@ -70,4 +72,4 @@ def store_backbone(context: RunContext, config: Config, source: BackboneSource) 
         save_network(folder, backbone.state_dict(prefix="backbone."), backbone.spec)
 
     weights = "".join(map(file_digest, source.weights)) or config.seed
-    return context.stage("load backbone", "backbone", 1, (source.spec, weights), build)
+    return context.stage(title, "backbone", 1, (source.spec, weights), build)

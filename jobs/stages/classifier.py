@@ -53,6 +53,8 @@ class Guidance:
     """Its similarities regularise the features (Eq. 3)."""
     by_class: bool = False
     """Whether each class's weights are divided by their sum, as in SimNoiPro's Eq. 7."""
+    doubtful: tuple[int, ...] = ()
+    """The ids of the clean images that are probably mislabeled, and do not train."""
 
 
 def train_classifier(
@@ -102,9 +104,8 @@ class _Recipe:
                 scored.labels_of(samples, classes) if scored else samples.labels(classes)
             )
             weight = scored.weights_of(samples) if scored else np.ones(len(samples))
-            all_weights.append(
-                weight * ~samples.among(splits.withheld) if role == "web" else weight
-            )
+            barred = {"web": splits.withheld, "clean": self.guidance.doubtful}.get(role, ())
+            all_weights.append(weight * ~samples.among(np.array(barred, np.int64)))
         labels, weights = np.concatenate(all_labels), np.concatenate(all_weights)
         targets = torch.from_numpy(labels)
         if self.guidance.by_class:

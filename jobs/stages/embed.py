@@ -97,14 +97,23 @@ def embed_unprojected(
 
 
 def keep_embedded(
-    context: RunContext, splits: Splits, config: Config, role: str, kept: np.ndarray
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    role: str,
+    kept: np.ndarray,
+    backbone: Artifact | None = None,
 ) -> Splits:
-    """As `keep_rows`, but also store the kept rows' features, so they are not embedded again."""
-    store = embed_unprojected(context, splits, config, role)
+    """As `keep_rows`, but also store the kept rows' features, so they are not embedded again.
+
+    They are the features of `backbone`, which is `splits.backbone` by default.
+    """
+    backbone = backbone or splits.backbone
+    store = embed_unprojected(context, splits, config, role, backbone)
     splits = keep_rows(context, splits, role, kept)
-    if isinstance(images := splits[role], Manifest) and splits.backbone is not None:
+    if isinstance(images := splits[role], Manifest) and backbone is not None:
         for shard in images.by_shard():
-            if not (path := _shard_features(context, config, splits.backbone, shard)).exists():
+            if not (path := _shard_features(context, config, backbone, shard)).exists():
                 with replacing(path) as scratch, scratch.open("wb") as file:
                     np.save(file, store.file[store.rows_of(shard)])
     return splits

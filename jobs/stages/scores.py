@@ -1,7 +1,7 @@
 """The score stage, which gives each web image a score and a weight, and the kNN search."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ class Scores(Samples):
 
     fingerprint: str
     per_class: dict[str, dict[str, Any]]
+    findings: Mapping[str, Any] = field(default_factory=dict)
 
     def weights_of(self, samples: Samples) -> np.ndarray:
         """Return the loss weights [N] of these web samples, in their order."""
@@ -56,6 +57,8 @@ class Scored(NamedTuple):
     """Further columns of scores.parquet."""
     per_class: Mapping[str, Any] = {}
     """Further figures for metrics.json, by class."""
+    findings: Mapping[str, Any] = {}
+    """Any other JSON values that the method needs again when the scores are reused."""
 
 
 def score_stage(
@@ -88,11 +91,13 @@ def score_stage(
         for name, values in (columns | dict(scored.more)).items():
             table = table.append_column(name, values)
         write_scores(table, folder / "scores.parquet")
-        return {"per_class": scored.per_class}
+        return {"per_class": scored.per_class, "findings": scored.findings}
 
     stage = context.stage("score", "scores", 2, (depends, web.fingerprint), build, len(web))
     table = read_table(stage.path / "scores.parquet")
-    return Scores(table, stage.fingerprint, stage.facts["per_class"])
+    return Scores(
+        table, stage.fingerprint, stage.facts["per_class"], stage.facts.get("findings", {})
+    )
 
 
 def write_scores(table: pa.Table, path: Location) -> None:

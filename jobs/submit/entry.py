@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,10 @@ from weakshot.distributed.cluster.nodes import on_head
 from weakshot.distributed.runtime.devices import leased_device
 from weakshot.jobs.config import Config, load_config
 from weakshot.jobs.inputs.path_use import PathUse
+from weakshot.jobs.methods import method_named
 from weakshot.jobs.pipeline import RunContext
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
+from weakshot.jobs.stages.words.text_model import choose_text_model, share_text_model
 from weakshot.jobs.submit.request import Request
 from weakshot.jobs.submit.shipping import SHIPPED, unpack
 
@@ -53,8 +56,9 @@ def arrive(file: Path, scratch: Path) -> tuple[list[str], dict[str, Any]]:
         (scratch / "config.yaml").write_text(request.config, encoding="utf-8")
         given["config"] = str(scratch / "config.yaml")
         if _needs_one_backbone(request, given):
-            flags = {name: given.get(name) for name in ("backbone", "out", "store")}
-            given["backbone"] = _fetched(load_config(given["config"], flags))
+            names = ("backbone", "text_model", "out", "store")
+            config = load_config(given["config"], {name: given.get(name) for name in names})
+            given |= _fetched(config)
     return request.command, given
 
 
@@ -72,23 +76,27 @@ def _needs_one_backbone(request: Request, given: dict[str, Any]) -> bool:
     return all(parse_spec(web).location.suffix.lower() != ".npz" for web in given["web"])
 
 
-def _fetched(config: Config) -> str | None:
-    """Have the head download the backbone into the store, and return what to give as --backbone.
+def _fetched(config: Config) -> dict[str, str]:
+    """Have the head download the models into the store, and return the flags that name them there.
 
-    Workers may have no internet. If the head fails too, the name stays, and the run tries itself.
+    Workers may have no internet. If the head fails too, the names stay, and the run tries itself.
     """
     store = Store(config.store_folder())
     try:
         store.root.mkdir(parents=True, exist_ok=True)
         return on_head(partial(_store, config, store))
     except (UsageError, OSError):
-        return config.backbone
+        return {}
 
 
-def _store(config: Config, store: Store) -> str | None:
+def _store(config: Config, store: Store) -> dict[str, str]:
     if isinstance(store.root, Path) and not store.root.is_dir():  # The head does not mount it.
-        return config.backbone
-    return str(store_backbone(RunContext(store), config, locate_backbone(config)).path)
+        return {}
+    context, config = RunContext(store), replace(config, text_model=choose_text_model(config))
+    backbone = store_backbone(context, config, locate_backbone(config)).path
+    reads = method_named(config.method).reads_words
+    text_model = share_text_model(context, config) if reads else str(config.text_model)
+    return {"backbone": str(backbone), "text_model": text_model}
 
 
 def run_submitted(root: Any, file: Path) -> None:

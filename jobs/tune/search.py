@@ -56,7 +56,7 @@ def search_settings(
     with open_run(plan, display) as (context, splits, sized):
         folds = None
         if not shapes_the_data([*space.domains]):
-            folds = validation.folds_of(context, splits, sized, plan.marks, way, classes)
+            folds = validation.folds_of(context, splits, sized, plan, way, classes)
             for fold in folds:
                 _embed_shared(context, fold, sized, space)
         elif (

@@ -23,7 +23,7 @@ from weakshot.jobs.tune.validation import folds_of
 _SHAPE_THE_DATA = (
     *("web", "base", "clean", "reviewed", "other", "backbone", "image_size", "finetune", "seed"),
     *("generalized", "pack.", "duplicates.", "network.pretrained", "engine.precision"),
-    "engine.decoder",
+    *("engine.decoder", "text_model", "classes", "names."),
 )
 
 
@@ -67,7 +67,7 @@ class Trial:
         with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
             plan = plan_run(replace(config, out=scratch, workers=1, address=None), quiet)
             with open_run(plan, quiet, workers) as (context, splits, config):
-                return folds_of(context, splits, config, plan.marks, self.way, self.classes)
+                return folds_of(context, splits, config, plan, self.way, self.classes)
 
 
 def _accuracy(context: RunContext, fold: Splits, config: Config, share: float) -> dict[str, float]:

@@ -18,10 +18,12 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import class_named
 from weakshot.jobs.methods import method_named
 from weakshot.jobs.pipeline import RunContext, Splits
+from weakshot.jobs.run.plan import Plan
+from weakshot.jobs.run.run import with_words
 from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected
 from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows
-from weakshot.jobs.stages.verdicts import Marks, match_review
+from weakshot.jobs.stages.verdicts import match_review
 
 FOLDS = 3
 FLIPS = OUTLIERS = 0.2
@@ -79,7 +81,7 @@ def folds_of(
     context: RunContext,
     splits: Splits,
     config: Config,
-    marks: Marks,
+    plan: Plan,
     way: str,
     classes: Sequence[str] | None,
 ) -> list[Splits]:
@@ -89,15 +91,16 @@ def folds_of(
         context: Runs the stages.
         splits: The sets as they were packed.
         config: The run's config.
-        marks: The user's verdicts.
+        plan: Gives the user's verdicts, the class names and the captions.
         way: `val`, `base` or `shots`, from `choose`.
         classes: Narrows the sets or, with the way `base`, names the validation classes.
 
     Returns:
         FOLDS folds for `shots`, and otherwise one. Each has a `val` set to score on.
     """
-    review = match_review(context, splits, config, marks)
+    review = match_review(context, splits, config, plan.marks)
     splits, _ = remove_copies(context, splits, config, review.applied)
+    splits = with_words(context, splits, config, plan) if way != "base" else splits
     splits = replace(splits, origins={}, skipped=())  # Folds are sent to workers, without these.
     if way == "base":
         return [_on_base_classes(context, splits, config, classes)]

@@ -73,14 +73,15 @@ def create(spec: BackboneSpec, weights: Sequence[Path]) -> nn.Module:
 
     With no `weights`, it starts from random ones.
     """
-    config = transformers.CONFIG_MAPPING[spec.architecture].from_dict(dict(spec.options))
+    with quiet():  # It would warn of a text tower's token ids.
+        config = transformers.CONFIG_MAPPING[spec.architecture].from_dict(dict(spec.options))
     config = getattr(config, "vision_config", config)
     kind = transformers.MODEL_MAPPING.get(type(config), None)
     if kind is None or kind.main_input_name != "pixel_values":
         raise UsageError(f"A {spec.architecture} model takes no images. Choose another --backbone.")
     if not weights:
         return Pooled(kind(config).float())
-    with _quiet():  # It would list the classifier's weights, which a backbone has no use for.
+    with quiet():  # It would list the classifier's weights, which a backbone has no use for.
         model, found = kind.from_pretrained(
             weights[0].parent,
             config=config,
@@ -99,7 +100,8 @@ def _side(size: int | dict[str, int] | None) -> int | None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Silence transformers' warnings and progress bars during the block."""
     logging = transformers.utils.logging
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

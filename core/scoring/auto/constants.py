@@ -20,6 +20,16 @@ _PRIORS = {
     "outlier_label": (0.0, 0.5),  # How much each label draws outliers, beyond its size.
     "catch_all": (0.0, 5.0),  # How much more the catch-all class draws.
 }
+_MIXTURE_PRIORS = {
+    "peak": (1.05, 0.2),  # Of the right images' fit. Their mean is 1, and their tail lies below.
+    "class_peaks": (0.0, 0.1),  # Kept small, or a class of wrong images would set its own standard.
+    "log_spread": (-1.8, 0.35),  # Of the peak's upper side.
+    "log_tail": (0.4, 0.3),  # The lower side's width, as a multiple of the upper side's.
+    "wrong_mean": (0.0, 1.5),  # Through a softplus: how far below its bound that mean lies.
+    "log_wrong_spread": (-1.4, 0.3),
+    "rate": (-3.0, 2.0),  # The logit of the share of wrong images: about 5%.
+    "class_rates": (0.0, 1.0),  # Each class's offset. Some names attract far more than others.
+}
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,17 @@ class Constants:
     noise_steps: int = 15
     """L-BFGS steps a round. Each round goes on from the last one's fit, so few are needed."""
 
+    # Anchors
+    anchor_share: float = 0.4
+    """The share of the rows nearest to a class that are taken to be surely of it."""
+    min_anchors: int = 15
+    """Fewer do not give a rate."""
+    heavy_flips: float = 0.14
+    """A flip counts if its share of the anchors exceeds this by two standard errors. The noise
+    model finds lighter ones by itself."""
+    anchor_sharpness: float = 40.0
+    """Logits per unit of cosine. It is high, since blended means lie close together."""
+
     # Base classes
     base_weight: float = 0.5
     """Base rows count at most this much of the web rows, whose spread the metric must fit."""
@@ -132,6 +153,109 @@ class Constants:
     """Discounts the shots' evidence: they are compared with one another, so are not independent."""
     from_means: float = 0.7
     """The weight of the two meanings' means, which were themselves fitted from the gate."""
+    min_split_share: tuple[float, float] = (0.12, 0.22)
+    """Every class's chance of another meaning counts in full only if their mean passes this ramp.
+
+    Below it the chances are no more than five shots give by luck, and would only blur the scores.
+    """
+    min_split: tuple[float, float] = (0.6, 0.9)
+    """One class's chance still counts if it passes this ramp by itself."""
+
+    lone_shot_surprise: tuple[float, float] = (0.5, 0.6)
+    """A class with one shot is split as the share of unpredictable labels passes this ramp.
+
+    No second shot can check the first, but a search that poor is not to be trusted either.
+    """
+    lone_shot_noise: tuple[float, float] = (0.15, 0.25)
+    """The visible noise must pass this one too, as weak features also make labels unpredictable."""
+    lone_shot_level: float = -1.0
+    """The level of their gate, which keeps about a third of the pool."""
+
+    # Names
+    best_matches: float = 0.1
+    """The share of a class that a name is tested on. Even a poor search gets that many right."""
+    clear_name: tuple[float, float] = (2.0, -1.0)
+    """In logits: how far a name's match to its class must lead its match to the median class and to
+    the best other class. The second is negative, since two classes may look alike."""
+    min_clear_names: float = 1 / 3
+    """The share of names that must be clear for any to be used. Chance gives about one in 20."""
+    usable_name: tuple[float, float] = (1.0, -3.0)
+    """As `clear_name`, for each name once they have passed as a whole."""
+    unwanted_weight: float = 2.0
+    """An image that the user's exclusion describes better than the name falls by this multiple."""
+    unnamed: float = 0.35
+    """The fit to the name below which an image is nearer to unrelated ones than to right ones."""
+
+    # Membership
+    min_membership_rows: int = 30
+    """Fewer web images do not show the shape of a distribution."""
+    core_steps: int = 3
+    """The turns that find a class's core. More would shrink it onto one of the class's looks."""
+    core_fit: float = 0.6
+    """The fit above which a row mostly counts towards the core: a little past halfway."""
+    core_slope: float = 8.0
+    """Per unit of fit, so that usual right images count in full and unrelated ones not at all."""
+    weighing_steps: int = 3
+    """The turns between the views' shares and the rows that they find right."""
+    name_share: float = 1 / 3
+    """The weight that names which have passed their test get before the views are weighed."""
+    view_shrinkage: float = 0.3
+    """Moves the views' covariance towards its diagonal, so that similar views share the weight."""
+    max_related_fit: float = 0.5
+    """The highest mean fit of wrong images. Any higher, they would be untypical right ones."""
+    max_unrelated_fit: float = 0.1
+    """The same for images that have nothing to do with the class."""
+    right_tail: float = 1.3
+    """The right images' lower width, as a multiple of the upper, where it is not fitted."""
+    tail_bend: float = 1.5
+    """In such widths: where their tail turns from Gaussian to exponential."""
+    outer_slope: float = 3.0
+    """Logits per unit of fit beyond the two peaks, which only keeps the ranking."""
+    shot_log_odds: float = 4.0
+    """That a shot is right, so that one bad shot cannot stretch the tail."""
+    mixture_steps: int = 25
+    """L-BFGS steps for each mixture."""
+    separation: tuple[float, float] = (6.0, 8.0)
+    """The gate acts only as `Mixture.separation` passes this ramp.
+
+    Below it the features are too weak to put all right images clear of unrelated ones.
+    """
+    named_separation: tuple[float, float] = (4.0, 6.0)
+    """The same where names are used, which a class's second look does not mislead."""
+    max_few_classes: int = 5
+    """Among this few labels, even an outlier's is often predicted, so that proves little."""
+    sure_separation: tuple[float, float] = (8.0, 11.0)
+    """With so few classes, a peak near 0 counts whatever its labels as this ramp is passed."""
+    related: float = 4.0
+    """A search returns at most this many related wrong images for each plain outlier."""
+    clean_outliers: float = 0.01
+    """The share of plain outliers that even clean sets seem to have, which implies no others."""
+
+    # Captions
+    min_captions: int = 50
+    """Fewer teach nothing of any word."""
+    max_captions: int = 100_000
+    """The captions that each fold's model learns from, which bounds the driver's time."""
+    word_variance: float = 0.5
+    """Of the Gaussian prior on a word's log-odds, so that a word must recur before it counts."""
+
+    # Diagnoses
+    expected_shot_errors: float = 0.03
+    """The prior mean of the share of shots that are under a wrong label."""
+    shot_error_rates: tuple[float, ...] = (0.002, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4)
+    """The grid on which that share is fitted."""
+    shot_sharpnesses: tuple[float, ...] = (4, 6, 8, 11, 15, 20, 27, 36, 50)
+    """The grid of sharpnesses, from features that tell little to those that never err."""
+    min_diagnosed_rows: int = 10
+    """A smaller class has too poor a mean to be called junk or a twin, or to show a burst."""
+    junk_typicality: float = 0.4
+    """A class is junk if its best matches reach less than this share of the usual class's."""
+    twin_confusion: float = 0.42
+    """Two folders of one class confuse half of their images. Look-alikes stay below this."""
+    burst_distance: float = 0.4
+    """Rows are of one burst within this share of the usual distance to a nearest neighbour."""
+    min_burst: int = 4
+    """Two or three close images cannot move a class's mean, and are common in clean sets."""
 
     # Decisions
     max_flagged_score: float = 2 / 3
@@ -143,6 +267,8 @@ class Constants:
 
     priors: Mapping[str, tuple[float, float]] = field(default_factory=_PRIORS.copy)
     """The mean and the deviation of the Gaussian prior on each parameter of the noise model."""
+    mixture_priors: Mapping[str, tuple[float, float]] = field(default_factory=_MIXTURE_PRIORS.copy)
+    """The same for the mixture of `Membership`."""
 
 
 CONSTANTS = Constants()

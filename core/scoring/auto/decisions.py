@@ -27,11 +27,18 @@ class Decisions(NamedTuple):
     """For training as the suggested class or, without one, as labelled."""
 
 
-def decide(candidates: Tensor, posterior: Posterior, data: Labelling) -> Decisions:
+def decide(
+    candidates: Tensor,
+    posterior: Posterior,
+    data: Labelling,
+    junk: Tensor | None = None,
+    leaders: Tensor | None = None,
+) -> Decisions:
     """Turn the result of `fit_auto` into a verdict on each web image.
 
     `candidates` [N, T] are the classes that the columns of `posterior` stand for. What `data` knows
-    for certain overrules the model.
+    for certain overrules the model. No image of the classes of the mask `junk` [C] is `ok`. Rows
+    with equal `leaders` [web] are a burst, and share the weight of one image.
     """
     # `flips` is the probability of some other class, and `nothing` that of no class at all. A row
     # of the catch-all class is right exactly when it is of no class.
@@ -52,6 +59,10 @@ def decide(candidates: Tensor, posterior: Posterior, data: Labelling) -> Decisio
     weight = weight.masked_fill(wrong & (score >= 0.5), 0)  # Too close to call either way.
     decisions = Decisions(score, issue, suggested, weight)
     _hold(decisions, data, unsure, score)
+    if junk is not None:
+        _hold(decisions, data, junk[data.labels] & (issue == OK), score)
+    if leaders is not None:
+        weight[: data.web] /= leaders.bincount()[leaders]
     _take_known(decisions, data)
     _hold(decisions, data, _last_of_their_class(decisions, data), torch.full_like(score, 0.5))
     return Decisions(*(part[: data.web] for part in decisions))

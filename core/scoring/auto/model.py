@@ -30,7 +30,7 @@ PASSES = 3 + 2 * CONSTANTS.rounds
 
 def fit_auto(
     rows: Rows, width: int, data: Labelling, evidence: Sequence[Evidence], seed: int
-) -> tuple[Tensor, Posterior]:
+) -> tuple[Candidates, Posterior]:
     """Fit the model that this package's docstring states.
 
     Args:
@@ -41,7 +41,7 @@ def fit_auto(
         seed: Decides the folds and the samples. It also seeds torch's global generator.
 
     Returns:
-        Each row's candidate classes [N, T], of which the first is its label, and its posterior.
+        Each row's candidates, of which the first is its label, and its posterior over them.
     """
     folds, rng = data.folds(generator(seed, "folds")), generator(seed, "samples")
     # The randomised SVD in `principal_axes` draws from the global generator.
@@ -85,12 +85,23 @@ def fit_auto(
 
         # 3. The posterior, which gives the next round's responsibilities.
         posterior = noise.posterior(candidates, priors)
-        state = Round(number == 0, data, candidates, priors, noise.sharpness)
+        if number == 0:
+            surprising = candidates.cosines.argmax(1) > 0
+        state = Round(
+            number == 0,
+            is_last,
+            data,
+            candidates,
+            priors,
+            noise.sharpness,
+            surprising,
+            posterior.background,
+        )
         for kind in evidence:
             posterior = kind.revise(posterior, state)
         if not is_last:
             shares = _shares(posterior, data, candidates, priors, noise.sharpness)
-    return candidates.classes, posterior
+    return candidates, posterior
 
 
 def _start(

@@ -94,7 +94,8 @@ class NoiseModel:
             chances = joint.sum(1) + 1e-12
             total = (costs * joint[:, -1] / chances - chances.log()).sum()
             # Shots were drawn by class, so the web's shares do not apply to them.
-            total -= self._class_logits(shots, equal).log_softmax(1)[:, 0].sum()
+            of_shots = self._class_logits(shots, equal).softmax(1)[:, 0]
+            total -= (of_shots + CONSTANTS.expected_shot_errors / data.classes).log().sum()
             for name, (mean, deviation) in CONSTANTS.priors.items():
                 total += ((self._values[name] - mean) / deviation).square().sum() / 2
             return total / max(1, len(rows)) ** 0.5

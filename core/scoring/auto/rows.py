@@ -1,7 +1,7 @@
 """What `auto` is given: features that it can only pass over, and what is known of each row."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -88,6 +88,17 @@ class Labelling:
     def by_class(self, values: Tensor) -> Tensor:
         """[N, ...] -> [C, ...], summed by label."""
         return values.new_zeros(self.classes, *values.shape[1:]).index_add(0, self.labels, values)
+
+    def counting_once(self, leaders: Tensor) -> "Labelling":
+        """Return a copy that learns from one row of each burst, and keeps a burst in one fold.
+
+        `leaders` [web] is the first row of each web row's burst. Reviewed rows still count.
+        """
+        silent, groups = self.silent.clone(), self.groups.clone()
+        is_repeat = (leaders != torch.arange(self.web)) & (self.known[: self.web] == UNKNOWN)
+        silent[: self.web] |= is_repeat
+        groups[: self.web] = torch.where(is_repeat, groups[leaders], groups[: self.web])
+        return replace(self, silent=silent, groups=groups)
 
     def folds(self, rng: np.random.Generator) -> Tensor:
         """Return each row's fold [N], stratified by class. Copies share a fold."""

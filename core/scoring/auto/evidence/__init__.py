@@ -3,7 +3,12 @@
 - `base`: the `Evidence` interface.
 - `base_classes`: clean images of other classes.
 - `probe`: a logistic probe that refines the class means.
+- `anchors`: heavy flips from one class to another.
 - `other_meanings`: a class name that also means something else.
 - `look_alikes`: outliers that resemble their class.
-- `closeness` and `gates`: helpers of the last two.
+- `membership`: outliers that no class claims, found by an image-text model.
+- `captions`: words that go with wrong images.
+
+`closeness` and `gates` help `other_meanings` and `look_alikes`. `names` and `typicality` make the
+views that `membership` weighs, and `mixture` is its model.
 """

@@ -22,10 +22,15 @@ class Round(NamedTuple):
     """What a round has fitted so far."""
 
     is_first: bool
+    is_last: bool
     data: Labelling
     candidates: Candidates
     priors: Priors
     sharpness: float
+    surprising: Tensor
+    """A mask [N] of the rows whose label the first round, which trusts labels, did not predict."""
+    background: Tensor
+    """[N]: the probability of being of no class by the noise model alone."""
 
 
 class Evidence:

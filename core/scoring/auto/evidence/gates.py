@@ -47,3 +47,8 @@ def expected_share(multiple: float, right: Tensor, data: Labelling) -> Tensor:
     A small floor keeps it positive for a set that looks clean.
     """
     return multiple * (1 - right[data.noisy & ~data.is_other].mean()).nan_to_num() + 0.002
+
+
+def ramp(values: Tensor, low: float, high: float) -> Tensor:
+    """Rise in a straight line from 0 at `low` to 1 at `high`, so that no verdict jumps."""
+    return ((values - low) / (high - low)).clamp(0, 1)

@@ -19,12 +19,17 @@ from weakshot.core.scoring.auto.noise import Posterior
 class LookAlikes(Evidence):
     """Evidence that a row which is untypical of its class is an outlier."""
 
-    closeness: Tensor
-    """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
+    by_verified: bool = True
+    """Whether verified rows help to place the gate. Not if `Membership` goes by them too."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Move the least typical members of each class to the background."""
-        _, data, candidates, priors, sharpness = state
+        data, candidates, priors, sharpness = (
+            state.data,
+            state.candidates,
+            state.priors,
+            state.sharpness,
+        )
         right = posterior.meant[:, 0]
         weights = right * data.noisy + 1e-9
         clusters = sharpness * candidates.cluster_cosines + priors.clusters[candidates.clusters]
@@ -38,11 +43,12 @@ class LookAlikes(Evidence):
 
         # A typical row is near its class, and nearer to it than to the background.
         typical = standard(standard(candidates.cosines) + standard(margins))
-        combined = standard(typical[:, :1] + standard(self.closeness.nan_to_num()[:, None]) / 2)
         gates = (
             CONSTANTS.min_kept
             + (1 - CONSTANTS.min_kept)
-            * (CONSTANTS.gate_slope * (combined + torch.tensor(CONSTANTS.gate_shifts))).sigmoid()
+            * (
+                CONSTANTS.gate_slope * (typical[:, :1] + torch.tensor(CONSTANTS.gate_shifts))
+            ).sigmoid()
         )
         # The prior is exponential in the share that a gate hides. The gates are unevenly spaced in
         # that share, so each is weighted by the interval that it stands for.
@@ -50,7 +56,9 @@ class LookAlikes(Evidence):
         prior = (torch.gradient(hidden)[0] + 1e-9).log() - hidden / expected_share(
             CONSTANTS.look_alikes, right, data
         )
-        kept = gates @ (prior + log_likelihood(gates, right, data).sum(0)).softmax(0)
+        kept = gates @ (
+            prior + log_likelihood(gates, right, data, self.by_verified).sum(0)
+        ).softmax(0)
         moved = _flips_kept(typical, posterior.meant * data.noisy[:, None])
         return posterior._replace(meant=posterior.meant * torch.cat([kept[:, None], moved], 1))
 

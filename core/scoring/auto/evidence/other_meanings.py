@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid, pad
 
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.evidence.base import Evidence, Round
-from weakshot.core.scoring.auto.evidence.gates import TINY, expected_share, log_likelihood
+from weakshot.core.scoring.auto.evidence.gates import TINY, expected_share, log_likelihood, ramp
 from weakshot.core.scoring.auto.noise import Posterior, minimise
 
 
@@ -21,6 +21,8 @@ class OtherMeanings(Evidence):
 
     closeness: Tensor
     """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
+    widespread: bool = True
+    """Whether weak signs in many classes add up. Not if the class names already explain those."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Split each class from what else its name means, if its shots call for that."""
@@ -58,6 +60,14 @@ class OtherMeanings(Evidence):
         # probability that a row shows the intended one if so.
         split = (1 - odds.softmax(1)[:, -1]) * (data.by_class(judged.float()) > 0)
         gate = (gates * odds[:, :-1].softmax(1)[data.labels]).sum(1)
+        lone = data.by_class((data.shots & ~judged).float()) > 0
+        usual = split[(split > 0) & ~lone].mean().nan_to_num() * self.widespread
+        split *= ramp(split, *CONSTANTS.min_split).maximum(ramp(usual, *CONSTANTS.min_split_share))
+        by_one = ramp(state.surprising[data.noisy].float().mean(), *CONSTANTS.lone_shot_surprise)
+        by_one *= ramp(1 - right[data.noisy].mean(), *CONSTANTS.lone_shot_noise) * self.widespread
+        split = torch.where(lone & (data.by_class(judged.float()) > 0), by_one, split)
+        by_one = (CONSTANTS.lone_shot_level + centre[1] * values).sigmoid()
+        gate = torch.where(lone[data.labels], by_one, gate)
         if state.is_first:  # The other meanings have no means yet.
             kept = 1 - split[candidates.classes] / 2
         else:

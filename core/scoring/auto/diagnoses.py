@@ -1,0 +1,87 @@
+"""Faults of the inputs that no single web image's score shows."""
+
+import numpy as np
+import torch
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+from torch import Tensor
+
+from weakshot.core.ops.graphs.search import Neighbours
+from weakshot.core.scoring.auto.components import Candidates
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.rows import Labelling
+
+
+def doubtful_shots(candidates: Candidates, data: Labelling) -> Tensor:
+    """Return a mask [N] of the shots that more likely show another class than their own.
+
+    The share of such shots and the sharpness are fitted together, on a grid. So where all shots are
+    right, those that are merely hard to classify are explained by a low sharpness.
+    """
+    doubtful = torch.zeros_like(data.shots)
+    sharpness = torch.tensor(CONSTANTS.shot_sharpnesses)[:, None, None]
+    rate = torch.tensor(CONSTANTS.shot_error_rates)[:, None, None]
+    chance = (sharpness * candidates.cosines[data.shots]).softmax(2)[..., 0]  # [sharpness, shots]
+    right, wrong = (1 - rate) * chance, rate * (1 - chance) / (data.classes - 1)
+    fit = (right + wrong).log().sum(2) - rate[..., 0] / CONSTANTS.expected_shot_errors
+    posterior = fit.flatten().softmax(0) @ (wrong / (right + wrong)).flatten(0, 1)
+    doubtful[data.shots] = posterior > 0.5
+    return doubtful
+
+
+def junk_classes(candidates: Candidates, data: Labelling) -> Tensor:
+    """Return a mask [C] of the classes whose images have next to nothing in common.
+
+    Even such a class's most typical images are far less like it than other classes' are.
+    """
+    labels, cosines = data.labels[data.noisy], candidates.cosines[data.noisy, 0]
+    sizes = labels.bincount(minlength=data.classes)
+    judged = sizes >= CONSTANTS.min_diagnosed_rows
+    if data.other is not None:
+        judged[data.other] = False
+    if judged.sum() < 2:
+        return torch.zeros_like(judged)
+    ordered = cosines[np.lexsort((-cosines, labels))]
+    ranks = sizes.cumsum(0) - sizes + (CONSTANTS.best_matches * sizes).long()
+    typical = ordered[ranks.clamp_max(len(ordered) - 1)]
+    usual = typical[judged].quantile(0.5, interpolation="higher")
+    return judged & (typical < CONSTANTS.junk_typicality * usual)
+
+
+def twin_classes(candidates: Candidates, data: Labelling) -> list[tuple[int, int]]:
+    """Return the pairs of classes that take each other's images about as often as their own."""
+    labels, count = data.labels[data.noisy], data.classes
+    nearest = candidates.classes.gather(1, candidates.cosines.argmax(1, keepdim=True))[:, 0]
+    pairs, counts = (labels * count + nearest[data.noisy]).unique(return_counts=True)
+    taken = dict(zip((divmod(p, count) for p in pairs.tolist()), counts.tolist(), strict=True))
+    sizes, twins = labels.bincount(minlength=count).tolist(), []
+    for a, b in {(min(pair), max(pair)) for pair in taken if pair[0] != pair[1]}:
+        crossed = taken.get((a, b), 0) + taken.get((b, a), 0)
+        between = crossed + taken.get((a, a), 0) + taken.get((b, b), 0)
+        is_judged = min(sizes[a], sizes[b]) >= CONSTANTS.min_diagnosed_rows
+        # Most of both folders must go to one of the two, or they are only both noisy.
+        is_pair = 2 * between > sizes[a] + sizes[b] and data.other not in (a, b)
+        if is_judged and is_pair and crossed >= CONSTANTS.twin_confusion * between:
+            twins.append((a, b))
+    return sorted(twins)
+
+
+def bursts(neighbours: Neighbours) -> Tensor:
+    """Return, for each row [n] of one class, the first row of its burst, or else itself.
+
+    A burst is several crops or frames of one picture. They are no copies, but they lie far closer
+    together than the class's images usually do, and would vouch for one another.
+    """
+    count = len(neighbours.index)
+    if count < CONSTANTS.min_diagnosed_rows:
+        return torch.arange(count)
+    distances = 1 - neighbours.similarity.float()
+    # The upper quartile, since a burst may be half of a class.
+    usual = distances[:, 0].quantile(0.75)
+    close = (distances < CONSTANTS.burst_distance * usual) & (neighbours.index >= 0)
+    edges = (close.nonzero()[:, 0].numpy(), neighbours.index[close].numpy())
+    graph = coo_matrix((np.ones(len(edges[0]), bool), edges), (count, count))
+    parts = connected_components(graph, directed=False)[1]
+    _, firsts, sizes = np.unique(parts, return_index=True, return_counts=True)
+    is_burst = (sizes >= CONSTANTS.min_burst) & (sizes <= count // 2)
+    return torch.from_numpy(np.where(is_burst[parts], firsts[parts], np.arange(count)))

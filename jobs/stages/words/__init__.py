@@ -1,0 +1,6 @@
+"""What words say about the images: the names of their classes, and their captions.
+
+- `text_model.py`: choosing and finding the image-text model.
+- `names.py`: each image's fit to its class's name.
+- `captions.py`: gathering the sources' captions.
+"""
