@@ -10,6 +10,8 @@ from typing import Literal
 from weakshot.core.errors import UsageError, check_range
 
 HeadKind = Literal["linear", "cosine", "prototype"]
+CONVNET_RATE, TRANSFORMER_RATE = 3e-4, 1e-5
+"""AdamW's usual rates for fine-tuning. At the first, a transformer forgets its pretraining."""
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,19 @@ class OptimizerSettings:
     """`adamw`, or `sgd` with momentum 0.9."""
     lr: float = 2e-3
     """The head's peak learning rate."""
-    backbone_lr: float = 3e-4
-    """The backbone's peak learning rate."""
+    backbone_lr: float | None = None
+    """The backbone's peak learning rate. By default it is 3e-4, or 1e-5 for a pretrained
+    transformer."""
     weight_decay: float = 0.01
     """It applies to all parameters."""
 
     def __post_init__(self) -> None:
         check_range(self, 0, inf, "lr", "backbone_lr", "weight_decay")
+
+    @property
+    def backbone_rate(self) -> float:
+        """`backbone_lr`, or else the rate that suits a convolutional network."""
+        return CONVNET_RATE if self.backbone_lr is None else self.backbone_lr
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,9 @@ class SimNetSettings(OptimizerSettings):
 
     lr: float = 3e-4
     """The peak rate of the head and the discriminator."""
-    backbone_lr: float = 3e-5
-    """The peak rate of SimNet's backbone."""
+    backbone_lr: float | None = None
+    """The peak rate of SimNet's backbone. By default it is a tenth of `train.backbone_lr`'s
+    default."""
     hidden: int = 1024
     """H, the width of a relation feature."""
     init: Literal["distance", "random"] = "distance"
@@ -81,8 +90,8 @@ class SimNetSettings(OptimizerSettings):
     Needs `finetune`, and uses the other `train` settings."""
     warmup_epochs: int = 3
     """The warm-up's passes over its set."""
-    warmup_lr: float = 3e-4
-    """The backbone's peak learning rate in the warm-up."""
+    warmup_lr: float | None = None
+    """The backbone's peak learning rate in the warm-up, with `train.backbone_lr`'s default."""
     adversarial: bool = True
     """Train against a discriminator of base and novel pairs."""
     beta: float = 0.1

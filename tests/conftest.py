@@ -204,6 +204,28 @@ def timm_folder(tmp_path):
     return tmp_path, net
 
 
+@pytest.fixture(scope="session")
+def siglip_folder(tmp_path_factory):
+    """A tiny SigLIP with random weights, whose tokens are single letters."""
+    import transformers
+    from tokenizers import Tokenizer, models
+
+    folder = tmp_path_factory.mktemp("siglip")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    text = {"vocab_size": 64, "max_position_embeddings": 16, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.SiglipConfig(
+        text_config=sizes | text, vision_config=sizes | {"image_size": 32, "patch_size": 8}
+    )
+    torch.manual_seed(0)
+    transformers.SiglipModel(config).save_pretrained(folder)
+    letters = {letter: n for n, letter in enumerate("_abcdefghijklmnopqrstuvwxyz0123456789")}
+    Tokenizer(models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"pad_token": "_"}')
+    (folder / "preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
+    return folder
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Run the command line in this process, and return (status, stdout, stderr)."""
@@ -227,8 +249,8 @@ def miniatures(tmp_path_factory):
 
 
 @pytest.fixture
-def birds(task, write_classes, timm_folder, tmp_path, monkeypatch):
-    """The working folder that the guides assume. A tiny network is the default backbone."""
+def birds(task, write_classes, timm_folder, siglip_folder, tmp_path, monkeypatch):
+    """The working folder that the guides assume. Tiny networks are the default models."""
     (folder := tmp_path / "work" / "birds").mkdir(parents=True)
     for role in ("web", "base", "test"):
         (folder / role).symlink_to(task / role)
@@ -237,8 +259,8 @@ def birds(task, write_classes, timm_folder, tmp_path, monkeypatch):
     config = json.loads((tmp_path / "config.json").read_text())
     config["pretrained_cfg"]["input_size"] = [3, 32, 32]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    for name in ("FROZEN_BACKBONE", "TRAINED_BACKBONE"):
-        monkeypatch.setattr(f"weakshot.jobs.config.schema.{name}", str(timm_folder[0]))
+    monkeypatch.setattr("weakshot.jobs.config.schema.PRETRAINED_BACKBONE", str(timm_folder[0]))
+    monkeypatch.setattr("weakshot.jobs.config.schema.TEXT_MODEL", str(siglip_folder))
     monkeypatch.chdir(folder.parent)
 
 

@@ -82,7 +82,7 @@ def _optimizer(module: nn.Module, settings: OptimizerSettings) -> torch.optim.Op
         (backbone if name.startswith("backbone.") else head).append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": parameters, "lr": rate, "weight_decay": settings.weight_decay}
-        for parameters, rate in ((backbone, settings.backbone_lr), (head, settings.lr))
+        for parameters, rate in ((backbone, settings.backbone_rate), (head, settings.lr))
         if parameters
     ]
     if settings.optimizer == "sgd":

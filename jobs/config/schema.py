@@ -23,8 +23,8 @@ from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.settings import EngineSettings
 
 ROLES = ("web", "base", "clean", "val", "test")
-FROZEN_BACKBONE, TRAINED_BACKBONE = "facebook/dinov2-small", "resnet50.a1_in1k"
-"""DINOv2 has the better features. The default rates of training suit a ResNet."""
+PRETRAINED_BACKBONE, SCRATCH_BACKBONE = "facebook/dinov2-small", "resnet50.a1_in1k"
+"""DINOv2 has the better features. From random weights, a ResNet needs less data."""
 TEXT_MODEL = "google/siglip2-base-patch16-224"
 
 
@@ -76,7 +76,7 @@ class Config:
     The default is `auto`."""
     backbone: str | None = None
     """A timm name, a Hugging Face `OWNER/NAME`, a folder or a run's `model` folder. The default is
-    `facebook/dinov2-small` or, where it is trained, `resnet50.a1_in1k`."""
+    `facebook/dinov2-small` or, without `network.pretrained`, `resnet50.a1_in1k`."""
     text_model: str | None = None
     """The SigLIP model with which `auto` matches images to class names: a Hugging Face name, a
     folder, or `none`. The default is `google/siglip2-base-patch16-224`. If `backbone` is given, the
@@ -135,9 +135,10 @@ class Config:
 
     @property
     def backbone_name(self) -> str:
-        """The backbone that was given, or else the default for whether it is trained."""
-        trains = self.finetune or not self.network.pretrained
-        return self.backbone or (TRAINED_BACKBONE if trains else FROZEN_BACKBONE)
+        """The backbone that was given, or else the default for whether it is pretrained."""
+        return self.backbone or (
+            PRETRAINED_BACKBONE if self.network.pretrained else SCRATCH_BACKBONE
+        )
 
     def run_folder(self) -> Location:
         """Return `out` as a location, after checking that `web` and `out` were given."""

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from weakshot.core.settings import HeadKind
+from weakshot.core.models.backbones import BackboneSpec
+from weakshot.core.settings import CONVNET_RATE, TRANSFORMER_RATE, HeadKind
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline.splits import Splits, training_roles
 
@@ -15,6 +16,24 @@ MIN_HEAD_STEPS = 1000
 """A head needs about this many steps to converge, however small its set."""
 MIN_SIMNET_STEPS = 300
 SIMNET_STEPS_PER_CLASS = 5
+
+
+def is_delicate(config: Config, spec: BackboneSpec) -> bool:
+    """Whether the backbone is a pretrained transformer, which fine-tuning easily spoils."""
+    return config.network.pretrained and spec.is_transformer
+
+
+def with_rates(config: Config, spec: BackboneSpec) -> Config:
+    """Fill in the backbone's learning rates that the user did not give."""
+    rate = TRANSFORMER_RATE if is_delicate(config, spec) else CONVNET_RATE
+    train, simnet = config.train, config.simnet
+    if train.backbone_lr is None:
+        train = replace(train, backbone_lr=rate)
+    if simnet.backbone_lr is None:
+        simnet = replace(simnet, backbone_lr=round(rate / 10, 12))
+    if simnet.warmup_lr is None:
+        simnet = replace(simnet, warmup_lr=rate)
+    return replace(config, train=train, simnet=simnet)
 
 
 def fit_to_data(config: Config, sets: Splits, classifier: HeadKind) -> Config:

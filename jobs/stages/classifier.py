@@ -21,6 +21,7 @@ from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import load_backbone, load_head, load_spec
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits, training_roles
+from weakshot.jobs.pipeline.schedules import fit_to_data, is_delicate
 from weakshot.jobs.stages.embed import embed, pca_of
 from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.training import augmented, manifest_of, trainable_backbone, training_stage
@@ -185,8 +186,13 @@ def _finetune(
             ]
             extras["simnet_features"] = JoinedFeatures(list(zip(stores, sets, strict=True)))
 
+    spec = load_spec(start.path)
+    probe = _probe(context, splits, config, title, recipe) if is_delicate(config, spec) else None
+
     def build() -> Classification:
-        head = ClassifierHead(load_spec(start.path).width, len(classes))
+        head = ClassifierHead(spec.width, len(classes))
+        if probe is not None:
+            head = ClassifierHead.restore(load_head(probe.path)).train()
         classifier = Network(trainable_backbone(start.path, config.network), head)
         teacher = None if simnet is None else _teacher(simnet, live)
         return Classification(classifier, recipe.settings, teacher, config.simtrans)
@@ -195,7 +201,12 @@ def _finetune(
         context,
         config,
         title,
-        (recipe.depends(splits), images.fingerprint, graph),
+        (
+            recipe.depends(splits),
+            images.fingerprint,
+            graph,
+            *([probe.fingerprint] if probe else []),
+        ),
         build=build,
         keep="classifier",
         streams={"train": Stream(augmented(config, images, "train"), labels, sampler, extras)},
@@ -204,6 +215,21 @@ def _finetune(
         backbone=start,
     )
     return TrainedClassifier(trained, trained, classes)
+
+
+def _probe(
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+) -> Artifact:
+    """Train the head on frozen features first, so that fine-tuning starts from a good model.
+
+    A head that starts at zero would distort the backbone while it learns (Kumar et al., 2022).
+    """
+    features = replace(config.features, pca=None)
+    frozen = replace(config, finetune=False, epochs=None, train=TrainSettings(), features=features)
+    frozen = fit_to_data(frozen, splits, "linear")
+    assert frozen.epochs is not None
+    recipe = replace(recipe, settings=frozen.train, epochs=frozen.epochs)
+    return _fit_head(context, splits, frozen, f"{title} (head)", recipe).head
 
 
 def _teacher(simnet: Trained, live: bool) -> Network[SimNetHead]:

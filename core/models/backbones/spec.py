@@ -14,6 +14,7 @@ from weakshot.core.errors import UsageError
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 SHARD_INDEX = f"{WEIGHTS}.index.json"
 _SHARD_NAME = re.compile(r"[\w.-]+\.safetensors")
+_TRANSFORMERS = re.compile("vit|dino|siglip|clip|beit|deit|swin|eva|aim|cait|xcit|hiera|jepa")
 REMEDY = (
     f"Pass --backbone a folder with its {CONFIG} and {WEIGHTS}, "
     "or --set network.pretrained=false to train a timm model from scratch."
@@ -35,6 +36,11 @@ class BackboneSpec:
     width: int = 0
     """The feature width D. It is 0 until `build_backbone` has measured it."""
     library: str = "timm"
+
+    @property
+    def is_transformer(self) -> bool:
+        """Whether its name is that of a family of vision transformers."""
+        return _TRANSFORMERS.search(self.architecture) is not None
 
 
 @dataclass(frozen=True)
