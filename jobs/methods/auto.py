@@ -20,13 +20,15 @@ from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
 from weakshot.core.scoring.auto.evidence.captions import Captions, caption_words
 from weakshot.core.scoring.auto.evidence.look_alikes import LookAlikes
 from weakshot.core.scoring.auto.evidence.membership import NAME, Membership
+from weakshot.core.scoring.auto.evidence.names import NameFits
 from weakshot.core.scoring.auto.evidence.other_meanings import OtherMeanings
 from weakshot.core.scoring.auto.evidence.probe import Probe
+from weakshot.core.scoring.auto.evidence.rivals import Rivals
 from weakshot.core.scoring.auto.model import PASSES, fit_auto
 from weakshot.core.scoring.auto.noise import Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
-from weakshot.data_pipes.samples import IDENTITY
+from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.jobs.config import Config
@@ -36,8 +38,9 @@ from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage, unit_rows
+from weakshot.jobs.stages.words.names import LOOK
 
-VERSION = 5
+VERSION = 6
 """Raise it whenever a change to the model changes the scores."""
 MAX_CONFUSIONS = 3
 """How many classes a class's `confused_with` lists in metrics.json."""
@@ -56,7 +59,7 @@ def score(
     classes = sorted({name for store in judged.values() for name in store.classes})
     given = _labelling(splits, config, judged, classes)
     neighbours = neighbours_of(context, config, web)
-    views = _views(splits, judged)
+    views, names = _views(splits, judged, classes)
 
     def compute(listener: Listener) -> Scored:
         centre = web.balanced_mean(given.noisy[: len(web)].numpy()) * config.features.centre
@@ -74,6 +77,7 @@ def score(
             "look-alikes": LookAlikes(by_verified=NAME not in views),
             "membership": membership if views else Evidence(),
             "captions": _captions(splits, judged, given, classes),
+            "rivals": Rivals(names) if names else Evidence(),
         }
         if unknown := {*without} - evidence.keys():
             raise UsageError(f"{some(unknown)} is no evidence. Choose from {some(evidence)}.")
@@ -131,14 +135,14 @@ def _report(context: RunContext, splits: Splits, scores: Scores) -> dict[str, An
         )
     if found["twins"]:
         context.note(
-            f"The classes {some(f'{a} / {b}' for a, b in found['twins'])} cannot be told apart. "
+            f"The classes {some([*map(' / '.join, found['twins'])])} cannot be told apart. "
             "If they are one class, give them one name."
         )
     shots = [{key: shot[key] for key in shot if key != "id"} for shot in found["shots"]]
     if shots:
         context.note(
             f"{len(shots):,} --clean images look like another class, and were not used: "
-            f"{some(shot['source'] for shot in shots)}. metrics.json lists them all."
+            f"{some([shot['source'] for shot in shots])}. metrics.json lists them all."
         )
     metrics = {
         "junk_classes": found["junk"],
@@ -149,10 +153,20 @@ def _report(context: RunContext, splits: Splits, scores: Scores) -> dict[str, An
     return metrics | {"names": names_used}
 
 
-def _views(splits: Splits, stores: dict[str, FeatureStore]) -> dict[str, Tensor]:
-    """The text model's views of the rows [web; clean], if it has any."""
-    columns = splits.views.of(*stores.values()) if splits.views else pa.table({})
-    return {name: torch.tensor(columns[name].to_numpy()).float() for name in columns.column_names}
+def _views(
+    splits: Splits, stores: dict[str, FeatureStore], classes: list[str]
+) -> tuple[dict[str, Tensor], NameFits | None]:
+    """The text model's views of the rows [web; clean], and its names' fits, where it has them."""
+    if splits.views is None:
+        return {}, None
+    table = splits.views.of(*stores.values())
+    look, fit, rival_fit = (
+        torch.tensor(table[name].to_numpy()).float() for name in (LOOK, NAME, "rival_fit")
+    )
+    if not fit.isfinite().any():
+        return {LOOK: look}, None
+    rivals = torch.tensor(Samples(pa.table({"label": table["rival"]})).labels(classes))
+    return {LOOK: look, NAME: fit}, NameFits(fit, rivals, rival_fit)
 
 
 def _captions(

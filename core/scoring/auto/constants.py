@@ -183,6 +183,10 @@ class Constants:
     """As `clear_name`, for each name once they have passed as a whole."""
     unwanted_weight: float = 2.0
     """An image that the user's exclusion describes better than the name falls by this multiple."""
+    rival_fit: float = 0.5
+    """The fit to another name, as a share of right images' fit, that counts half: the midpoint."""
+    rival_slope: float = 12.0
+    """Per unit of that share, so that a usual right image of that class passes."""
     unnamed: float = 0.35
     """The fit to the name below which an image is nearer to unrelated ones than to right ones."""
 

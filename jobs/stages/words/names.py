@@ -41,7 +41,7 @@ from weakshot.jobs.stages.words.text_model import (
     store_image_tower,
 )
 
-VERSION = 1
+VERSION = 2
 """Raise it whenever a change to the code changes the views."""
 SAMPLE, SAMPLE_PER_CLASS, MAX_SAMPLE = 3000, 8, 12_000
 """By default the image-text model sees SAMPLE web images, and more for each class. The most is set
@@ -205,9 +205,13 @@ def _views(
         files = [(UnitRows(store.file, centre), len(store)) for store in stores]
         return ShardedRows(files, context.workers, ignore)
 
-    by_name = name_fits(rows(0 * web.mean), labels, weights, texts, usable)
+    fits = name_fits(rows(0 * web.mean), labels, weights, texts, usable)
     centre = web.balanced_mean(~web.among(splits.withheld))
-    columns = {LOOK: typicality(rows(centre), labels, weights, len(classes), by_name)}
-    columns |= {NAME: by_name} if usable.any() else {}
-    ids = np.concatenate([store.column("id") for store in stores])
-    return pa.table({"id": ids} | {k: v.numpy() for k, v in columns.items()}), usable.tolist()
+    columns = {
+        "id": np.concatenate([store.column("id") for store in stores]),
+        LOOK: typicality(rows(centre), labels, weights, len(classes), fits.fit).numpy(),
+        NAME: fits.fit.numpy(),
+        "rival": pa.array(classes, pa.large_string()).take(fits.rival.numpy()),
+        "rival_fit": fits.rival_fit.numpy(),
+    }
+    return pa.table(columns), usable.tolist()

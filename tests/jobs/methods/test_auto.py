@@ -135,7 +135,7 @@ def test_a_catch_all_need_not_look_alike():
 def test_copies_of_clean_images_are_settled_by_them():
     true, given = pools(3, 40)
     features = draw(true)
-    features[5] = features[6]
+    features[5], features[1] = features[6], draw([2], 3)[0]
     table = weakshot.score(features, given, clean_features=features[:2], clean_labels=[0, 2])
     assert table["score"].to_pylist()[:2] == [1, 0]
     assert table["suggested_label"].to_pylist()[:2] == [0, 2]
@@ -222,3 +222,42 @@ def test_the_accuracy_is_estimated_on_projected_features(tmp_path):
     sets = {role: tmp_path / f"{role}.npz" for role in ("web", "clean")}
     run = weakshot.run(out=tmp_path / "run", settings=sets | {"features.pca": 8}, quiet=True)
     assert run.metrics["estimate"]["top1"] > 90
+
+
+def test_heavy_one_way_flips_are_unmixed():
+    true, given = pools(6, 300, flips=0.4)
+    found = scored(true, given, spread=2.0)
+    assert np.mean(found["train_label"] == true) > 0.85
+
+
+def test_mislabeled_shots_are_named_and_not_believed(run):
+    true, given = pools(6, 80, flips=0.2, outliers=0.2)
+    shots = np.arange(30) % 6
+    filed = np.where(np.arange(30) < 6, (shots + 2) % 6, shots)
+    settings = {"report.estimate": False}
+    result = run(settings, web=(draw(true), given), clean=(draw(shots, 1), filed))
+    doubts = {int(s["source"]): int(s["suggested_label"]) for s in result.metrics["doubtful_shots"]}
+    assert doubts == {row: row for row in range(6)}
+    assert "6 --clean images look like another class" in result.metrics["notes"][0]
+    found = result.metrics["issues"]
+    assert found["mislabeled"] + found["outlier"] == pytest.approx((true != given).sum(), abs=8)
+
+
+def test_a_junk_folder_and_two_folders_of_one_class_are_named(run):
+    true, given = pools(6, 60)
+    true[given == 5], true[given == 4] = np.arange(100, 160), 3
+    result = run(web=(draw(true), given))
+    assert (result.metrics["junk_classes"], result.metrics["twin_classes"]) == (["5"], [["3", "4"]])
+    scores = pq.read_table(result.out / "scores.parquet").to_pylist()
+    assert "ok" not in {row["issue"] for row in scores if row["label"] == "5"}
+    assert all(any(text in note for note in result.metrics["notes"]) for text in ("'5'", "3 / 4"))
+
+
+def test_crops_of_one_outlier_count_once():
+    true, given = pools(6, 40, outliers=0.15)
+    crops = draw([99], 8) + 0.1 * np.random.default_rng(5).normal(size=(20, 32))
+    table = weakshot.score(np.concatenate([draw(true), crops]), [*given, *[0] * 20])[
+        -20:
+    ].to_pydict()
+    assert set(table["issue"]) <= {"outlier", "mislabeled"}
+    assert sum(table["weight"]) <= 1

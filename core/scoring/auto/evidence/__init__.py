@@ -7,6 +7,7 @@
 - `other_meanings`: a class name that also means something else.
 - `look_alikes`: outliers that resemble their class.
 - `membership`: outliers that no class claims, found by an image-text model.
+- `rivals`: which other class a wrong image shows, by the names.
 - `captions`: words that go with wrong images.
 
 `closeness` and `gates` help `other_meanings` and `look_alikes`. `names` and `typicality` make the

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from weakshot.core.ops.matmul import linear
+from weakshot.core.ops.tiles import row_tiles
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.evidence.gates import TINY
 from weakshot.core.scoring.auto.rows import Rows
@@ -69,8 +70,20 @@ def check_names(images: Tensor, labels: Tensor, names: Tensor) -> Tensor:
     return passes(CONSTANTS.usable_name) & (clear >= CONSTANTS.min_clear_names)
 
 
-def name_fits(rows: Rows, labels: Tensor, weights: Tensor, texts: Texts, usable: Tensor) -> Tensor:
-    """Return each row's fit to its class's name [N], or NaN if that name is not `usable` [C].
+class NameFits(NamedTuple):
+    """How well names describe each row. A fit is NaN where the name is not usable. All are [N]."""
+
+    fit: Tensor
+    """To the name of its label."""
+    rival: Tensor
+    """The other class whose name describes it best."""
+    rival_fit: Tensor
+
+
+def name_fits(
+    rows: Rows, labels: Tensor, weights: Tensor, texts: Texts, usable: Tensor
+) -> NameFits:
+    """Match each row with the names of the classes that are `usable` [C].
 
     `rows` are unit embeddings, which must not be centred. `weights` [N] says which rows set the
     levels that all are compared with.
@@ -78,17 +91,34 @@ def name_fits(rows: Rows, labels: Tensor, weights: Tensor, texts: Texts, usable:
     named, other, unwanted = rows.gather(partial(_logits, texts), labels)
     counted = (weights > 0) & usable[labels]
     if not counted.any():
-        return torch.full_like(named, torch.nan)
+        return NameFits(named * torch.nan, labels, named * torch.nan)
     standard = (named - named[counted].mean()) / named[counted].std(correction=0).clamp_min(TINY)
     core = weights * (2 * standard).sigmoid()
     (sums,) = rows.total(partial(_subject_sums, texts), labels, core)
     usual = (sums[:, :-1] / sums[:, -1:].clamp_min(TINY)).float()
     (excess,) = rows.gather(partial(_excess, texts.subjects, usual), labels)
-    # What the user has ruled out counts wherever it beats the name, however usual it is.
-    excess = (
-        excess - excess[counted].median() + CONSTANTS.unwanted_weight * (unwanted - named).relu()
-    )
-    return torch.where(usable[labels], named - other[counted].mean() - excess, torch.nan)
+    level = other[counted].mean() - excess[counted].median()
+
+    def fit(classes: Tensor, named: Tensor, unwanted: Tensor, excess: Tensor) -> Tensor:
+        # What the user has ruled out counts wherever it beats the name, however usual it is.
+        penalty = excess + CONSTANTS.unwanted_weight * (unwanted - named).relu()
+        return torch.where(usable[classes], named - level - penalty, torch.nan)
+
+    (rival,) = rows.gather(partial(_rival, texts.names, usable), labels)
+    as_rival, _, unwanted_there = rows.gather(partial(_logits, texts), rival)
+    (excess_there,) = rows.gather(partial(_excess, texts.subjects, usual), rival)
+    rival_fit = fit(rival, as_rival, unwanted_there, excess_there)
+    return NameFits(fit(labels, named, unwanted, excess), rival, rival_fit)
+
+
+def _rival(names: Tensor, usable: Tensor, images: Tensor, labels: Tensor) -> list[Tensor]:
+    names, barred = names.to(images), ~usable.to(images.device)
+
+    def best(tile: slice) -> Tensor:
+        logits = linear(images[tile], names).masked_fill_(barred, -torch.inf)
+        return logits.scatter_(1, labels[tile, None], -torch.inf).argmax(1)
+
+    return [torch.cat([*map(best, row_tiles(len(images), len(names), images.device))])]
 
 
 def _logits(texts: Texts, images: Tensor, labels: Tensor) -> list[Tensor]:
