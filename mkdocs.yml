@@ -44,6 +44,7 @@ nav:
       - reference/settings.md
       - reference/python.md
       - reference/sources.md
+      - reference/names.md
       - reference/packing.md
       - reference/runs.md
       - reference/review.md

@@ -28,7 +28,7 @@ from weakshot.data_pipes.storage.files import read_table
 class WholeJob(NamedTuple):
     options: list[str]
     backbone: str
-    """Its default."""
+    """It is always given, so that the job needs no text model, which the host may lack."""
     config: dict[str, Any]
     """The same architecture, for a host that has no network and so gets random weights."""
 
@@ -73,7 +73,8 @@ def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -
     job, task = JOBS[name], task or _made_up_task(folder / "task")
     options = [*job.options, "--workers=1"]
     options += [f"--{role}={task / role}" for role in _CLASSES if (task / role).exists()]
-    options += (random := _random_weights(job, folder / "backbone"))
+    random = _random_weights(job, folder / "backbone")
+    options += random or [f"--backbone={job.backbone}"]
     sides = {"gpu": (on_gpu, {}), "cpu": (["-m", "weakshot"], {"CUDA_VISIBLE_DEVICES": ""})}
     with ThreadPoolExecutor() as pool:
         gpu, cpu = pool.map(

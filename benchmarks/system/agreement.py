@@ -25,7 +25,7 @@ from weakshot.data_pipes.storage.locations import Location
 
 JOBS = {
     "default": [],
-    # The default ResNet-50 at 224 px would take two cores hours.
+    # The default backbone at 224 px would take two cores hours.
     "simtrans": [
         "--method=simtrans",
         "--finetune",
