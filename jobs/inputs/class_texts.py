@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from typing import NamedTuple
 
 from weakshot.core.errors import UsageError, some
@@ -82,10 +83,9 @@ def _records(file: Location) -> Iterator[tuple[str, dict[str, str]]]:
             f"--classes {file} needs a header with `class`, and any of {', '.join(COLUMNS[1:])}, "
             "once each."
         )
-    if unknown := [name for name in header if column_key(name) not in ("", *COLUMNS)]:
-        raise UsageError(
-            f"--classes {file} has the column {some(unknown)}. Use only {', '.join(COLUMNS)}."
-        )
+    for name, key in zip(header, keys, strict=True):  # Other columns are the user's own.
+        if key not in COLUMNS and (near := get_close_matches(key, {*COLUMNS} - {*keys}, 1, 0.8)):
+            raise UsageError(f"--classes {file} has the column {name!r}. Did you mean {near[0]}?")
     for line, cells in rows:
         where, named = f"{file}, line {line:,}", dict(zip(keys, cells, strict=False))
         if len(cells) > len(keys):
@@ -120,7 +120,7 @@ def split_description(text: str) -> tuple[str, tuple[str, ...]]:
 
 
 def _items(parts: list[str]) -> tuple[str, ...]:
-    return tuple(filter(None, (" ".join(part.strip(" ,()").split()) for part in parts)))
+    return tuple(filter(None, (" ".join(part.split()).strip(" ,()") for part in parts)))
 
 
 def texts_for(

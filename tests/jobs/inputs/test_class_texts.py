@@ -42,8 +42,8 @@ def test_a_description_is_split_into_what_counts_and_what_does_not(text):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.csv", 'class,synonyms,description,not\nred_ginger,"root; rhizome",Raw,tea\n'),
-        ("a.csv", "\ufeffClass;Synonyms;Description\r\nred_ginger;root, rhizome;Raw, not tea\r\n"),
+        ("a.csv", 'class,synonyms,description,not,Notes\nred_ginger,"root; rhizome",Raw,tea,x\n'),
+        ("a.csv", "\ufeffClass;Synonyms;Description\r\nred_ginger;root, rhizome;Raw,\xa0not tea\r\n"),
         (
             "a.jsonl",
             '{"class": "red_ginger", "synonyms": ["root", "rhizome"],'
