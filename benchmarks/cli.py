@@ -19,6 +19,7 @@ BENCHMARKS = {
     "startup": ("cli:speed", "Printing the help, and repeating a finished run."),
     "all": ("cli:speed", "Every group above."),
     "quality": ("quality.tasks:measure", "auto beside cleanlab and an oracle, on a known task."),
+    "open-set": ("quality.open_set:main", "Calibration, and none_of_these on left-out classes."),
     "planted": ("quality.planted:main", "auto on noise that is planted in clean features."),
     "features": (
         "quality.tasks:write_features",

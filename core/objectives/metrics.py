@@ -1,4 +1,7 @@
-"""Accuracy of the classifier, and precision and recall of SimNet, all in percent."""
+"""Accuracy of the classifier, and precision and recall of SimNet, all in percent.
+
+Only the calibration error is a share of 1, as it is usually given.
+"""
 
 import numpy as np
 import torch
@@ -19,6 +22,15 @@ def label_ranks(logits: Tensor, labels: Tensor) -> Tensor:
 def top_k(ranks: np.ndarray, k: int) -> float:
     """Return the top-k accuracy in percent, from the `label_ranks` of a data set."""
     return 100 * int(np.sum(ranks < k)) / len(ranks)
+
+
+def calibration_error(confidence: np.ndarray, hits: np.ndarray, bins: int = 15) -> float:
+    """Return the expected calibration error (ECE) of the top label, over bins of equal width.
+
+    `confidence` [N] is the probability of each top label, and `hits` [N] whether it is right.
+    """
+    positions = np.minimum(confidence * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(positions, confidence - hits)).sum() / len(hits))
 
 
 def wilson_interval(hits: int, count: int, z: float = 1.96) -> tuple[float, float]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from weakshot.core.errors import UsageError
 from weakshot.core.models.backbones import Backbone, BackboneSpec
+from weakshot.core.models.calibration import CalibratedHead, Calibration
+from weakshot.core.models.classifier import ClassifierHead
 from weakshot.data_pipes.storage.cache import local_copy
 from weakshot.data_pipes.storage.files import read_json, replacing, write_json
 from weakshot.data_pipes.storage.locations import Location
@@ -60,7 +62,7 @@ def load_tensors(path: Location, prefix: str = "") -> dict[str, Tensor]:
 def save_network(
     folder: Location, state: Mapping[str, Tensor], spec: BackboneSpec | None, **about: Any
 ) -> None:
-    """Store a state dict whose keys start with `backbone.` or `head.`.
+    """Store a state dict whose keys start with `backbone.`, `head.` or `calibration.`.
 
     `spec` is None for a head on stored features. `about` adds JSON values to model.json.
     """
@@ -93,3 +95,10 @@ def load_backbone(folder: Location) -> Backbone:
 def load_head(folder: Location) -> dict[str, Tensor]:
     """Return the state dict of a saved network's head, for that head's `restore`."""
     return load_tensors(folder / WEIGHTS, "head.")
+
+
+def load_calibrated_head(folder: Location) -> CalibratedHead:
+    """Rebuild a saved classifier's head on the CPU, with its calibration if it has one."""
+    state = load_tensors(folder / WEIGHTS, "calibration.")
+    head = ClassifierHead.restore(load_head(folder))
+    return CalibratedHead(head, Calibration.restore(state) if state else None).eval()

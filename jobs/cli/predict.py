@@ -13,11 +13,17 @@ def predict(
     source: Annotated[
         list[str], typer.Argument(metavar="SRC", help="Any source of a run, or one image."), SOURCE
     ],
-    out: Annotated[str, option("FILE.csv", "Gets source, label and probability."), OUTPUT],
+    out: Annotated[
+        str, option("FILE.csv", "Gets source, label, probability and none_of_these."), OUTPUT
+    ],
     top_k: Annotated[int, typer.Option(metavar="K", help="Labels to give for an image.")] = 1,
     threshold: Annotated[
         float, typer.Option(metavar="P", help="Below this probability, the label is `unknown`.")
     ] = 0,
+    none_above: Annotated[
+        float,
+        typer.Option(metavar="P", help="Above this none_of_these, the label is `none of these`."),
+    ] = 1,
     verbose: VerboseOption = False,
 ) -> None:
     """Label images with a trained model."""
@@ -25,4 +31,4 @@ def predict(
     from weakshot.jobs.output.display import Display
 
     where = (path_of(model), source_of(source), path_of(out))
-    typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold))
+    typer.echo(predict(*where, Display(), top_k=top_k, threshold=threshold, none_above=none_above))

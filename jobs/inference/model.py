@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from weakshot.core.errors import UsageError, check_range
-from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.calibration import Outputs
+from weakshot.core.models.classifier import Network
 from weakshot.core.world import World
 from weakshot.data_pipes.images.errors import UNREADABLE, BadImage, check_size
 from weakshot.data_pipes.images.normalise import Jpeg, encode, normalise
@@ -21,7 +22,12 @@ from weakshot.data_pipes.loader.features import check_matrix
 from weakshot.data_pipes.loader.streams import CentreCrops
 from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.storage.locations import Location, locate, stat
-from weakshot.data_pipes.storage.weights import DESCRIPTION, describe, load_backbone, load_head
+from weakshot.data_pipes.storage.weights import (
+    DESCRIPTION,
+    describe,
+    load_backbone,
+    load_calibrated_head,
+)
 from weakshot.data_pipes.threads import available_cores, prefetch_map
 from weakshot.distributed.runtime.devices import (
     WorkerContext,
@@ -34,40 +40,72 @@ from weakshot.distributed.tasks.embed import INFERENCE_BATCH
 from weakshot.jobs.output.run_files import complete_results
 
 ImageLike = str | PathLike[str] | bytes | Image.Image
-UNKNOWN = "unknown"
+UNKNOWN, NONE_OF_THESE = "unknown", "none of these"
+FEATURE_BATCH = 1024
+"""Bounds the cosines between rows and the calibration's exemplars that are held at once."""
+
+
+class Prediction(NamedTuple):
+    """One image's row of `Outputs`."""
+
+    logits: np.ndarray
+    probabilities: np.ndarray
+    none_of_these: float | None
+
+
+def _by_row(outputs: Outputs) -> list[Prediction]:
+    logits, probabilities, none = outputs
+    nones = [None] * len(logits) if none is None else none.cpu().tolist()
+    return list(map(Prediction, logits.cpu().numpy(), probabilities.cpu().numpy(), nones))
 
 
 @dataclass(frozen=True)
 class Answers:
-    """Turns class probabilities into rows of the `top_k` labels and their probabilities."""
+    """Turns predictions into rows: the `top_k` labels, their probabilities, and `none_of_these`."""
 
     classes: list[str]
     top_k: int = 1
     threshold: float = 0
     """Below this probability, the first label is UNKNOWN."""
+    none_above: float = 1
+    """Above this `none_of_these`, the first label is NONE_OF_THESE, whatever its probability."""
 
     def __post_init__(self) -> None:
-        check_range(self, 0, 1, "threshold")
+        check_range(self, 0, 1, "threshold", "none_above")
         if self.top_k < 1:
             raise UsageError(f"top-k must be at least 1, not {self.top_k}")
 
     @property
     def columns(self) -> list[str]:
         ranks = ["", *(f"_{rank + 1}" for rank in range(1, min(self.top_k, len(self.classes))))]
-        return ["source", *(name + rank for rank in ranks for name in ("label", "probability"))]
+        pairs = (name + rank for rank in ranks for name in ("label", "probability"))
+        return ["source", *pairs, "none_of_these"]
 
-    def cells(self, probabilities: np.ndarray) -> list[str | float]:
-        """Turn one image's probabilities [C] into labels, each followed by its probability."""
-        order = (-probabilities).argsort(kind="stable")[: self.top_k]
-        cells: list[str | float] = []
+    def cells(self, prediction: Prediction) -> list[str | float | None]:
+        """Return one image's row, in the order of `columns` but without its source."""
+        logits, probabilities, none = prediction
+        if none is None and self.none_above < 1:
+            raise UsageError(
+                "This model is from an earlier version, and cannot answer `none of these`. Repeat "
+                "its run, or leave out none-above."
+            )
+        order = (-logits).argsort(kind="stable")[: self.top_k]
+        cells: list[str | float | None] = []
         for index in order:
             cells += [self.classes[index], round(float(probabilities[index]), 6)]
-        return cells if probabilities[order[0]] >= self.threshold else [UNKNOWN, *cells[1:]]
+        if none is not None and none > self.none_above:
+            cells[0] = NONE_OF_THESE
+        elif not probabilities[order[0]] >= self.threshold:
+            cells[0] = UNKNOWN
+        return [*cells, None if none is None else round(none, 6)]
 
-    def table(self, sources: list[str], probabilities: np.ndarray) -> pa.Table:
-        """Return a row for each of N sources, from their probabilities [N, C]."""
-        rows = [[name, *self.cells(row)] for name, row in zip(sources, probabilities, strict=True)]
-        kinds = [pa.float32() if "probability" in name else pa.string() for name in self.columns]
+    def table(self, sources: list[str], predictions: list[Prediction]) -> pa.Table:
+        """Return a row for each source."""
+        rows = [[name, *self.cells(row)] for name, row in zip(sources, predictions, strict=True)]
+        kinds = [
+            pa.string() if name.startswith(("source", "label")) else pa.float32()
+            for name in self.columns
+        ]
         columns = [pa.array([row[at] for row in rows], kind) for at, kind in enumerate(kinds)]
         return pa.table(columns, self.columns)
 
@@ -83,7 +121,7 @@ class Classifier:
         self.classes, self._pack = about["classes"], about["pack"]
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
             backbone = load_backbone(folder)
-            self._network = Network(backbone, ClassifierHead.restore(load_head(folder))).eval()
+            self._network = Network(backbone, load_calibrated_head(folder)).eval()
         worker = WorkerContext(
             World(device=local_device() if device is None else torch.device(device))
         )
@@ -99,28 +137,42 @@ class Classifier:
 
     def probabilities(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:
         """[N, C], in the order of `classes`, for paths, encoded bytes or Pillow images."""
-        batch, rows = _listed(images), []
+        rows = [row.probabilities for row in self._predictions(_listed(images))]
+        return np.array(rows, np.float32).reshape(len(rows), len(self.classes))
+
+    def predict(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        *,
+        top_k: int = 1,
+        threshold: float = 0,
+        none_above: float = 1,
+    ) -> pa.Table:
+        """A row per image: `source`, `label`, `probability` and `none_of_these`.
+
+        `source` is its path, or else its position. `probability` is among the trained classes.
+        `none_of_these` is the probability that it is of none of them, or null for a model of
+        version 0.1.0.
+
+        `top_k` adds `label_2`, `probability_2` and so on. Below `threshold`, `label` is "unknown".
+        Where `none_of_these` is above `none_above`, `label` is "none of these".
+        """
+        answers, batch = Answers(self.classes, top_k, threshold, none_above), _listed(images)
+        names = [_name(image, index) for index, image in enumerate(batch)]
+        return answers.table(names, self._predictions(batch))
+
+    def _predictions(self, batch: list[ImageLike]) -> list[Prediction]:
+        rows = []
         for index, result in enumerate(self._stream(batch)):
             if isinstance(result, BadImage):
                 raise UsageError(f"{_name(batch[index], index)}: {result}.")
             rows.append(result)
-        return np.array(rows, np.float32).reshape(len(batch), len(self.classes))
-
-    def predict(
-        self, images: ImageLike | Iterable[ImageLike], *, top_k: int = 1, threshold: float = 0
-    ) -> pa.Table:
-        """A row per image: `source` (its path, or else its position), `label` and `probability`.
-
-        `top_k` adds `label_2`, `probability_2` and so on. Below `threshold`, `label` is "unknown".
-        """
-        answers, batch = Answers(self.classes, top_k, threshold), _listed(images)
-        names = [_name(image, index) for index, image in enumerate(batch)]
-        return answers.table(names, self.probabilities(batch))
+        return rows
 
     def _stream(
         self, images: Iterable[ImageLike | Jpeg | BadImage]
-    ) -> Iterator[np.ndarray | BadImage]:
-        """Each image's probabilities, or why it has none, with reading ahead of the network."""
+    ) -> Iterator[Prediction | BadImage]:
+        """Each image's prediction, or why it has none, with reading ahead of the network."""
         size = self._crops.batch_size
         with closing(
             prefetch_map(self._read, images, threads=available_cores(), depth=2 * size)
@@ -146,11 +198,11 @@ class Classifier:
             return BadImage(f"{UNREADABLE}: {error.strerror}")
 
     @torch.inference_mode()
-    def _classify(self, images: list[Jpeg]) -> np.ndarray:
+    def _classify(self, images: list[Jpeg]) -> list[Prediction]:
         encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
         pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
         features = self._network.features(pixels.to(self._device))
-        return self._network.head(features).softmax(1).cpu().numpy()
+        return _by_row(self._network.head(features))
 
 
 def _listed(images: ImageLike | Iterable[ImageLike]) -> list[ImageLike]:
@@ -188,21 +240,27 @@ class FeatureClassifier:
         self.classes = describe(folder)["classes"]
         self._device = local_device() if device is None else torch.device(device)
         with torch.random.fork_rng(devices=[]):  # Loading must not disturb the caller's draws.
-            self._head = ClassifierHead.restore(load_head(folder)).to(self._device)
+            self._head = load_calibrated_head(folder).to(self._device)
 
-    @torch.inference_mode()
     def probabilities(self, features: Any) -> np.ndarray:
         """Features [N, D] -> [N, C], in the order of `classes`."""
-        values = check_matrix(features, "the features")
-        if values.shape[1] != self._head.width:
+        return np.array([row.probabilities for row in self._predictions(features)])
+
+    def predict(
+        self, features: Any, *, top_k: int = 1, threshold: float = 0, none_above: float = 1
+    ) -> pa.Table:
+        """A row per row: `source` (its number), and the other columns as for images."""
+        answers = Answers(self.classes, top_k, threshold, none_above)
+        rows = self._predictions(features)
+        return answers.table(list(map(str, range(len(rows)))), rows)
+
+    @torch.inference_mode()
+    def _predictions(self, features: Any) -> list[Prediction]:
+        values, width = check_matrix(features, "the features"), self._head.head.width
+        if values.shape[1] != width:
             raise UsageError(
-                f"The model takes features {self._head.width} wide, not {values.shape[1]}. "
+                f"The model takes features {width} wide, not {values.shape[1]}. "
                 "Use those of the network that it was trained on."
             )
-        rows = torch.tensor(values.astype(np.float32), device=self._device)
-        return self._head(rows).softmax(1).cpu().numpy()
-
-    def predict(self, features: Any, *, top_k: int = 1, threshold: float = 0) -> pa.Table:
-        """A row per row: `source` (its number), `label` and `probability`, as for images."""
-        answers, rows = Answers(self.classes, top_k, threshold), self.probabilities(features)
-        return answers.table(list(map(str, range(len(rows)))), rows)
+        batches = torch.tensor(values.astype(np.float32), device=self._device).split(FEATURE_BATCH)
+        return [row for batch in batches for row in _by_row(self._head(batch))]

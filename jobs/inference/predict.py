@@ -35,6 +35,7 @@ def predict(
     *,
     top_k: int = 1,
     threshold: float = 0,
+    none_above: float = 1,
 ) -> str:
     """Label every image or row of a source, and return a summary.
 
@@ -45,6 +46,7 @@ def predict(
         display: Gets the progress bar.
         top_k: The number of labels for each image.
         threshold: Below this probability, the first label is `unknown`.
+        none_above: Above this `none_of_these`, the first label is `none of these`.
     """
     if out.suffix.lower() != ".csv" or out.is_dir():
         raise UsageError(f"--out {out} must name a .csv file.")
@@ -55,7 +57,7 @@ def predict(
     check_target("--out", out.parent, [])
     check_replaceable("--out", out)
     folder = find_model(model)
-    answers = Answers(describe(folder)["classes"], top_k, threshold)
+    answers = Answers(describe(folder)["classes"], top_k, threshold, none_above)
     content = open_source(source, labelled=False)
     if isinstance(content, Archive):
         found = _from_features(FeatureClassifier(folder), content, answers, display)
@@ -105,7 +107,7 @@ def _from_features(
     with display.bar("predict", len(archive)) as report:
         for chunk in archive.chunks():
             half = check_half(chunk, range(first, len(archive)), f"{archive.path}, row ")
-            for row, result in enumerate(classifier.probabilities(half), first):
+            for row, result in enumerate(classifier._predictions(half), first):
                 yield row, *answers.cells(result)
             first += len(chunk)
             report(Event(len(chunk)))

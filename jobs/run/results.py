@@ -10,6 +10,7 @@ import pyarrow as pa
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import write_json, write_text
 from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_network
 from weakshot.jobs.config import Config, to_yaml
 from weakshot.jobs.output.run_files import RUN_VERSION, VERDICTS
@@ -27,6 +28,7 @@ def write_results(
     out: Location,
     scores: pa.Table,
     classifier: TrainedClassifier,
+    calibration: Artifact,
     metrics: dict[str, Any],
 ) -> None:
     """Write scores.parquet, skipped.csv, the model, config.yaml and metrics.json.
@@ -38,20 +40,24 @@ def write_results(
         out: The run directory, to which those files will be moved.
         scores: A row for each web image, copies included.
         classifier: Its backbone, PCA and head are saved as one model.
+        calibration: It is saved in that model too.
         metrics: The content of metrics.json.
     """
     order = [("label", "ascending"), ("score", "descending"), ("id", "ascending")]
     write_scores(scores.sort_by(order), folder / "scores.parquet")
     write_csv(folder / "skipped.csv", SkippedFile._fields, splits.skipped)
-    _write_model(folder / "model", config, classifier)
+    _write_model(folder / "model", config, classifier, calibration)
     is_reviewed = any((location / VERDICTS).is_file() for location in (folder, out))
     config = replace(config, reviewed=str(out / VERDICTS) if is_reviewed else None)
     write_text(folder / "config.yaml", to_yaml(config, library_versions(), out))
     write_json(folder / "metrics.json", RUN_VERSION, metrics)
 
 
-def _write_model(folder: Location, config: Config, classifier: TrainedClassifier) -> None:
+def _write_model(
+    folder: Location, config: Config, classifier: TrainedClassifier, calibration: Artifact
+) -> None:
     state, spec = load_tensors(classifier.head.path / WEIGHTS), None
+    state |= load_tensors(calibration.path / WEIGHTS)
     if classifier.backbone is not None:
         state |= load_tensors(classifier.backbone.path / WEIGHTS)
         spec = load_spec(classifier.backbone.path)

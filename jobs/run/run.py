@@ -11,7 +11,7 @@ from weakshot.core.errors import UsageError, some
 from weakshot.core.models.backbones import BackboneSource
 from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.storage.store import Store
+from weakshot.data_pipes.storage.store import Artifact, Store
 from weakshot.distributed.runtime import signals
 from weakshot.distributed.workers.base import LOGS, Workers
 from weakshot.distributed.workers.launch import open_workers
@@ -31,6 +31,7 @@ from weakshot.jobs.run.fit import fit
 from weakshot.jobs.run.plan import Plan, check_classes, describe_placement
 from weakshot.jobs.run.results import class_figures, issue_counts, write_results
 from weakshot.jobs.stages.backbone import locate_backbone, store_backbone
+from weakshot.jobs.stages.calibrate import calibrate
 from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, remove_copies, with_inputs
 from weakshot.jobs.stages.evaluate import evaluate_classifier
@@ -58,7 +59,8 @@ def execute(
         review = match_review(context, splits, config, plan.marks)
         splits, copies = remove_copies(context, splits, config, review.applied)
         config, scoring, classifier = fit(context, splits, config)
-        accuracy, by_class = _evaluate(context, splits, config, classifier)
+        calibration = calibrate(context, splits, config, classifier, scoring.guidance)
+        accuracy, by_class = _evaluate(context, splits, config, classifier, calibration)
         if workers is None:  # The rest needs none, so a cluster gets them back now.
             context.workers.close()
         if config.profile and not context.record.traces:
@@ -88,22 +90,34 @@ def execute(
             # After the slow report, since it refuses to overwrite a verdicts.csv edited meanwhile.
             keep_verdicts(folder, out, plan.marks, review)
             metrics["seconds"] = time.monotonic() - began
-            write_results(splits, config, folder, out, scores.table, classifier, metrics)
+            write_results(
+                splits, config, folder, out, scores.table, classifier, calibration, metrics
+            )
         when_written()
         return Run.open(out)
 
 
 def _evaluate(
-    context: RunContext, splits: Splits, config: Config, classifier: TrainedClassifier
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    classifier: TrainedClassifier,
+    calibration: Artifact,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the accuracy entries of metrics.json, and the test set's figures by class."""
+    """Return metrics.json's accuracy and calibration, and the test set's figures by class."""
     roles = [role for role in EVALUATION_ROLES if role in splits]
+    fitted = calibration.facts["metrics"]
     by_role = {
-        role: dict(evaluate_classifier(context, splits, config, role, classifier)) for role in roles
+        role: dict(
+            evaluate_classifier(context, splits, config, role, classifier, fitted["temperature"])
+        )
+        for role in roles
     }
     test = by_role.pop("test", {})
     by_class = test.pop("per_class", {})
-    return test | by_role | compare(context, splits, config, classifier), by_class
+    return test | by_role | {"calibration": fitted} | compare(
+        context, splits, config, classifier
+    ), by_class
 
 
 @contextmanager

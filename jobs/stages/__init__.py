@@ -6,6 +6,7 @@
 - `embed.py`: features and their PCA.
 - `scores.py`: the stage that every method scores in, and the kNN search.
 - `training.py`, `classifier.py`, `simnet.py`: the training loop as a stage, and its two uses.
-- `evaluate.py`: accuracy, and SimNet's pair metrics.
+- `calibrate.py`: the classifier's temperature, and its "none of these".
+- `evaluate.py`: accuracy, calibration error, and SimNet's pair metrics.
 - `subsets.py`: sets made from the rows of other sets.
 """

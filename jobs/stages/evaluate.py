@@ -10,7 +10,13 @@ from torch import Tensor
 
 from weakshot.core.models.classifier import ClassifierHead
 from weakshot.core.models.simnet import SimNetHead
-from weakshot.core.objectives.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.objectives.metrics import (
+    calibration_error,
+    label_ranks,
+    pair_counts,
+    pair_metrics,
+    top_k,
+)
 from weakshot.core.ops.tiles import TILE_VALUES
 from weakshot.core.progress import Event, Listener
 from weakshot.data_pipes.loader.features import CHUNK_ROWS, FeatureStore
@@ -37,13 +43,19 @@ def class_logits(
 
 
 def evaluate_classifier(
-    context: RunContext, splits: Splits, config: Config, role: str, classifier: TrainedClassifier
+    context: RunContext,
+    splits: Splits,
+    config: Config,
+    role: str,
+    classifier: TrainedClassifier,
+    temperature: float | None = None,
 ) -> dict[str, Any]:
     """Measure the classifier on one set. Images of classes that it lacks are left out.
 
     Returns:
         `top1`, `top5` and `balanced_top1` in percent, `images` and `per_class`. With `generalized`
-        there are also `base_top1` and `novel_top1`, for the kinds of class that the set has.
+        there are also `base_top1` and `novel_top1`, for the kinds of class that the set has. With
+        a `temperature` there is `ece`, the calibration error of the probabilities under it.
     """
     store = embed(context, splits, config, role, classifier.backbone, "classifier")
     labels = store.labels(classifier.classes)
@@ -51,12 +63,17 @@ def evaluate_classifier(
     groups = _groups(splits, store) if config.generalized else {}
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
-        ranks = np.empty(len(store), np.int64)
+        ranks, confidence = np.empty(len(store), np.int64), np.empty(len(store))
         for rows, logits in class_logits(classifier, store, context.workers.device):
             ranks[rows] = label_ranks(logits, torch.from_numpy(labels[rows].clip(0))).numpy()
+            confidence[rows] = (
+                (logits / (temperature or 1)).softmax(1).amax(1).nan_to_num(0).numpy()
+            )
             listener(Event(len(logits)))
         metrics = {"top1": top_k(ranks[counted], 1), "top5": top_k(ranks[counted], 5)}
         metrics |= {f"{name}_top1": top_k(ranks[members], 1) for name, members in groups.items()}
+        if temperature is not None:
+            metrics["ece"] = calibration_error(confidence[counted], ranks[counted] == 0)
         per_class = {
             name: {"top1": top_k(ranks[rows.start : rows.stop], 1), "test_images": len(rows)}
             for name, rows in zip(store.classes, store.class_rows(), strict=True)
@@ -70,7 +87,10 @@ def evaluate_classifier(
             f"{(~counted).sum():,} {role} images are of base classes, and are left out of the "
             "accuracy. Add --generalized to classify those too."
         )
-    depends = (classifier.head.fingerprint, store.fingerprint, _novel_classes(splits), list(groups))
+    depends: tuple[object, ...] = (classifier.head.fingerprint, store.fingerprint)
+    depends += (_novel_classes(splits), list(groups))
+    if temperature is not None:
+        depends += (temperature,)
     stage = context.stage(f"evaluate {role}", "accuracy", 2, depends, build, len(store))
     return stage.facts["metrics"]
 

@@ -9,31 +9,38 @@ import torch
 from torch import Tensor, nn
 
 from weakshot.core.errors import UsageError
-from weakshot.core.models.classifier import ClassifierHead, Network
+from weakshot.core.models.calibration import CalibratedHead
+from weakshot.core.models.classifier import Network
 from weakshot.data_pipes.storage.files import replacing
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.storage.weights import describe, load_backbone, load_head
+from weakshot.data_pipes.storage.weights import describe, load_backbone, load_calibrated_head
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, network: Network[ClassifierHead]) -> None:
+    def __init__(self, network: Network[CalibratedHead]) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.network.head(self.network.features(inputs)).softmax(1)
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        _, probabilities, none = self.network.head(self.network.features(inputs))
+        return (probabilities,) if none is None else (probabilities, none)
 
 
 def write_onnx(folder: Location, out: Location) -> None:
-    """Export the model in `folder` as a graph whose output is `probabilities` [N, C].
+    """Export the model in `folder` as a graph whose first output is `probabilities` [N, C].
 
+    The second is `none_of_these` [N], if the model has a calibration.
     The input is `images`, RGB in uint8 [N, 3, S, S], or `features` [N, D] if it has no backbone.
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise UsageError("ONNX export needs two more packages: pip install onnx onnxscript")
-    about, head = describe(folder), ClassifierHead.restore(load_head(folder))
+    about, head = describe(folder), load_calibrated_head(folder)
     backbone = load_backbone(folder) if about["backbone"] else None
-    name, example, metadata = "features", torch.ones(2, head.width), {"classes": about["classes"]}
+    name, example, metadata = (
+        "features",
+        torch.ones(2, head.head.width),
+        {"classes": about["classes"]},
+    )
     if backbone:
         size = backbone.spec.image_size
         name, example = "images", torch.zeros(2, 3, size, size, dtype=torch.uint8)
@@ -44,7 +51,7 @@ def write_onnx(folder: Location, out: Location) -> None:
             _Probabilities(Network(backbone, head)).eval(),
             (example,),
             input_names=[name],
-            output_names=["probabilities"],
+            output_names=["probabilities", *["none_of_these"] * (head.calibration is not None)],
             dynamic_shapes=({0: "N"},),
             verbose=False,
         )
