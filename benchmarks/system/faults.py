@@ -55,7 +55,9 @@ class Outcome(NamedTuple):
         scores = read_table(out / "scores.parquet").sort_by("id")["score"].to_numpy()
         digest = _largest(out, "train")[1]["samples_digest"]
         top1 = json.loads((out / "metrics.json").read_bytes())["top1"]
-        return cls(scores, load_tensors(out / "model" / WEIGHTS), digest, top1)
+        tensors = load_tensors(out / "model" / WEIGHTS)
+        trained = {k: v for k, v in tensors.items() if not k.startswith("calibration.")}
+        return cls(scores, trained, digest, top1)
 
 
 def run_options(data: Location, out: Location) -> list[str]:

@@ -36,8 +36,11 @@ MIN_SAMPLED_SHARE = 0.1
 """A smaller sample of the training set says little about what the real head would do without it."""
 TEMPERATURES = (0.1, 10.0)
 """The range that is searched. Only a head that has hardly trained, or has diverged, meets it."""
-NOISE_RATES = np.linspace(0, 0.9, 19)
-"""The shares of random labels that are tried, where no method has corrected the labels."""
+GRID_POINTS = 13
+"""With the noise rate free the loss may have two minima, so a grid finds the lower one first."""
+NOISE_RATES = np.append(0, np.geomspace(0.002, 0.9, 40))
+"""The shares of random labels that are tried, where no method has corrected the labels. They are
+dense near 0, as a good method's weights leave little noise."""
 VERIFIED_FOR_HALF = 100
 """This many verified images count as much as all the others, whose labels are less sure."""
 MAX_OUTLIER_SHARE, OUTLIERS_FOR_HALF = 0.5, 10
@@ -198,7 +201,10 @@ def fit_temperature(
         mixed = torch.logaddexp(given + (1 - rates).log(), (rates / classes).log())
         return -float((((1 - doubt) * mixed + doubt * logs.mean(1)) @ shares).max())
 
-    return math.exp(minimize_scalar(loss, bounds=np.log(TEMPERATURES), method="bounded").x)
+    grid = np.log(np.geomspace(*TEMPERATURES, GRID_POINTS))
+    best = int(np.argmin([loss(point) for point in grid]))
+    bounds = grid[np.clip([best - 1, best + 1], 0, GRID_POINTS - 1)]
+    return math.exp(minimize_scalar(loss, bounds=bounds, method="bounded").x)
 
 
 def _mixture(first: Tensor, second: Tensor, share: float) -> Tensor:

@@ -60,6 +60,16 @@ def test_bench_quality_runs_auto_and_its_peers(task, tmp_path, timm_folder):
     assert trials["auto, no noise"][0]["flagged"] == 0
 
 
+def test_bench_open_set_finds_a_left_out_class(command, task, tmp_path, timm_folder):
+    pytest.importorskip("pydantic")
+    for role in ("web", "test"):
+        (tmp_path / role).symlink_to(task / role)
+    options = ["--backbone", timm_folder[0], "--image-size", 32, "--seeds", 1]
+    status, printed, _ = command("bench", "open-set", tmp_path, *options)
+    top1, _, ece, _, auroc = map(float, re.findall(r"[\d.]+", printed.split("web alone")[1])[:5])
+    assert (status, top1, ece < 0.05, auroc > 0.9) == (0, 100, True, True)
+
+
 def test_planted_noise_has_about_its_stated_amount():
     pytest.importorskip("sklearn")
     from weakshot.benchmarks.quality.planted import KINDS, plant

@@ -34,9 +34,12 @@ def rows(file):
     return list(csv.DictReader(Path(file).read_text(encoding="utf-8").splitlines()))
 
 
-def assert_same_predictions(run, name, tolerance):
+def assert_same_predictions(run, name, tolerance, temperature=1):
     wanted = json.loads(Path("probabilities.json").read_bytes())[name]
     found = weakshot.load(run).probabilities(sorted(Path("test").glob("*/*")))
+    # A run that was repeated has gained a temperature, which is undone here.
+    found = found.astype(float) ** temperature
+    found /= found.sum(1, keepdims=True)
     np.testing.assert_allclose(found, wanted, atol=tolerance)
     assert set(found.argmax(1)) == {0, 1, 2}
 
@@ -56,6 +59,15 @@ def test_a_model_gives_the_same_predictions(stored, name):
     assert_same_predictions(f"{name}/model", name, 2e-3)
 
 
+def test_a_model_without_a_calibration_leaves_none_of_these_empty(stored, command):
+    assert command("predict", "frozen", "test", "--out", "p.csv")[0] == 0
+    assert {row["none_of_these"] for row in rows("p.csv")} == {""}
+    table = weakshot.load("frozen").predict(next(Path("test").glob("*/*")))
+    assert table["none_of_these"].to_pylist() == [None]
+    status, _, said = command("predict", "frozen", "test", "--out", "p.csv", "--none-above", 0.5)
+    assert (status, "from an earlier version" in said) == (2, True)
+
+
 @pytest.mark.parametrize("name", ["frozen", "finetuned"])
 def test_a_run_exports_the_same_images(stored, command, name):
     for out in ("table.csv", "folders"):
@@ -67,13 +79,14 @@ def test_a_run_exports_the_same_images(stored, command, name):
 
 
 @pytest.mark.parametrize("name", ["frozen", "finetuned"])
-def test_a_rerun_from_its_config_only_searches_for_copies_again(stored, name):
+def test_a_rerun_from_its_config_neither_scores_nor_trains_again(stored, name):
     before = read_table(stored / name / "scores.parquet")
     run = weakshot.run(config=f"{name}/config.yaml", quiet=True)
     redone = {title for title, stage in run.metrics["stages"].items() if not stage["reused"]}
-    assert redone == {"find duplicates", "find edited copies"}
+    wanted = {"find duplicates", "find edited copies", "calibrate", "evaluate test"}
+    assert redone == wanted | ({"embed web (calibration)"} if name == "finetuned" else set())
     assert read_table(run.out / "scores.parquet", before.column_names).equals(before)
-    assert_same_predictions(run.out, name, 2e-3)
+    assert_same_predictions(run.out, name, 2e-3, run.metrics["calibration"]["temperature"])
 
 
 def test_a_rerun_without_the_store_applies_the_review_and_ends_alike(stored):
@@ -99,7 +112,9 @@ def test_a_checkpoint_resumes_to_the_uninterrupted_model(stored):
     run = weakshot.run(config="uninterrupted/config.yaml", out="interrupted", quiet=True)
     steps_left = 60 - int(checkpoint.stem.removeprefix("checkpoint-"))
     assert run.metrics["stages"]["train classifier"]["images"] == 16 * steps_left
-    assert_same_predictions(run.out, "uninterrupted", 0.05)  # Another CPU rounds differently.
+    temperature = run.metrics["calibration"]["temperature"]
+    # Another CPU rounds differently.
+    assert_same_predictions(run.out, "uninterrupted", 0.05, temperature)
 
 
 def test_a_searchs_best_config_runs(stored):

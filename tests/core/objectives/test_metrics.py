@@ -1,7 +1,19 @@
+import numpy as np
 import pytest
 import torch
 
-from weakshot.core.objectives.metrics import label_ranks, pair_counts, pair_metrics, top_k
+from weakshot.core.objectives.metrics import (
+    calibration_error,
+    label_ranks,
+    pair_counts,
+    pair_metrics,
+    top_k,
+)
+
+
+def test_the_calibration_error_weighs_each_bins_gap_by_its_images():
+    confidence, hits = np.array([1, 0.96, 0.5, 0.5, 0.5]), np.array([1, 0, 1, 1, 0], bool)
+    assert calibration_error(confidence, hits) == pytest.approx((0.96 + 0.5) / 5)
 
 
 def test_ranks_break_ties_as_argmax_does():

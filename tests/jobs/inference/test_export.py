@@ -122,13 +122,17 @@ def test_top_k_and_the_threshold(command, finished, task, tmp_path):
     chances = model.probabilities(images)
     limit = float(np.median(chances.max(1)))
     table = model.predict(images, top_k=9, threshold=limit).to_pydict()
-    assert list(table)[-2:] == ["label_4", "probability_4"]
+    assert list(table)[-3:] == ["label_4", "probability_4", "none_of_these"]
     assert table["label_2"] == [model.classes[at] for at in np.argsort(-chances)[:, 1]]
     assert [label == "unknown" for label in table["label"]] == list(chances.max(1) < limit)
     options = ["--out", tmp_path / "p.csv", "--top-k", 2, "--threshold", 1]
     command("predict", finished.out, images[-1], *options)
     header, row = csv.reader((tmp_path / "p.csv").read_text().splitlines())
-    assert (header, row[1], row[3]) == (list(table)[:5], "unknown", table["label_2"][-1])
+    assert (header, row[1], row[3]) == (
+        [*list(table)[:5], "none_of_these"],
+        "unknown",
+        table["label_2"][-1],
+    )
 
 
 def test_prediction_needs_no_ray_deepspeed_or_dali_and_agrees_with_the_run(
@@ -157,12 +161,13 @@ def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
         left, top = ((length - side) // 2 for length in image.size)
         square = image.crop((left, top, left + side, top + side))
         crops.append(np.asarray(square.resize((about["image_size"],) * 2, Image.BILINEAR)))
-    (got,) = session.run(None, {"images": np.stack(crops).transpose(0, 3, 1, 2)})
+    got, none = session.run(None, {"images": np.stack(crops).transpose(0, 3, 1, 2)})
     model = weakshot.load(other_run.out)
     assert (got, about["classes"]) == (
         pytest.approx(model.probabilities(paths), abs=0.01),
         model.classes,
     )
+    assert none == pytest.approx(model.predict(paths)["none_of_these"].to_numpy(), abs=0.02)
 
 
 @pytest.fixture

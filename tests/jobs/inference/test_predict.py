@@ -20,6 +20,9 @@ def test_predictions_agree_with_the_runs_own_scores(run_task, task, tmp_path):
     run = run_task(tmp_path, method="plain", finetune=True, epochs=3, engine__decoder="torchvision")
     scores, model = pq.read_table(run.out / "scores.parquet").to_pydict(), weakshot.load(run.out)
     probabilities = model.probabilities(task / "web" / source for source in scores["source"])
+    # The score is the classifier's probability before the temperature.
+    probabilities = probabilities.astype(float) ** run.metrics["calibration"]["temperature"]
+    probabilities /= probabilities.sum(1, keepdims=True)
     given = probabilities[np.arange(96), [model.classes.index(label) for label in scores["label"]]]
     assert given == pytest.approx(scores["score"], abs=1e-3)
 
@@ -35,7 +38,7 @@ def test_the_command_reads_folders_packs_and_lone_files(command, finished, task,
     model, out = finished.out / "model", tmp_path / "out.csv"
     assert command("predict", model, task / "test", "--out", out)[0] == 0
     rows = rows_of(out)
-    assert list(rows[0]) == ["source", "label", "probability"]
+    assert list(rows[0]) == ["source", "label", "probability", "none_of_these"]
     assert [row["label"] for row in rows] == [row["source"].split("/")[0] for row in rows]
     assert len(rows) == 20
     command("pack", task / "test", "--out", tmp_path / "pack")

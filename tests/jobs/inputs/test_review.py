@@ -43,6 +43,7 @@ def test_verdicts_overrule_any_method_and_only_later_stages_are_redone(reviewed,
         "gather verified",
         "score",
         "train classifier",
+        "calibrate",
         "evaluate test",
         "draw thumbnails",
     }

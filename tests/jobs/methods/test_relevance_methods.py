@@ -72,14 +72,16 @@ def test_the_prototype_classifier_is_eq_3(run):
         return x / np.linalg.norm(x, axis=1, keepdims=True)
 
     prototypes = unit(np.stack([(r * (labels == c)) @ unit(v) for c in range(3)]))
-    wanted = np.exp(15 * unit(TEST[0]) @ prototypes.T)
+    wanted = np.exp(
+        15 * unit(TEST[0]) @ prototypes.T / result.metrics["calibration"]["temperature"]
+    )
     got = weakshot.load(result.out).probabilities(TEST[0])
     assert got == pytest.approx(wanted / wanted.sum(1, keepdims=True), abs=2e-3)
 
 
 def test_other_shots_and_methods_reuse_the_neighbours(run):
     assert run().metrics["method"] == "simnoipro"
-    after = {"score", "train classifier", "evaluate test"}
+    after = {"score", "train classifier", "calibrate", "evaluate test"}
     assert redone(run(method="gcn", seed=1)) == after
     assert redone(run(clean=rows(np.arange(3), seed=5)[:2])) == after | {
         "read clean",

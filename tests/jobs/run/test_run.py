@@ -96,11 +96,18 @@ def test_the_saved_config_repeats_the_run_from_its_store(finished, tmp_path):
     ("change", "stages"),
     [
         ({"engine__zero": 2, "simtrans__alpha": 0.5, "train__backbone_lr": 1}, set()),
-        ({"train__lr": 0.01}, {"train classifier", "evaluate test"}),
-        ({"simtrans__weights": False}, {"score", "train classifier", "evaluate test"}),
+        ({"train__lr": 0.01}, {"train classifier", "calibrate", "evaluate test"}),
+        ({"simtrans__weights": False}, {"score", "train classifier", "calibrate", "evaluate test"}),
         (
             {"simnet__adversarial": False},
-            {"fit SimNet head", "score", "evaluate pairs", "train classifier", "evaluate test"},
+            {
+                "fit SimNet head",
+                "score",
+                "evaluate pairs",
+                "train classifier",
+                "calibrate",
+                "evaluate test",
+            },
         ),
     ],
 )
