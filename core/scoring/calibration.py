@@ -63,6 +63,8 @@ class Sample:
     """[N, D], as the head takes them."""
     labels: Tensor
     """The class that each image trained as."""
+    given: Tensor
+    """The class that it was filed under."""
     weights: Tensor
     """Its weight in the loss, before any balancing."""
     groups: Tensor
@@ -104,7 +106,7 @@ def fit_calibration(
         sample: Its training images and the outliers.
         refit: None if the backbone was trained too. It has then seen every fold, so the head's own
             logits are read. They flatter it, so the temperature may only soften them.
-        noisy: Whether the unverified labels may still be wrong.
+        noisy: Whether the unverified labels may still be wrong, as no method has corrected them.
         other: A catch-all class, which counts as none of the classes.
         seed: Fixes the folds' batches.
     """
@@ -122,6 +124,12 @@ def fit_calibration(
         # The more images a head has had beyond the sample, the less it has fitted any one of them.
         logits = logits.lerp(out_of_fold_logits(head, rows, refit, seed), rows.shares[:, None])
     temperature = fit_temperature(logits, rows.labels, rows.weights, rows.verified, noisy=noisy)
+    if not noisy:
+        # Corrected labels follow from the same features, so they agree with the head too well. The
+        # given ones err the other way: their mistakes are look-alikes, and pass for the head's.
+        is_member = (~rows.outliers).float()
+        softer = fit_temperature(logits, rows.given, is_member, rows.verified, noisy=True)
+        temperature = math.sqrt(temperature * softer)
     calibration.temperature.fill_(temperature if refit else max(1, temperature))
     _fit_none_of_these(calibration, rows, logits, sample.groups[sample.exemplars])
     return calibration

@@ -41,6 +41,7 @@ class _Rows(NamedTuple):
     """What is known of each row of the training sets. The fields are those of `Sample`."""
 
     labels: np.ndarray
+    given: np.ndarray
     weights: np.ndarray
     groups: np.ndarray
     verified: np.ndarray
@@ -103,8 +104,8 @@ def _describe(
     splits: Splits, role: str, classes: list[str], scores: Scores | None, other: int | None
 ) -> _Rows:
     samples = splits[role]
-    labels, weights = samples.labels(classes), np.ones(len(samples), np.float32)
-    outliers = np.zeros(len(samples), bool)
+    labels = given = samples.labels(classes)
+    weights, outliers = np.ones(len(samples), np.float32), np.zeros(len(samples), bool)
     if role == "web" and scores is not None:
         labels, weights = scores.labels_of(samples, classes), scores.weights_of(samples)
         if "issue" in scores.table.column_names:
@@ -113,7 +114,7 @@ def _describe(
     # A withheld image may be a copy of a test image, so it is not even an outlier.
     usable = ~samples.among(splits.withheld) | (role != "web")
     verified, groups = np.full(len(samples), role == "clean"), splits.groups_of(role, samples)
-    return _Rows(labels, weights * usable, groups, verified, outliers & usable)
+    return _Rows(labels, given, weights * usable, groups, verified, outliers & usable)
 
 
 def _choose(rows: _Rows, classes: int, seed: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -62,7 +62,7 @@ def trained(features, labels, groups=None):
     head = ClassifierHead(width, int(labels.max()) + 1, torch.zeros(width), cosine=True)
     head.start_from_prototypes([(features, labels, ones)])
     groups = torch.arange(count) if groups is None else groups
-    return head, Sample(features, labels, ones, groups, ~yes, ~yes, yes, yes, ones)
+    return head, Sample(features, labels, labels, ones, groups, ~yes, ~yes, yes, yes, ones)
 
 
 def test_a_head_that_only_memorised_is_at_chance_out_of_fold_even_with_copies():
@@ -71,7 +71,7 @@ def test_a_head_that_only_memorised_is_at_chance_out_of_fold_even_with_copies():
     refit = Refit(100, 2e-3, balanced=True)
     assert head(features).argmax(1).equal(labels)
     assert (out_of_fold_logits(head, sample, refit, 0).argmax(1) == labels).float().mean() < 0.4
-    assert fit_calibration(head, sample, refit, noisy=False).temperature > 3
+    assert fit_calibration(head, sample, refit, noisy=False).temperature > 1.5
     assert fit_calibration(head, sample, None, noisy=False).temperature == 1
 
 

@@ -60,7 +60,7 @@ def test_the_outliers_of_a_run_teach_it(run):
     result = run(junk=90)
     assert result.metrics["calibration"]["outliers"] == result.metrics["issues"]["outlier"] > 80
     assert load_calibrated_head(result.out / "model").calibration.weight[2] > 0
-    assert none_of(result, [JUNK] * 50).min() > 0.9
+    assert none_of(result, [JUNK] * 50).min() > 0.8
 
 
 @pytest.mark.parametrize("named", [1, CLASSES - 1])
