@@ -122,14 +122,17 @@ def _choose(rows: _Rows, classes: int, seed: int) -> tuple[np.ndarray, dict[str,
 
     Returns its mask [N], and all the columns [N] of a `Sample` but the features.
     """
-    shuffled = generator(seed, "calibration").permutation(len(rows.labels))
+    # Only usable rows are shuffled, so that a withheld one cannot even shift the draw.
+    usable = np.flatnonzero((rows.weights > 0) | rows.outliers)
+    shuffled, turns = generator(seed, "calibration").permutation(usable), np.zeros_like(rows.labels)
+    turns[shuffled] = np.arange(len(shuffled))
     is_member = (rows.weights > 0) & ~rows.outliers
     members = shuffled[is_member[shuffled]]
     members = members[np.lexsort((~rows.verified[members], rows.labels[members]))]
     ranks = np.arange(len(members)) - np.searchsorted(rows.labels[members], rows.labels[members])
-    members = members[np.lexsort((shuffled[members], ranks))]
+    members = members[np.lexsort((turns[members], ranks))]
     outliers = shuffled[rows.outliers[shuffled]]
-    chosen, fitted = np.zeros((2, len(shuffled)), bool)
+    chosen, fitted = np.zeros((2, len(turns)), bool)
     fitted[members[:MAX_ROWS]] = fitted[outliers[:MAX_OUTLIERS]] = True
     chosen[members[: max(MAX_ROWS, MIN_PER_CLASS * classes)]] = chosen[fitted] = True
 

@@ -67,7 +67,10 @@ def test_a_copy_of_a_test_image_has_no_say_in_training(task, run_task, tmp_path,
         options |= {"augment__rotation": 0, "augment__min_scale": 1, "augment__flip": False}
         run = run_task(tmp_path / "run", web=web, duplicates__keep_test_copies=keep, **options)
         assert scores_of(run)[f"{label}/leak.jpg"]["weight"] == keep
-        return weakshot.load(run.out).probabilities(task / "test/kind3/right0.jpg")
+        found = weakshot.load(run.out).probabilities(task / "test/kind3/right0.jpg")
+        # A head of two steps gets a low temperature, which would magnify its rounding errors.
+        found **= run.metrics["calibration"]["temperature"]
+        return found / found.sum()
 
     assert weights("kind0", False) == pytest.approx(weights("kind3", False), abs=1e-4)
     assert weights("kind0", True) != pytest.approx(weights("kind3", True), abs=1e-4)
