@@ -23,10 +23,13 @@ def export(
     web: Annotated[
         Many, option("SRC...", "Where the web images are now, if they have moved."), SOURCE
     ] = None,
+    none_of_these: Annotated[
+        bool, typer.Option("--none-of-these", help="Give an ONNX model that second output.")
+    ] = False,
     verbose: VerboseOption = False,
 ) -> None:
     """Write a run's cleaned web images, or its model as ONNX."""
     from weakshot.jobs.inference.export import export
     from weakshot.jobs.output.display import Display
 
-    typer.echo(export(path_of(run), path_of(out), form, min_score, Display(), web))
+    typer.echo(export(path_of(run), path_of(out), form, min_score, Display(), web, none_of_these))

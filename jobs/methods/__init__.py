@@ -1,6 +1,7 @@
 """The methods that `--method` chooses from. To add one, write its file and add a line here.
 
 - `auto.py`: the default, which weighs every kind of evidence that the run has.
+  `auto_results.py` reports what it found.
 - `simtrans.py`: similarity learnt on the base classes.
 - `relevance.py`: SimNoiPro, the GCN and their peers, which judge by a few clean images.
 - `plain.py`: no denoising.

@@ -1,8 +1,6 @@
 """`auto`: every kind of evidence that the run has, weighed by the data itself."""
 
-from collections import Counter
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +10,7 @@ from torch import Tensor
 from weakshot.core.errors import UsageError, some
 from weakshot.core.progress import Event, Listener, ignore
 from weakshot.core.scoring.auto.components import Candidates
-from weakshot.core.scoring.auto.decisions import ISSUES, MISLABELED, Decisions, decide
+from weakshot.core.scoring.auto.decisions import decide
 from weakshot.core.scoring.auto.diagnoses import bursts, doubtful_shots, junk_classes, twin_classes
 from weakshot.core.scoring.auto.evidence.anchors import Anchors
 from weakshot.core.scoring.auto.evidence.base import Evidence
@@ -28,22 +26,20 @@ from weakshot.core.scoring.auto.model import PASSES, fit_auto
 from weakshot.core.scoring.auto.noise import Posterior
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
-from weakshot.data_pipes.samples import IDENTITY, Samples
+from weakshot.data_pipes.samples import Samples
 from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_texts import spoken
-from weakshot.jobs.methods import Method, Scoring
+from weakshot.jobs.methods import Method, Scoring, auto_results
 from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.stages.classifier import Guidance
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage, unit_rows
+from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
 from weakshot.jobs.stages.words.names import LOOK
 
-VERSION = 6
+VERSION = 7
 """Raise it whenever a change to the model changes the scores."""
-MAX_CONFUSIONS = 3
-"""How many classes a class's `confused_with` lists in metrics.json."""
 
 
 def score(
@@ -102,10 +98,10 @@ def score(
         findings = {
             "junk": [classes[number] for number in junk.nonzero()[:, 0]],
             "twins": [(classes[a], classes[b]) for a, b in twin_classes(candidates, data)],
-            "shots": _doubts(judged.get("clean"), candidates, doubtful, classes),
+            "shots": auto_results.doubts(judged.get("clean"), candidates, doubtful, classes),
             "shares": membership.shares,
         }
-        return _scored(decisions, posterior, data, classes)._replace(findings=findings)
+        return auto_results.scored(decisions, posterior, data, classes)._replace(findings=findings)
 
     depends = (
         ("auto", VERSION, config.seed, config.features, config.other, config.relevance.neighbours),
@@ -117,40 +113,7 @@ def score(
     scores = score_stage(context, config, web, depends, compute)
     doubtful = tuple(shot["id"] for shot in scores.findings["shots"])
     guidance = Guidance(scores, by_class=True, doubtful=doubtful)
-    return Scoring(scores, guidance, _report(context, splits, scores))
-
-
-def _report(context: RunContext, splits: Splits, scores: Scores) -> dict[str, Any]:
-    """Say what was found about whole classes and shots, and return it for metrics.json."""
-    found = scores.findings
-    if names := [name for name, figures in scores.per_class.items() if figures["other_meaning"]]:
-        context.note(
-            f"Another meaning of the name seems to dominate the web images of {some(names)}. "
-            "Look at them in the report; a more specific search may help."
-        )
-    if found["junk"]:
-        context.note(
-            f"The web images of {some(found['junk'])} have almost nothing in common, so none is "
-            "called ok. Search for them again or, for a catch-all, give it as --other."
-        )
-    if found["twins"]:
-        context.note(
-            f"The classes {some([*map(' / '.join, found['twins'])])} cannot be told apart. "
-            "If they are one class, give them one name."
-        )
-    shots = [{key: shot[key] for key in shot if key != "id"} for shot in found["shots"]]
-    if shots:
-        context.note(
-            f"{len(shots):,} --clean images look like another class, and were not used: "
-            f"{some([shot['source'] for shot in shots])}. metrics.json lists them all."
-        )
-    metrics = {
-        "junk_classes": found["junk"],
-        "twin_classes": found["twins"],
-        "doubtful_shots": shots,
-    }
-    names_used = {**splits.views.about, "shares": found["shares"]} if splits.views else {"used": 0}
-    return metrics | {"names": names_used}
+    return Scoring(scores, guidance, auto_results.report(context, splits, scores))
 
 
 def _views(
@@ -176,18 +139,6 @@ def _captions(
         return Evidence()
     texts = splits.captions.of(*stores.values())["caption"].fill_null("").to_pylist()
     return Captions(caption_words(texts, data.labels.tolist(), [*map(spoken, classes)]))
-
-
-def _doubts(
-    clean: FeatureStore | None, candidates: Candidates, doubtful: Tensor, classes: list[str]
-) -> list[dict[str, Any]]:
-    """Each doubtful shot's id, source and label, and the class that it looks like."""
-    if clean is None:
-        return []
-    shots = candidates.rows(doubtful)
-    nearest = shots.classes.gather(1, shots.cosines.argmax(1, keepdim=True))[:, 0]
-    rows = clean.table.select(IDENTITY).filter(doubtful[-len(clean) :].numpy()).to_pylist()
-    return [row | {"suggested_label": classes[k]} for row, k in zip(rows, nearest, strict=True)]
 
 
 def _labelling(
@@ -261,40 +212,6 @@ def _by_the_pass(listener: Listener, images: int, rows: int) -> Listener:
         listener(Event(done // (rows * PASSES) - before // (rows * PASSES)))
 
     return listen
-
-
-def _scored(
-    decisions: Decisions, posterior: Posterior, data: Labelling, classes: list[str]
-) -> Scored:
-    suggested = pa.array(decisions.suggested.numpy(), mask=(decisions.suggested < 0).numpy())
-    columns = {
-        "issue": pa.array(ISSUES, pa.large_string()).take(decisions.issue.numpy()),
-        "suggested_label": pa.array(classes, pa.large_string()).take(suggested),
-    }
-    per_class = _per_class(decisions, posterior.unmeant[: data.web, 0], data, classes)
-    return Scored(decisions.score.numpy(), decisions.weight.numpy(), columns, per_class)
-
-
-def _per_class(
-    decisions: Decisions, unmeant: Tensor, data: Labelling, classes: list[str]
-) -> dict[str, dict[str, Any]]:
-    labels, flipped = data.labels[: data.web], decisions.issue == MISLABELED
-    confusions: list[Counter[str]] = [Counter() for _ in classes]
-    for given, true in zip(
-        labels[flipped].tolist(), decisions.suggested[flipped].tolist(), strict=True
-    ):
-        confusions[given][classes[true]] += 1
-    right, other = (
-        labels.bincount(values, len(classes)).tolist() for values in (decisions.score, unmeant)
-    )
-    return {
-        classes[at]: {
-            "confused_with": dict(confusions[at].most_common(MAX_CONFUSIONS)),
-            "other_meaning": at != data.other
-            and max(other[at], *confusions[at].values(), 0) > max(1, right[at]),
-        }
-        for at in labels.unique().tolist()
-    }
 
 
 AUTO = Method(

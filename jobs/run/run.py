@@ -136,9 +136,8 @@ def _evaluate(
     }
     test = by_role.pop("test", {})
     by_class = test.pop("per_class", {})
-    return test | by_role | {"calibration": fitted} | compare(
-        context, splits, config, classifier
-    ), by_class
+    comparisons = compare(context, splits, config, classifier)
+    return test | by_role | {"calibration": fitted} | comparisons, by_class
 
 
 @contextmanager

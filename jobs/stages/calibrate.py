@@ -28,7 +28,6 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits, training_roles
 from weakshot.jobs.stages.classifier import Guidance, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.scores import Scores
 from weakshot.jobs.stages.subsets import keep_rows
 
 VERSION = 1
@@ -64,7 +63,7 @@ def calibrate(
     splits, classes = splits.only(training_roles(config, splits)), classifier.classes
     roles, scores = sorted(splits), guidance.weights
     other = classes.index(config.other) if config.other in classes else None
-    parts = [_describe(splits, role, classes, scores, other) for role in roles]
+    parts = [_describe(splits, role, classes, guidance, other) for role in roles]
     rows = _Rows(*map(np.concatenate, zip(*parts, strict=True)))
     chosen, columns = _choose(rows, len(classes), config.seed)
     masks = np.split(chosen, np.cumsum([len(part.labels) for part in parts])[:-1])
@@ -101,9 +100,9 @@ def calibrate(
 
 
 def _describe(
-    splits: Splits, role: str, classes: list[str], scores: Scores | None, other: int | None
+    splits: Splits, role: str, classes: list[str], guidance: Guidance, other: int | None
 ) -> _Rows:
-    samples = splits[role]
+    samples, scores = splits[role], guidance.weights
     labels = given = samples.labels(classes)
     weights, outliers = np.ones(len(samples), np.float32), np.zeros(len(samples), bool)
     if role == "web" and scores is not None:
@@ -112,7 +111,7 @@ def _describe(
             outliers = (scores.column("issue") == "outlier")[scores.rows_of(samples)]
     outliers |= (labels == other) & (weights > 0)
     # A withheld image may be a copy of a test image, so it is not even an outlier.
-    usable = ~samples.among(splits.withheld) | (role != "web")
+    usable = ~guidance.barred(splits, role, samples)
     verified, groups = np.full(len(samples), role == "clean"), splits.groups_of(role, samples)
     return _Rows(labels, given, weights * usable, groups, verified, outliers & usable)
 

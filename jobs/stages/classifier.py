@@ -57,6 +57,11 @@ class Guidance:
     doubtful: tuple[int, ...] = ()
     """The ids of the clean images that are probably mislabeled, and do not train."""
 
+    def barred(self, splits: Splits, role: str, samples: Samples) -> np.ndarray:
+        """Return the mask [N] of the role's `samples` that must not train."""
+        ids = {"web": splits.withheld, "clean": self.doubtful}.get(role, ())
+        return samples.among(np.array(ids, np.int64))
+
 
 def train_classifier(
     context: RunContext, splits: Splits, config: Config, guidance: Guidance | None = None
@@ -105,8 +110,7 @@ class _Recipe:
                 scored.labels_of(samples, classes) if scored else samples.labels(classes)
             )
             weight = scored.weights_of(samples) if scored else np.ones(len(samples))
-            barred = {"web": splits.withheld, "clean": self.guidance.doubtful}.get(role, ())
-            all_weights.append(weight * ~samples.among(np.array(barred, np.int64)))
+            all_weights.append(weight * ~self.guidance.barred(splits, role, samples))
         labels, weights = np.concatenate(all_labels), np.concatenate(all_weights)
         targets = torch.from_numpy(labels)
         if self.guidance.by_class:

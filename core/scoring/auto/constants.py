@@ -258,6 +258,10 @@ class Constants:
     """Two folders of one class confuse half of their images. Look-alikes stay below this."""
     burst_distance: float = 0.4
     """Rows are of one burst within this share of the usual distance to a nearest neighbour."""
+    burst_clearing: float = 1.0
+    """In the same units: the space around a burst in which it has few other images."""
+    burst_stragglers: float = 3.0
+    """The most such images, on average over its rows. They may be its own wilder crops."""
     min_burst: int = 4
     """Two or three close images cannot move a class's mean, and are common in clean sets."""
 

@@ -83,5 +83,9 @@ def bursts(neighbours: Neighbours) -> Tensor:
     graph = coo_matrix((np.ones(len(edges[0]), bool), edges), (count, count))
     parts = connected_components(graph, directed=False)[1]
     _, firsts, sizes = np.unique(parts, return_index=True, return_counts=True)
-    is_burst = (sizes >= CONSTANTS.min_burst) & (sizes <= count // 2)
+    # The dense middle of a class is as tight, but its other images lie just around it.
+    is_outside = torch.from_numpy(parts[neighbours.index.numpy()] != parts[:, None])
+    near = (is_outside & (distances < CONSTANTS.burst_clearing * usual)).sum(1).numpy()
+    is_clear = np.bincount(parts, near) < CONSTANTS.burst_stragglers * sizes
+    is_burst = (sizes >= CONSTANTS.min_burst) & (sizes <= count // 2) & is_clear
     return torch.from_numpy(np.where(is_burst[parts], firsts[parts], np.arange(count)))

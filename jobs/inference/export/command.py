@@ -21,6 +21,7 @@ def export(
     min_score: float,
     display: Display,
     web: list[str] | None = None,
+    none_of_these: bool = False,
 ) -> str:
     """Write a run's cleaned set or its model to a new `out`, and return a summary.
 
@@ -31,6 +32,7 @@ def export(
         min_score: The least score of an exported image.
         display: Gets the progress bar.
         web: Where the run's web sources are now, if they have moved.
+        none_of_these: Whether an ONNX model has that as a second output.
     """
     implied = SUFFIXES.get(out.suffix.lower())
     form = form or implied or "folders"
@@ -38,7 +40,7 @@ def export(
     if form == "onnx":
         from weakshot.jobs.inference.export.onnx_model import write_onnx
 
-        write_onnx(find_model(run), out)
+        write_onnx(find_model(run), out, none_of_these)
         return f"Model: {out}"
     if not 0 <= min_score <= 1:
         raise UsageError(f"--min-score must be from 0 to 1, not {min_score}.")

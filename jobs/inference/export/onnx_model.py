@@ -17,24 +17,27 @@ from weakshot.data_pipes.storage.weights import describe, load_backbone, load_ca
 
 
 class _Probabilities(nn.Module):
-    def __init__(self, network: Network[CalibratedHead]) -> None:
+    def __init__(self, network: Network[CalibratedHead], outputs: int) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.outputs = network, outputs
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        _, probabilities, none = self.network.head(self.network.features(inputs))
-        return (probabilities,) if none is None else (probabilities, none)
+        _, *answers = self.network.head(self.network.features(inputs))
+        return tuple(answers[: self.outputs])
 
 
-def write_onnx(folder: Location, out: Location) -> None:
+def write_onnx(folder: Location, out: Location, none_of_these: bool) -> None:
     """Export the model in `folder` as a graph whose first output is `probabilities` [N, C].
 
-    The second is `none_of_these` [N], if the model has a calibration.
+    If asked for, the second is `none_of_these` [N].
     The input is `images`, RGB in uint8 [N, 3, S, S], or `features` [N, D] if it has no backbone.
     """
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise UsageError("ONNX export needs two more packages: pip install onnx onnxscript")
     about, head = describe(folder), load_calibrated_head(folder)
+    if none_of_these and head.calibration is None:
+        raise UsageError(f"{folder} is too old to answer none of these. Repeat its run.")
+    outputs = ["probabilities", *["none_of_these"] * none_of_these]
     backbone = load_backbone(folder) if about["backbone"] else None
     name, example, metadata = (
         "features",
@@ -48,10 +51,10 @@ def write_onnx(folder: Location, out: Location) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            _Probabilities(Network(backbone, head)).eval(),
+            _Probabilities(Network(backbone, head), len(outputs)).eval(),
             (example,),
             input_names=[name],
-            output_names=["probabilities", *["none_of_these"] * (head.calibration is not None)],
+            output_names=outputs,
             dynamic_shapes=({0: "N"},),
             verbose=False,
         )

@@ -152,7 +152,7 @@ def test_prediction_needs_no_ray_deepspeed_or_dali_and_agrees_with_the_run(
 def test_onnx_gives_the_models_probabilities(command, run_task, task, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     other_run = run_task(tmp_path / "run", method="auto", features__pca=8, epochs=3)
-    assert command("export", other_run.out, "--out", tmp_path / "m.onnx")[0] == 0
+    assert command("export", other_run.out, "--out", tmp_path / "m.onnx", "--none-of-these")[0] == 0
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     about = {k: json.loads(v) for k, v in session.get_modelmeta().custom_metadata_map.items()}
     paths, crops = sorted(task.glob("test/*/*"))[::4], []

@@ -43,7 +43,10 @@ def test_a_description_is_split_into_what_counts_and_what_does_not(text):
     ("name", "content"),
     [
         ("a.csv", 'class,synonyms,description,not,Notes\nred_ginger,"root; rhizome",Raw,tea,x\n'),
-        ("a.csv", "\ufeffClass;Synonyms;Description\r\nred_ginger;root, rhizome;Raw,\xa0not tea\r\n"),
+        (
+            "a.csv",
+            "\ufeffClass;Synonyms;Description\r\nred_ginger;root, rhizome;Raw,\xa0not tea\r\n",
+        ),
         (
             "a.jsonl",
             '{"class": "red_ginger", "synonyms": ["root", "rhizome"],'
