@@ -17,10 +17,13 @@ MAX_PHRASES = 32
 _NUMBERING = re.compile(r"^(?:n\d{8}|\d+)[\s._-]+(?=\D)")
 _CODE = re.compile(r"(?i)(?:n|c|class|label|category|folder|group|id)?[\s\d.]*")
 _UNWANTED_BEFORE = re.compile(
-    r"(?i)\s+(?:(?:do|does)(?: not|n['’]t) count|(?:is|are) (?:wrong|unwanted|excluded))\b.*"
+    r"(?i)\s+(?:(?:do|does)(?: not|n['’]t) count$|(?:is|are) (?:wrong|unwanted|excluded))\b.*"
 )
-_UNWANTED_AFTER = re.compile(r"(?i)(?:^\s*no|\b(?:but )?(?:not|never|except|excluding))\b:?")
-_LIST = re.compile(r"(?i)[,;|]|\b(?:or|nor|and|not|no)\b")
+_UNWANTED_AFTER = re.compile(
+    r"(?i)(?<![\w-])(?:but )?(?:(?:do not|don['’]t|never) (?:count|include|keep)"
+    r"|no|not|never|except|excluding)(?![\w-]):?"
+)
+_LIST = re.compile(r"(?i)[,;|]|(?<![\w-])(?:or|nor|and)(?![\w-])")
 
 
 class ClassText(NamedTuple):
@@ -108,8 +111,8 @@ def split_description(text: str) -> tuple[str, tuple[str, ...]]:
     """
     wanted, unwanted = [], []
     for sentence in re.split(r"[.;!\n]", text):
-        if found := _UNWANTED_BEFORE.search(sentence):
-            *kept, dropped = re.split(r"(?i)\bbut\b", sentence[: found.start()], maxsplit=1)
+        if found := _UNWANTED_BEFORE.search(sentence.strip()):
+            *kept, dropped = re.split(r"(?i)\bbut\b", found.string[: found.start()], maxsplit=1)
             rest = [dropped]
         else:
             first, *rest = _UNWANTED_AFTER.split(sentence)

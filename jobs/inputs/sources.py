@@ -17,10 +17,11 @@ from weakshot.data_pipes.sources.kinds import (
     group_specs,
     open_source,
 )
-from weakshot.data_pipes.sources.listing import printable
+from weakshot.data_pipes.sources.listing import Listing, printable
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
 from weakshot.data_pipes.sources.spec import Spec, WrongLevel
+from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.jobs.config import Config, command_line
 from weakshot.jobs.inputs.class_names import match_names
 from weakshot.jobs.output.display import Display
@@ -40,6 +41,13 @@ class Source:
     def counts(self) -> Counter[str]:
         """The number of images of each class."""
         return class_counts(self.content)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers its content and, unlike that of a pack of it, any captions in a table."""
+        entries = self.content.entries if isinstance(self.content, Listing) else []
+        captions = [(entry.source, entry.caption) for entry in entries if entry.caption]
+        return fingerprint(self.content.fingerprint, captions)
 
     @property
     def is_counted(self) -> bool:

@@ -111,9 +111,18 @@ def score(
         *sorted(without),
     )
     scores = score_stage(context, config, web, depends, compute)
-    doubtful = tuple(shot["id"] for shot in scores.findings["shots"])
+    doubtful = _with_copies(splits, [shot["id"] for shot in scores.findings["shots"]])
     guidance = Guidance(scores, by_class=True, doubtful=doubtful)
     return Scoring(scores, guidance, auto_results.report(context, splits, scores))
+
+
+def _with_copies(splits: Splits, shots: list[int]) -> tuple[int, ...]:
+    """Return these ids of clean images, and those of their copies among the clean ones."""
+    if not shots:
+        return ()
+    clean = splits["clean"]
+    groups = splits.groups_of("clean", clean)
+    return tuple(clean.column("id")[np.isin(groups, groups[clean.rows_at(shots)])].tolist())
 
 
 def _views(

@@ -80,9 +80,7 @@ def _asked(config: Config) -> str:
 
 
 def _read(sources: Sequence[Source]) -> str:
-    return fingerprint(
-        [(source.role, source.name, source.content.fingerprint) for source in sources]
-    )
+    return fingerprint([(source.role, source.name, source.fingerprint) for source in sources])
 
 
 def _stamps(location: Location, depth: int) -> Iterator[object]:

@@ -13,12 +13,13 @@ import pyarrow as pa
 
 from weakshot.data_pipes.samples import with_column
 from weakshot.data_pipes.storage.files import fingerprint
+from weakshot.data_pipes.storage.weights import load_spec
 from weakshot.distributed.tasks.relevance import UNJUDGED
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.methods import Method, Scoring, method_named
 from weakshot.jobs.pipeline import RunContext, Splits
-from weakshot.jobs.pipeline.schedules import fit_to_data
+from weakshot.jobs.pipeline.schedules import fit_to_data, with_rates
 from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
 from weakshot.jobs.stages.scores import Scores
 
@@ -50,6 +51,8 @@ def complete_config(splits: Splits, config: Config) -> Config:
         config = replace(
             config, other=min(spellings(config.other, splits["web"].classes), default=None)
         )
+    if config.finetune and splits.backbone is not None:
+        config = with_rates(config, load_spec(splits.backbone.path))
     return fit_to_data(config, splits, method.classifier)
 
 

@@ -27,7 +27,6 @@ from weakshot.jobs.output.run_files import Run, new_results
 from weakshot.jobs.output.tables import write_csv
 from weakshot.jobs.output.targets import exclusively
 from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, Splits
-from weakshot.jobs.pipeline.schedules import with_rates
 from weakshot.jobs.report.page import write_report
 from weakshot.jobs.run.comparisons import compare
 from weakshot.jobs.run.fit import fit
@@ -185,13 +184,12 @@ def open_run(
 
 
 def _sized(config: Config, backbone: BackboneSource) -> Config:
-    """Fill in the sizes and rates that follow from the backbone."""
+    """Fill in the sizes that follow from the backbone."""
     spec, pack = backbone.spec, config.pack
     if pack.short_side is None:
         pack = replace(
             pack, short_side=max(DEFAULT_SHORT_SIDE, math.ceil(spec.image_size / spec.crop))
         )
-    config = with_rates(config, spec) if config.finetune else config
     return replace(config, backbone=config.backbone_name, image_size=spec.image_size, pack=pack)
 
 

@@ -82,7 +82,7 @@ def search_settings(
         trial = Trial(config, how.metric, way, classes, folds)
         run_trials(trial, chosen, asha, resources, results.add)
         best = results.best()
-        _write_best(out, replace(given, store=config.store), best)
+        _write_best(out, replace(given, store=config.store, text_model=config.text_model), best)
     return (
         f"Best {how.metric} {best.score:.1f}% with {describe(best.point)}\n"
         f"Trials: {out / 'trials.csv'}\nPlot:   {out / 'trials.svg'}\n"

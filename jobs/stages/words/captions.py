@@ -1,5 +1,6 @@
 """Gathering the web images' captions, from the tables and shards that have them."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -31,14 +32,10 @@ def with_captions(context: RunContext, splits: Splits, sources: Sequence[Source]
         table = pa.table({"id": origins["id"], "caption": pa.array(captions, pa.large_string())})
         write_table(folder / "captions.parquet", table)
 
-    depends = [(s.name, s.content.fingerprint) for s in sources if s.role == "web"]
-    captions = [
-        [e.caption for e in s.content.entries] for s in captioned if isinstance(s.content, Listing)
-    ]
-    ids = origins["id"].to_numpy().sum().item()  # They follow the settings of packing too.
-    stage = context.stage(
-        "read captions", "captions", 1, (depends, captions, ids), build, len(origins)
-    )
+    # The ids follow the settings of packing too.
+    ids = hashlib.sha256(origins["id"].to_numpy().tobytes()).hexdigest()
+    depends = ([(source.name, source.fingerprint) for source in captioned], ids)
+    stage = context.stage("read captions", "captions", 1, depends, build, len(origins))
     table = Samples(read_table(stage.path / "captions.parquet"))
     return replace(splits, captions=Views(table, stage.fingerprint, {}))
 

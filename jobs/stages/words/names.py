@@ -31,6 +31,7 @@ from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors, save_tens
 from weakshot.distributed.runtime.devices import best_precision
 from weakshot.distributed.tasks.auto import ShardedRows
 from weakshot.jobs.config import Config
+from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.class_texts import ClassText
 from weakshot.jobs.pipeline import RunContext, Splits, Views
 from weakshot.jobs.stages.embed import embed_unprojected
@@ -41,7 +42,7 @@ from weakshot.jobs.stages.words.text_model import (
     store_image_tower,
 )
 
-VERSION = 2
+VERSION = 3
 """Raise it whenever a change to the code changes the views."""
 SAMPLE, SAMPLE_PER_CLASS, MAX_SAMPLE = 3000, 8, 12_000
 """By default the image-text model sees SAMPLE web images, and more for each class. The most is set
@@ -68,7 +69,8 @@ def view_by_names(
     """
     roles = [role for role in ("web", "clean") if role in splits]
     classes = sorted({name for role in roles for name in splits[role].classes})
-    named = [texts[name] if name != config.other else ClassText() for name in classes]
+    other = spellings(config.other, classes) if config.other else []
+    named = [ClassText() if name in other else texts[name] for name in classes]
     if not is_worth_reading([text.phrases for text in named]):
         context.note(
             f"The class names, such as {classes[0]!r}, are only codes, so they were not used. Name "
@@ -91,7 +93,7 @@ def view_by_names(
     total = sum(map(len, embedded.stores.values()))
     stage = context.stage("match names", "views", VERSION, depends, build, total)
     used = [name for name, ok in zip(classes, stage.facts["usable"], strict=True) if ok]
-    unused = sorted({*splits["web"].classes} - {*used, config.other})
+    unused = sorted({*splits["web"].classes} - {*used, *other})
     _say(context, used, unused)
     about = {"model": config.text_model, "used": len(used), "unused": unused}
     about |= {"images": len(embedded.sample)}
@@ -123,7 +125,8 @@ def _embed(
     if len(web) <= size or network == splits.backbone:
         stores = {role: embed(splits, role) for role in roles}
         return _Embedded(stores, stores["web"])
-    sample = embed(keep_rows(context, splits, "web", _even_sample(web, size)), "web")
+    kept = _even_sample(web, size) & ~web.among(splits.withheld)
+    sample = embed(keep_rows(context, splits, "web", kept), "web")
     known = {role: embed_unprojected(context, splits, config, role) for role in roles}
     stores = {role: _infer(context, role, known[role], known["web"], sample) for role in roles}
     return _Embedded(stores, sample)
@@ -197,9 +200,9 @@ def _views(
     labels = torch.from_numpy(np.concatenate([store.labels(classes) for store in stores]))
     weights = torch.zeros(len(labels))
     weights[: len(web)] = torch.from_numpy(~web.among(splits.withheld))
-    step = -(-len(sample) // MAX_SAMPLE)
-    images = normalize(torch.from_numpy(sample.file[np.arange(0, len(sample), step)]).float())
-    usable = check_names(images, torch.from_numpy(sample.labels(classes)[::step]), texts.names)
+    tested = np.flatnonzero(~sample.among(splits.withheld))[:: -(-len(sample) // MAX_SAMPLE)]
+    images = normalize(torch.from_numpy(sample.file[tested]).float())
+    usable = check_names(images, torch.from_numpy(sample.labels(classes)[tested]), texts.names)
 
     def rows(centre: np.ndarray) -> ShardedRows:
         files = [(UnitRows(store.file, centre), len(store)) for store in stores]

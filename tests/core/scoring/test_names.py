@@ -77,6 +77,8 @@ def test_names_must_pick_out_their_own_images():
     assert not check_names(images, labels, SCALE * DIRECTIONS[70:79]).any()
     names[:2], names[2] = names[:2].flip(0), 0
     assert check_names(images, labels, names).tolist() == [False] * 3 + [True] * 6
+    names[:7] = 0
+    assert check_names(images, labels, names).tolist() == [False] * 7 + [True] * 2
 
 
 def test_names_find_related_images_that_labels_do_not_betray():

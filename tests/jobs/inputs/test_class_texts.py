@@ -31,12 +31,18 @@ def test_labels_become_words_unless_they_are_codes(label, words):
         "The raw root, not biscuits or tea.",
         "The raw root. No biscuits, no tea",
         "The raw root counts, but biscuits and tea don't count.",
+        "The raw root, no biscuits or tea",
+        "The raw root. Do not count biscuits or tea.",
         "The raw root (except biscuits, tea)",
         "Biscuits or tea are wrong; the raw root counts",
     ],
 )
 def test_a_description_is_split_into_what_counts_and_what_does_not(text):
     assert split_description(text.lower()) == ("the raw root", ("biscuits", "tea"))
+
+
+def test_a_not_within_a_name_excludes_nothing():
+    assert split_description("Forget-me-not flowers.") == ("Forget-me-not flowers", ())
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,9 @@ def test_captions_reach_their_images(run, task, write_tar, tmp_path, kind):
     by_source |= {f"0.tar/{key}": caption for key, caption in captions.items()}
     assert [row["caption"] for row in found] == [by_source[row["source"]] for row in found]
     assert len(found) == len(files)
+    if kind == "table":
+        web.write_text(web.read_text().replace("a photo", "a toy"))
+        assert not run(web=web, text_model="none").metrics["stages"]["read captions"]["reused"]
 
 
 def test_a_pretrained_transformer_is_fine_tuned_gently_from_a_trained_head(run, siglip_folder):

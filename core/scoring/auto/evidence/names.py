@@ -50,7 +50,7 @@ def check_names(images: Tensor, labels: Tensor, names: Tensor) -> Tensor:
     Args:
         images: Unit embeddings [n, E] of a sample of the web images.
         labels: Their classes, [n].
-        names: `Texts.names`.
+        names: `Texts.names`. A class without a name has zeros.
     """
     count = len(names)
     matches = images.new_full((count, count), torch.nan)  # By class, and then by name.
@@ -62,11 +62,13 @@ def check_names(images: Tensor, labels: Tensor, names: Tensor) -> Tensor:
     others = matches.fill_diagonal_(torch.nan)
     lead, gap = mine - others.nanmedian(0).values, mine - others.nan_to_num(-torch.inf).amax(0)
 
+    is_named = names.any(1)
+
     def passes(limits: tuple[float, float]) -> Tensor:
-        return (lead >= limits[0]) & (gap >= limits[1])
+        return is_named & (lead >= limits[0]) & (gap >= limits[1])
 
     # Meaningless names match a class now and then, so the names must first pass as a whole.
-    clear = passes(CONSTANTS.clear_name).sum() / mine.isfinite().sum()
+    clear = passes(CONSTANTS.clear_name).sum() / (mine.isfinite() & is_named).sum()
     return passes(CONSTANTS.usable_name) & (clear >= CONSTANTS.min_clear_names)
 
 
