@@ -38,7 +38,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
 from weakshot.jobs.stages.words.names import LOOK
 
-VERSION = 7
+VERSION = 8
 """Raise it whenever a change to the model changes the scores."""
 
 

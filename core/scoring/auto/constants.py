@@ -224,7 +224,7 @@ class Constants:
 
     Below it the features are too weak to put all right images clear of unrelated ones.
     """
-    named_separation: tuple[float, float] = (4.0, 6.0)
+    named_separation: tuple[float, float] = (5.0, 7.0)
     """The same where names are used, which a class's second look does not mislead."""
     max_few_classes: int = 5
     """Among this few labels, even an outlier's is often predicted, so that proves little."""
