@@ -113,7 +113,7 @@ def _run(
     return _Outcome(
         metrics["top1"],
         read_table(out / "scores.parquet").sort_by("id")["score"].to_numpy(),
-        np.array([label for _, label, _ in rows]),
+        np.array([label for _, label, *_ in rows]),
         time.monotonic() - began,
         "peak_gpu_memory_gib" in metrics["stages"]["train classifier"],
     )

@@ -1,6 +1,7 @@
 """Every constant of `auto`, each with what it is for.
 
 Their values were chosen on planted noise (`weakshot bench planted`) and on held-out clean images.
+Those of the names and of membership were chosen on the tasks of `weakshot bench quality`.
 Raise `VERSION` in jobs/methods/auto.py after changing one.
 """
 

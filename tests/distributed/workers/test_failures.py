@@ -206,7 +206,7 @@ def test_the_driver_leaves_the_gpu_to_a_worker_that_has_leased_it(
     with closing(RayWorkers(1, None, 0, cluster=with_gpus)) as workers:
         metrics = execute(plan_run(config, quiet), quiet, workers).metrics
     on_gpu = {name for name, stage in metrics["stages"].items() if "peak_gpu_memory_gib" in stage}
-    assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"train classifier"}, 0)
+    assert (metrics["top1"], on_gpu, cuda.peak) == (100, {"find neighbours", "train classifier"}, 0)
 
 
 def test_a_group_that_cannot_start_is_not_waited_for_without_end(workers, monkeypatch, caplog):

@@ -240,7 +240,7 @@ def test_mislabeled_shots_are_named_and_not_believed(run):
     assert doubts == {row: row for row in range(6)}
     assert "6 --clean images look like another class" in result.metrics["notes"][0]
     found = result.metrics["issues"]
-    assert found["mislabeled"] + found["outlier"] == pytest.approx((true != given).sum(), abs=8)
+    assert found["mislabeled"] + found["outlier"] == pytest.approx((true != given).sum(), rel=0.1)
 
 
 def test_a_junk_folder_and_two_folders_of_one_class_are_named(run):

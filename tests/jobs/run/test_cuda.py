@@ -142,5 +142,5 @@ def test_a_job_goes_from_image_files_to_predictions(
     assert np.isfinite(scores(run)).all()
     assert command("predict", run.out, task / "test", "--out", tmp_path / "labels.csv")[0] == 0
     rows = [line.split(",") for line in (tmp_path / "labels.csv").read_text().splitlines()[1:]]
-    top1 = 100 * np.mean([source.startswith(f"{label}/") for source, label, _ in rows])
+    top1 = 100 * np.mean([source.startswith(f"{label}/") for source, label, *_ in rows])
     assert (len(rows), top1) == (20, pytest.approx(run.metrics["top1"], abs=15))

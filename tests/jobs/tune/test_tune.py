@@ -95,7 +95,7 @@ def test_a_search_leaves_the_users_own_files(command, sets, tmp_path):
 def folds(way, classes=None, **settings):
     plan = plan_run(load_config(None, None, settings), QUIET)
     with open_run(plan, QUIET) as (context, splits, config):
-        return splits, folds_of(context, splits, config, plan.marks, way, classes)
+        return splits, folds_of(context, splits, config, plan, way, classes)
 
 
 def ids(*sets):
