@@ -38,7 +38,7 @@ from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, neighbours_of, score_stage, unit_rows
 from weakshot.jobs.stages.words.names import LOOK
 
-VERSION = 8
+VERSION = 9
 """Raise it whenever a change to the model changes the scores."""
 
 
@@ -60,10 +60,7 @@ def score(
     def compute(listener: Listener) -> Scored:
         centre = web.balanced_mean(given.noisy[: len(web)].numpy()) * config.features.centre
         files = [(UnitRows(store.file, centre), len(store)) for store in judged.values()]
-        lists = (neighbours.read(rows, torch.device("cpu")) for rows in web.class_rows())
-        leaders = torch.cat(
-            [bursts(n) + r.start for n, r in zip(lists, web.class_rows(), strict=True)]
-        )
+        leaders = bursts(neighbours.read(rows, torch.device("cpu")) for rows in web.class_rows())
         membership = Membership(views)
         evidence = {
             "base": _base(context, stores["base"], web, centre) if "base" in stores else Evidence(),

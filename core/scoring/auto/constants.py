@@ -253,7 +253,7 @@ class Constants:
     """The grid of sharpnesses, from features that tell little to those that never err."""
     min_diagnosed_rows: int = 10
     """A smaller class has too poor a mean to be called junk or a twin, or to show a burst."""
-    junk_typicality: float = 0.4
+    junk_typicality: float = 0.55
     """A class is junk if its best matches reach less than this share of the usual class's."""
     twin_confusion: float = 0.42
     """Two folders of one class confuse half of their images. Look-alikes stay below this."""
@@ -263,6 +263,10 @@ class Constants:
     """In the same units: the space around a burst in which it has few other images."""
     burst_stragglers: float = 3.0
     """The most such images, on average over its rows. They may be its own wilder crops."""
+    large_burst: float = 0.1
+    """The share of a class above which a tight cluster may be its right images."""
+    rare_bursts: float = 0.2
+    """Such clusters are bursts only if at most this share of the classes has one."""
     min_burst: int = 4
     """Two or three close images cannot move a class's mean, and are common in clean sets."""
 

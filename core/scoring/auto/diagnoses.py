@@ -1,5 +1,7 @@
 """Faults of the inputs that no single web image's score shows."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from scipy.sparse import coo_matrix
@@ -66,12 +68,26 @@ def twin_classes(candidates: Candidates, data: Labelling) -> list[tuple[int, int
     return sorted(twins)
 
 
-def bursts(neighbours: Neighbours) -> Tensor:
-    """Return, for each row [n] of one class, the first row of its burst, or else itself.
+def bursts(neighbours: Iterable[Neighbours]) -> Tensor:
+    """Return the first row of each web row's burst, or else itself, given each class's lists.
 
     A burst is several crops or frames of one picture. They are no copies, but they lie far closer
-    together than the class's images usually do, and would vouch for one another.
+    together than the class's images usually do, and would vouch for one another. Among
+    scattered outliers the right images look just so, which is why a large cluster counts only if
+    the other classes have none.
     """
+    by_class = [*map(_tight_clusters, neighbours)]
+    large = [rows.bincount()[rows] > max(1, CONSTANTS.large_burst * len(rows)) for rows in by_class]
+    are_rare = sum(bool(mask.any()) for mask in large) <= CONSTANTS.rare_bursts * len(large)
+    leaders, first = [], 0
+    for rows, mask in zip(by_class, large, strict=True):
+        leaders.append(first + (rows if are_rare else rows.where(~mask, torch.arange(len(rows)))))
+        first += len(rows)
+    return torch.cat(leaders)
+
+
+def _tight_clusters(neighbours: Neighbours) -> Tensor:
+    """For each row [n] of one class, the first row of its tight cluster, or else itself."""
     count = len(neighbours.index)
     if count < CONSTANTS.min_diagnosed_rows:
         return torch.arange(count)

@@ -90,7 +90,9 @@ def test_names_find_related_images_that_labels_do_not_betray():
 
 def test_a_wrong_image_is_relabelled_only_if_the_other_name_fits_it():
     images, labels, wrong = scrape(8, 60, related=0.3)
-    filed = torch.where(torch.arange(480) % 4 == 0, (labels + torch.randint(1, 8, (480,))) % 8, labels)
+    filed = torch.where(
+        torch.arange(480) % 4 == 0, (labels + torch.randint(1, 8, (480,))) % 8, labels
+    )
     fits = name_fits(
         InMemory(images), filed, torch.ones(480), texts(8), torch.ones(8, dtype=torch.bool)
     )

@@ -261,3 +261,10 @@ def test_crops_of_one_outlier_count_once():
     ].to_pydict()
     assert set(table["issue"]) <= {"outlier", "mislabeled"}
     assert sum(table["weight"]) <= 1
+
+
+def test_tight_right_images_among_scattered_outliers_are_no_burst():
+    true, given = pools(6, 60, outliers=0.6)
+    spread = np.where(true == given, 0.2, 1)[:, None]
+    table = weakshot.score(draw(true, 0, spread), given).to_pydict()
+    assert np.mean(np.array(table["weight"])[true == given] > 0.5) > 0.95
