@@ -246,7 +246,10 @@ def test_mislabeled_shots_are_named_and_not_believed(run):
 def test_a_junk_folder_and_two_folders_of_one_class_are_named(run):
     true, given = pools(6, 60)
     true[given == 5], true[given == 4] = np.arange(100, 160), 3
-    result = run(web=(draw(true), given))
+    # As wide as real features. In 32 dimensions, some of any 60 random images are alike.
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(160, 384))[true] + rng.normal(size=(len(true), 384))
+    result = run(web=(features.astype(np.float32), given))
     assert (result.metrics["junk_classes"], result.metrics["twin_classes"]) == (["5"], [["3", "4"]])
     scores = pq.read_table(result.out / "scores.parquet").to_pylist()
     assert "ok" not in {row["issue"] for row in scores if row["label"] == "5"}
