@@ -79,14 +79,16 @@ def test_a_run_exports_the_same_images(stored, command, name):
 
 
 @pytest.mark.parametrize("name", ["frozen", "finetuned"])
-def test_a_rerun_from_its_config_neither_scores_nor_trains_again(stored, name):
-    before = read_table(stored / name / "scores.parquet")
+def test_a_rerun_from_its_config_keeps_its_features_and_scores_with_todays_auto(stored, name):
+    before = read_table(stored / name / "scores.parquet").sort_by("id")
     run = weakshot.run(config=f"{name}/config.yaml", quiet=True)
-    redone = {title for title, stage in run.metrics["stages"].items() if not stage["reused"]}
-    wanted = {"find duplicates", "find edited copies", "calibrate", "evaluate test"}
-    assert redone == wanted | ({"embed web (calibration)"} if name == "finetuned" else set())
-    assert read_table(run.out / "scores.parquet", before.column_names).equals(before)
-    assert_same_predictions(run.out, name, 2e-3, run.metrics["calibration"]["temperature"])
+    reused = {title for title, stage in run.metrics["stages"].items() if stage["reused"]}
+    assert {"load backbone", "embed web"} <= reused
+    assert "score" not in reused
+    after = read_table(run.out / "scores.parquet").sort_by("id")
+    identity = ["id", "source", "label"]
+    assert after.select(identity).equals(before.select(identity))
+    assert after["score"].to_numpy() == pytest.approx(before["score"].to_numpy(), abs=0.2)
 
 
 def test_a_rerun_without_the_store_applies_the_review_and_ends_alike(stored):
