@@ -88,7 +88,7 @@ def test_a_rerun_from_its_config_keeps_its_features_and_scores_with_todays_auto(
     after = read_table(run.out / "scores.parquet").sort_by("id")
     identity = ["id", "source", "label"]
     assert after.select(identity).equals(before.select(identity))
-    assert after["score"].to_numpy() == pytest.approx(before["score"].to_numpy(), abs=0.2)
+    assert abs(after["score"].to_numpy() - before["score"].to_numpy()).mean() < 0.05
 
 
 def test_a_rerun_without_the_store_applies_the_review_and_ends_alike(stored):
