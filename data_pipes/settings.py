@@ -48,8 +48,13 @@ class AugmentSettings:
     """The largest rotation, in degrees either way."""
     min_scale: float = 0.5
     """The smallest crop, as a share of the area."""
-    flip: bool = True
-    """Mirror half the images."""
+    flip: bool | None = None
+    """Mirror half the images. By default every method does so but `auto`, since it would change
+    what text or a road sign means."""
+
+    @property
+    def mirrors(self) -> bool:
+        return self.flip is not False
 
     def __post_init__(self) -> None:
         check_range(self, 0, 180, "rotation")

@@ -5,15 +5,25 @@ import pyarrow as pa
 from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 
 BINS = 15
-FORMS = {"top1": "{:.1f}", "flagged": "{:.1%}", "noise": "{:.1%}"}
+FORMS = {"top1": "{:.1f}", "flagged": "{:.1%}", "noise": "{:.1%}", "agreement": "{:.1%}"}
 TITLES = {"top1": "Top-1", "auroc": "AUROC", "f1": "F1", "ece": "ECE"}
-ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged", "noise")
+ORDER = ("top1", "auroc", "f1", "precision", "recall", "ece", "flagged", "noise", "agreement")
+
+
+def flags(scores: pa.Table) -> np.ndarray:
+    """Return the mask [N] of the images that `auto` calls wrong."""
+    return np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
+
+
+def agreements(by_seed: list[np.ndarray]) -> np.ndarray:
+    """Return for each of S > 1 masks of `flags` the share of verdicts that another seed repeats."""
+    masks = np.stack(by_seed)
+    return ((masks[:, None] == masks).mean(2).sum(1) - 1) / (len(masks) - 1)
 
 
 def of_scores(scores: pa.Table, wrong: np.ndarray) -> dict[str, float]:
     """Return `of_flags` for `auto`'s scores, the calibration error, and the noise they report."""
-    score = scores["score"].to_numpy()
-    flagged = np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
+    score, flagged = scores["score"].to_numpy(), flags(scores)
     gaps = np.bincount(np.minimum(score * BINS, BINS - 1).astype(int), score - ~wrong)
     return of_flags(score, flagged, wrong) | {
         "ece": float(np.abs(gaps).sum() / len(score)),

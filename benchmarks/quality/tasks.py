@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import pyarrow as pa
 import typer
 from sklearn.preprocessing import normalize
 
@@ -75,7 +76,7 @@ def measure(
     truths = {"": wrong_labels(task)}
     truths |= {f", by {also_truth.name}": wrong_labels(task, also_truth)} if also_truth else {}
     roles = {"web", "test"} | {role for role in ("clean", "base") if (task / role).is_dir()}
-    trials, display = defaultdict(list), Display()
+    trials, flagged, display = defaultdict(list), defaultdict(list), Display()
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
         places = {"out": Path(scratch, "run"), "store": store or Path(scratch, "store")}
         flags = settings | places | {role: task / role for role in roles}
@@ -88,9 +89,16 @@ def measure(
             for seed in range(seeds):
                 rows = _peers(whole, truths, seed) if peers else {}
                 for name, (data, method) in variants.items():
-                    rows |= _ours(whole, data, method, seed, name, copies, truths)
+                    top1, scores = _ours(whole, data, method, seed, copies)
+                    rows[name] = {"top1": top1}
+                    if scores is not None:
+                        rows |= _by_each_truth(name, top1, scores, truths)
+                        flagged[name].append(detection.flags(scores))
                 for name, figures in rows.items():
                     trials[name].append(figures)
+    for name, masks in flagged.items() if seeds > 1 else ():
+        for figures, share in zip(trials[name], detection.agreements(masks), strict=True):
+            figures["agreement"] = float(share)
     print_machine()
     rows_of = ([name, *detection.cells(trials[name])] for name in sorted(trials))
     print_table([f"{task.resolve().name}, mean of {seeds}", *detection.header()], rows_of)
@@ -99,30 +107,29 @@ def measure(
 
 
 def _ours(
-    task: Task,
-    splits: Splits,
-    method: str,
-    seed: int,
-    name: str,
-    copies: Copies,
-    truths: dict[str, dict[str, bool]],
-) -> dict[str, Figures]:
-    """Fit one variant, and return its row by each truth."""
+    task: Task, splits: Splits, method: str, seed: int, copies: Copies
+) -> tuple[float, pa.Table | None]:
+    """Fit one variant, and return its top-1 and, if the method gives verdicts, its scores."""
     context = task.context.silent()
     config, scoring, classifier = fit(
         context, splits, replace(task.config, method=method, seed=seed)
     )
-    top1 = {"top1": evaluate_classifier(context, splits, config, "test", classifier)["top1"]}
+    top1 = evaluate_classifier(context, splits, config, "test", classifier)["top1"]
     if "issue" not in scoring.scores.table.column_names:
-        return {name: top1}
+        return top1, None
     judged = copies.overruled(scoring.scores)
-    is_whole = len(judged) == len(task.splits["web"])
-    scores = copies.everyone(judged) if is_whole else judged.table
+    return top1, copies.everyone(judged) if len(judged) == len(task.splits["web"]) else judged.table
+
+
+def _by_each_truth(
+    name: str, top1: float, scores: pa.Table, truths: dict[str, dict[str, bool]]
+) -> dict[str, Figures]:
+    """The rows of one variant. Only those that have every web image are measured by all truths."""
     sources = scores["source"].to_pylist()
     return {
-        name + by: top1 | detection.of_scores(scores, for_sources(truth, sources))
+        name + by: {"top1": top1} | detection.of_scores(scores, for_sources(truth, sources))
         for by, truth in truths.items()
-        if is_whole or not by
+        if not by or len(sources) == len(truths[""])
     }
 
 

@@ -14,11 +14,14 @@ from weakshot.jobs.run.plan import Plan
 from weakshot.jobs.run.run import with_words
 from weakshot.jobs.stages.embed import embed, keep_embedded
 from weakshot.jobs.stages.subsets import Part, assemble
+from weakshot.jobs.stages.words.sampling import even_sample
 from weakshot.jobs.stages.words.text_model import store_image_tower
 
 Variants = dict[str, tuple[Splits, str]]
 """From a row's title to its data and its method."""
 FEW_CLASSES = (2, 5, 10)
+SMALL_CLASSES, SMALL_CLASS = 4, 30
+"""A first try, on which chance decides most."""
 WRONG_SHOTS = 0.2
 
 
@@ -86,8 +89,15 @@ def stressed(task: Task) -> Variants:
         shuffled = task.named(alone, dict(zip(classes, others, strict=True)))
         variants["auto, web alone, shuffled names"] = (shuffled, "auto")
     for count in filter(len(classes).__gt__, FEW_CLASSES):
-        few = alone
-        for role in alone:
-            few = task.keeping(few, role, few[role].labels(classes[:count]) >= 0)
+        few = _of_classes(task, alone, classes[:count])
         variants[f"auto, web alone, {count} classes"] = (task.named(few), "auto")
-    return variants
+    few = _of_classes(task, alone, classes[:SMALL_CLASSES])
+    few = task.keeping(few, "web", even_sample(few["web"], SMALL_CLASSES * SMALL_CLASS))
+    title = f"auto, web alone, {SMALL_CLASSES} classes of {SMALL_CLASS}"
+    return variants | {title: (task.named(few), "auto")}
+
+
+def _of_classes(task: Task, splits: Splits, classes: list[str]) -> Splits:
+    for role in splits:
+        splits = task.keeping(splits, role, splits[role].labels(classes) >= 0)
+    return splits

@@ -49,17 +49,26 @@ class ClassifierHead(nn.Module):
             None, for fine-tuning, uses the features as they are.
         cosine: Give each class's weights unit length, and drop the bias (SimNoiPro Eq. 7). It needs
             a `centre`.
+        scale: The logits that a cosine of 1 is worth, in place of COSINE_SCALE.
     """
 
     # Unit features give small logits, and cosines lie in [-1, 1]. These scales let the softmax
     # become confident.
     UNIT_SCALE = 8.0
     COSINE_SCALE = 15.0
+    scale: Tensor | None
 
     def __init__(
-        self, width: int, classes: int, centre: Tensor | None = None, *, cosine: bool = False
+        self,
+        width: int,
+        classes: int,
+        centre: Tensor | None = None,
+        *,
+        cosine: bool = False,
+        scale: float | Tensor | None = None,
     ) -> None:
         super().__init__()
+        self.register_buffer("scale", None if scale is None else torch.tensor([float(scale)]))
         # This stays None in training, where the features have been projected beforehand.
         self.projection: Projection | None = None
         self.unit = None if centre is None else UnitFeatures(centre)
@@ -80,7 +89,8 @@ class ClassifierHead(nn.Module):
         if self.unit is None:
             return self.linear(features)
         if self.linear.bias is None:
-            weight = self.COSINE_SCALE * nn.functional.normalize(self.linear.weight, dim=1)
+            scale = self.COSINE_SCALE if self.scale is None else self.scale
+            weight = scale * nn.functional.normalize(self.linear.weight, dim=1)
             return linear(self.unit(features), weight)
         return linear(self.UNIT_SCALE * self.unit(features), self.linear.weight) + self.linear.bias
 
@@ -100,7 +110,8 @@ class ClassifierHead(nn.Module):
     def restore(cls, state: dict[str, Tensor]) -> "ClassifierHead":
         """Rebuild a head, in evaluation mode, from its state dict alone."""
         classes, width = state["linear.weight"].shape
-        head = cls(width, classes, state.get("unit.centre"), cosine="linear.bias" not in state)
+        centre, cosine = state.get("unit.centre"), "linear.bias" not in state
+        head = cls(width, classes, centre, cosine=cosine, scale=state.get("scale"))
         if "projection.centre" in state:
             head.projection = Projection(state["projection.centre"], state["projection.components"])
         head.load_state_dict(state)

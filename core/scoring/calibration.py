@@ -167,7 +167,8 @@ def _imitate(
     if refit.balanced:
         weights = class_balance(labels, weights).float()
     cosine = head.linear.bias is None
-    new = ClassifierHead(head.width, head.linear.out_features, head.unit.centre, cosine=cosine)
+    classes = head.linear.out_features
+    new = ClassifierHead(head.width, classes, head.unit.centre, cosine=cosine, scale=head.scale)
     if cosine:
         new.start_from_prototypes([(features, labels, weights)])
     steps = min(MAX_FOLD_STEPS, math.ceil(refit.steps / STEPS_PER_FOLD_STEP))

@@ -60,4 +60,4 @@ def random_views(sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Ge
     shape = np.clip(np.rint(wanted), 1, sizes).astype(np.int64)
     corner = (np.stack([top, left], axis=1) * (sizes - shape + 1)).astype(np.int64)
     angles = np.deg2rad(settings.rotation) * (2 * turn - 1)
-    return Views(np.concatenate([corner, shape], axis=1), angles, (coin < 0.5) & settings.flip)
+    return Views(np.concatenate([corner, shape], axis=1), angles, (coin < 0.5) & settings.mirrors)

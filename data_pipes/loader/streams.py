@@ -84,7 +84,7 @@ class Stream:
                 rows,
             )
 
-        warps = bool(images.augment.rotation or images.augment.flip)
+        warps = bool(images.augment.rotation or images.augment.mirrors)
         decode = build_decoder(decoder, local.stop - local.start, warps=warps)
 
         def finish(item: tuple[list[np.ndarray], Views, np.ndarray]) -> Batch:

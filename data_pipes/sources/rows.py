@@ -71,6 +71,19 @@ def read_rows(
     return Rows(header, (row for row in chain(first[start:], rows) if row[1] != header))
 
 
+def by_name(file: Location, table: Rows) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield where each row is, for messages, and its cells by their `column_key`."""
+    keys = [*map(column_key, table.header)]
+    for line, cells in table.rows:
+        where = f"{file}, line {line:,}"
+        if len(cells) > len(keys):
+            raise UsageError(
+                f"{where} has more cells than the header. Put quotation marks around text that "
+                "holds the separator."
+            )
+        yield where, dict(zip(keys, cells, strict=False))
+
+
 def _delimiter(text: str, path_names: Collection[str]) -> str | None:
     """The one that most often sets a path apart from other cells. None stands for white space."""
     lines = [line for line in text[: 1 << 16].splitlines() if line.strip()][:SAMPLE_ROWS]

@@ -33,11 +33,20 @@ class NameSettings:
     """How `auto` uses the names of the classes."""
 
     images: int | None = None
-    """The web images that the text model sees, up to 12,000. Its features of the rest are inferred
-    from the backbone's. By default it is 3,000, and 8 more for each class."""
+    """The web images that the text model sees. Its features of the rest are inferred from the
+    backbone's. By default it is 30 for each class, and at least 3,000."""
 
     def __post_init__(self) -> None:
-        check_range(self, 100, 12_000, "images")
+        check_range(self, 100, inf, "images")
+
+
+@dataclass(frozen=True)
+class AutoSettings:
+    """The default method."""
+
+    rescore: bool | None = None
+    """With `finetune`, score the images again on tuned features, which doubles the training. By
+    default that is done if the frozen features confuse over a tenth of the right images."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,7 @@ class Config:
     network: NetworkSettings = field(default_factory=NetworkSettings)
     features: FeatureSettings = field(default_factory=FeatureSettings)
     names: NameSettings = field(default_factory=NameSettings)
+    auto: AutoSettings = field(default_factory=AutoSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     simnet: SimNetSettings = field(default_factory=SimNetSettings)
     simtrans: SimTransSettings = field(default_factory=SimTransSettings)

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import NamedTuple
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.sources.rows import column_key, read_rows
+from weakshot.data_pipes.sources.rows import by_name, column_key, read_rows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.yfcc.photos import read_classes
 from weakshot.jobs.inputs.class_names import spellings
@@ -79,23 +79,17 @@ def read_class_texts(file: Location) -> dict[str, ClassText]:
 
 
 def _records(file: Location) -> Iterator[tuple[str, dict[str, str]]]:
-    header, rows = read_rows(file, ["class"], lambda cell: False)
-    keys = [column_key(name) for name in header]
+    table = read_rows(file, ["class"], lambda cell: False)
+    keys = [column_key(name) for name in table.header]
     if "class" not in keys or len({*keys} - {""}) < len([*filter(None, keys)]):
         raise UsageError(
             f"--classes {file} needs a header with `class`, and any of {', '.join(COLUMNS[1:])}, "
             "once each."
         )
-    for name, key in zip(header, keys, strict=True):  # Other columns are the user's own.
+    for name, key in zip(table.header, keys, strict=True):  # Other columns are the user's own.
         if key not in COLUMNS and (near := get_close_matches(key, {*COLUMNS} - {*keys}, 1, 0.8)):
             raise UsageError(f"--classes {file} has the column {name!r}. Did you mean {near[0]}?")
-    for line, cells in rows:
-        where, named = f"{file}, line {line:,}", dict(zip(keys, cells, strict=False))
-        if len(cells) > len(keys):
-            raise UsageError(
-                f"{where} has more cells than the header. Put quotation marks around text that "
-                "holds the separator."
-            )
+    for where, named in by_name(file, table):
         values = {name: named.get(name, "") for name in COLUMNS}
         # JSON and Parquet may hold the synonyms as a list.
         yield (

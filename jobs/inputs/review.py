@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.sources.rows import column_key, read_rows
+from weakshot.data_pipes.sources.rows import by_name, column_key, read_rows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.inputs.class_names import class_named, folded, spellings
 
@@ -41,8 +41,8 @@ def read_marks(file: Location) -> list[Mark]:
     """Read and check a file of verdicts. Rows without a verdict are left out."""
     if not file.is_file():
         raise UsageError(f"--reviewed {file} is not a file. Give the CSV that the report saves.")
-    header, rows = read_rows(file, ["source"])
-    keys = [column_key(name) for name in header]
+    table = read_rows(file, ["source"])
+    keys = [column_key(name) for name in table.header]
     for name in ("source", "verdict"):
         if keys.count(name) != 1:
             raise UsageError(
@@ -50,13 +50,7 @@ def read_marks(file: Location) -> list[Mark]:
                 f"{', '.join(COLUMNS)}."
             )
     marks = []
-    for line, cells in rows:
-        where, named = f"{file}, line {line:,}", dict(zip(keys, cells, strict=False))
-        if len(cells) > len(keys):
-            raise UsageError(
-                f"{where} has more cells than the header. Put quotation marks around text that "
-                "holds the separator."
-            )
+    for where, named in by_name(file, table):
         mark = Mark(*(str(named.get(column_key(name), "")) for name in COLUMNS))._replace(
             where=where, thumbnail=named.get("thumbnail", "") if "thumbnail" in keys else None
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.sources.listing import class_name
-from weakshot.data_pipes.sources.rows import column_key, read_rows
+from weakshot.data_pipes.sources.rows import by_name, column_key, read_rows
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.inputs.class_names import folded
 
@@ -50,12 +50,9 @@ def _truth(file: Location) -> Iterator[tuple[str, str, str]]:
 
 
 def _columns(file: Location, names: Sequence[str]) -> Iterator[list[str]]:
-    header, rows = read_rows(file, names[:1])
-    keys = [*map(column_key, header)]
+    table = read_rows(file, names[:1])
+    keys = [*map(column_key, table.header)]
     if any(keys.count(name) != 1 for name in names):
         raise UsageError(f"{file} needs a header with the columns {', '.join(names)}, once each.")
-    for line, cells in rows:
-        if len(cells) > len(keys):
-            raise UsageError(f"{file}, line {line:,} has more cells than the header. Quote commas.")
-        named = dict(zip(keys, cells, strict=False))
+    for _, named in by_name(file, table):
         yield [named.get(name, "") for name in names]

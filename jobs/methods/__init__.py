@@ -1,7 +1,7 @@
 """The methods that `--method` chooses from. To add one, write its file and add a line here.
 
 - `auto.py`: the default, which weighs every kind of evidence that the run has.
-  `auto_results.py` reports what it found.
+  `auto_inputs.py` gathers that evidence, and `auto_results.py` reports what it found.
 - `simtrans.py`: similarity learnt on the base classes.
 - `relevance.py`: SimNoiPro, the GCN and their peers, which judge by a few clean images.
 - `plain.py`: no denoising.
@@ -78,6 +78,9 @@ class Method:
     relabels: bool = False
     """Whether it gives an `issue`, a `suggested_label` and a probability as its score. Such a
     method applies the review itself."""
+    mirrors: bool = True
+    """Whether fine-tuning mirrors images by default. The papers' methods do, as they were made for
+    photos. A method for any subject must not, since a mirrored IV is a VI."""
 
     @property
     def trains_simnet(self) -> bool:

@@ -51,6 +51,8 @@ class RunContext:
     profile: Location | None = None
     """The folder for traces, if they are wanted."""
     record: RunRecord = field(default_factory=RunRecord)
+    suffix: str = ""
+    """Ends each stage's title, for stages that a run goes through more than once."""
 
     def silent(self) -> "RunContext":
         """Return a context for side work, which reaches the log but not the run's results."""
@@ -66,7 +68,7 @@ class RunContext:
         """Return the trace file of a stage that is about to run, or None without --profile."""
         if self.profile is None:
             return None
-        file = self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title))}.json"
+        file = self.profile / f"{'-'.join(re.findall('[A-Za-z0-9]+', title + self.suffix))}.json"
         self.record.traces.append(file)
         return file
 
@@ -85,7 +87,7 @@ class RunContext:
                 progress. What it returns is kept as the artifact's `facts`.
             images: The total for the progress bar.
         """
-        key = fingerprint(kind, version, depends)
+        key, title = fingerprint(kind, version, depends), title + self.suffix
         if key in self.record.artifacts:
             return self.record.artifacts[key]
         artifact, reused = self.store.find(kind, key), True

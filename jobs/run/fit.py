@@ -53,6 +53,8 @@ def complete_config(splits: Splits, config: Config) -> Config:
         )
     if config.finetune and splits.backbone is not None:
         config = with_rates(config, load_spec(splits.backbone.path))
+        if config.augment.flip is None:
+            config = replace(config, augment=replace(config.augment, flip=method.mirrors))
     return fit_to_data(config, splits, method.classifier)
 
 

@@ -7,6 +7,7 @@
 - `words/`: what the class names and the captions say about the images.
 - `scores.py`: the stage that every method scores in, and the kNN search.
 - `training.py`, `classifier.py`, `simnet.py`: the training loop as a stage, and its two uses.
+- `cross_fit.py`: fine-tuned features, each from a network that did not train on its image.
 - `calibrate.py`: the classifier's temperature, and its "none of these".
 - `evaluate.py`: accuracy, calibration error, and SimNet's pair metrics.
 - `subsets.py`: sets made from the rows of other sets.

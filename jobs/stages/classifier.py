@@ -56,6 +56,8 @@ class Guidance:
     """Whether each class's weights are divided by their sum, as in SimNoiPro's Eq. 7."""
     doubtful: tuple[int, ...] = ()
     """The ids of the clean images that are probably mislabeled, and do not train."""
+    scale: float | None = None
+    """The scale of a cosine classifier, if not the usual one. It must follow from `weights`."""
 
     def barred(self, splits: Splits, role: str, samples: Samples) -> np.ndarray:
         """Return the mask [N] of the role's `samples` that must not train."""
@@ -138,7 +140,8 @@ def _fit_head(
     def build() -> Classification:
         centre = torch.from_numpy(pooled_mean(stores) * centred)
         cosine = settings.classifier != "linear"
-        head = ClassifierHead(len(centre), len(classes), centre, cosine=cosine)
+        scale = recipe.guidance.scale if cosine else None
+        head = ClassifierHead(len(centre), len(classes), centre, cosine=cosine, scale=scale)
         if cosine:
             head.start_from_prototypes(_chunks(stores, labels, weights))
         return Classification(Network(None, head), settings)

@@ -1,10 +1,9 @@
 """The search: check it, make what all trials share, run them, and write the results."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from weakshot.core.errors import UsageError, some
-from weakshot.data_pipes.storage.files import fingerprint, write_text
+from weakshot.data_pipes.storage.files import write_text
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.workers.base import LOGS
 from weakshot.distributed.workers.tune import Report, Suggestions, TrialResources, run_trials
@@ -17,18 +16,13 @@ from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.run.plan import Plan, plan_run
 from weakshot.jobs.run.run import open_run
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.words.text_model import NO_MODEL
 from weakshot.jobs.tune import validation
+from weakshot.jobs.tune.identity import identify
 from weakshot.jobs.tune.results import Results, describe
 from weakshot.jobs.tune.space import MAX_TRIALS, Point, Space
 from weakshot.jobs.tune.trial import Trial, shapes_the_backbone, shapes_the_data
 
 TRIALS = 20
-_USUAL_RATES = (
-    ("train", "backbone_lr", 3e-4),
-    ("simnet", "backbone_lr", 3e-5),
-    ("simnet", "warmup_lr", 3e-4),
-)
 
 
 @dataclass(frozen=True)
@@ -72,7 +66,7 @@ def search_settings(
             # The trials load it from the store, so their workers need no internet.
             config = replace(config, backbone=str(splits.backbone.path))
         context.workers.close()
-        identity = fingerprint(space, _in_effect(config), way, classes)
+        identity = identify(space, config, way, classes)
         results = Results(out, space, how.metric, identity, len(points), display)
         chosen: list[Point] | Suggestions = points
         if how.kind == "optuna":
@@ -95,21 +89,6 @@ def search_settings(
         f"Trials: {out / 'trials.csv'}\nPlot:   {out / 'trials.svg'}\n"
         f"Next:   weakshot run --config {out / 'best.yaml'}"
     )
-
-
-def _in_effect(config: Config) -> dict[str, Any]:
-    """Return the settings that identify a search, so that a stored one is still recognised.
-
-    Those of a text model count only if there is one, and an unset rate counts as a fixed value.
-    """
-    settings = asdict(replace(config, workers=None, address=None))
-    if config.text_model in (None, NO_MODEL):
-        for name in ("text_model", "classes", "names"):
-            del settings[name]
-    for section, name, rate in _USUAL_RATES:
-        if settings[section][name] is None:
-            settings[section][name] = rate
-    return settings
 
 
 def _points(space: Space, how: Search, seed: int) -> list[Point]:

@@ -161,6 +161,9 @@ class Constants:
     """
     min_split: tuple[float, float] = (0.6, 0.9)
     """One class's chance still counts if it passes this ramp by itself."""
+    named_split: tuple[float, float] = (0.85, 0.97)
+    """The same where names are used. They find most of what shots would, so a weaker sign is more
+    often a variety that the shots happen to lack."""
 
     lone_shot_surprise: tuple[float, float] = (0.5, 0.6)
     """A class with one shot is split as the share of unpredictable labels passes this ramp.
@@ -227,6 +230,11 @@ class Constants:
     """
     named_separation: tuple[float, float] = (5.0, 7.0)
     """The same where names are used, which a class's second look does not mislead."""
+    known_names: tuple[float, float] = (5.0, 7.0)
+    """The gate also acts as the names' usual lead over unrelated images passes this, in logits.
+
+    Subjects that the text model knows get 8 to 12, and handwritten numerals get 4.
+    """
     max_few_classes: int = 5
     """Among this few labels, even an outlier's is often predicted, so that proves little."""
     sure_separation: tuple[float, float] = (8.0, 11.0)
@@ -257,6 +265,9 @@ class Constants:
     """A class is junk if its best matches reach less than this share of the usual class's."""
     twin_confusion: float = 0.42
     """Two folders of one class confuse half of their images. Look-alikes stay below this."""
+    weak_features: float = 0.1
+    """Features are weak if they confuse over this share of the images that seem right. Better ones
+    have little to gain from a second scoring, which doubles the cost of fine-tuning."""
     burst_distance: float = 0.4
     """Rows are of one burst within this share of the usual distance to a nearest neighbour."""
     burst_clearing: float = 1.0
@@ -277,6 +288,13 @@ class Constants:
     """A picture under several labels is `ambiguous` until one of them reaches this."""
     min_class_size: int = 5
     """The images that a class keeps whatever the evidence, or the classifier would lose it."""
+
+    # The classifier
+    scale_per_root: float = 2.7
+    """The cosine classifier's scale is this times the root of the usable web images a class. A high
+    scale attends to the hardest images, which pays only if there are many of them."""
+    scales: tuple[float, float] = (12.0, 25.0)
+    """The range of that scale. Beyond it, held-out web images showed no gain."""
 
     priors: Mapping[str, tuple[float, float]] = field(default_factory=_PRIORS.copy)
     """The mean and the deviation of the Gaussian prior on each parameter of the noise model."""

@@ -68,6 +68,15 @@ def twin_classes(candidates: Candidates, data: Labelling) -> list[tuple[int, int
     return sorted(twins)
 
 
+def confusion(candidates: Candidates, data: Labelling, kept: Tensor) -> float:
+    """Return the share of the web rows of the mask `kept` [web] that lie nearer to another class.
+
+    It says how poorly the features tell the classes apart.
+    """
+    rows = kept & (data.noisy & ~data.is_other)[: data.web]
+    return int((candidates.cosines[: data.web][rows].argmax(1) > 0).sum()) / max(1, int(rows.sum()))
+
+
 def bursts(neighbours: Iterable[Neighbours]) -> Tensor:
     """Return the first row of each web row's burst, or else itself, given each class's lists.
 

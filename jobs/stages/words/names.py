@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +11,13 @@ from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from weakshot.core.errors import some
-from weakshot.core.models.kernel_ridge import KernelRidge
 from weakshot.core.models.text_tower import TextTower
 from weakshot.core.progress import Event, Listener, ignore
 from weakshot.core.scoring.auto.evidence.membership import NAME
 from weakshot.core.scoring.auto.evidence.names import OTHER_SUBJECTS, Texts, check_names, name_fits
 from weakshot.core.scoring.auto.evidence.typicality import typicality
 from weakshot.data_pipes.loader.features import (
-    FeatureStore,
     UnitRows,
-    open_features,
-    write_features,
 )
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
@@ -34,30 +30,17 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.class_texts import ClassText
 from weakshot.jobs.pipeline import RunContext, Splits, Views
-from weakshot.jobs.stages.embed import embed_unprojected
-from weakshot.jobs.stages.subsets import keep_rows
+from weakshot.jobs.stages.words.sampling import Embedded, embed_or_infer, even_sample
 from weakshot.jobs.stages.words.text_model import (
     is_worth_reading,
     locate_text_tower,
     store_image_tower,
 )
 
-VERSION = 3
+VERSION = 4
 """Raise it whenever a change to the code changes the views."""
-SAMPLE, SAMPLE_PER_CLASS, MAX_SAMPLE = 3000, 8, 12_000
-"""By default the image-text model sees SAMPLE web images, and more for each class. The most is set
-by the memory of `KernelRidge`, which is then 1.1 GiB."""
 LOOK = "look"
 """The view of how typical an image is of its class, in the image-text model's features."""
-
-
-class _Embedded(NamedTuple):
-    """The image-text model's features, measured or inferred."""
-
-    stores: dict[str, FeatureStore]
-    """Of every web and clean image, by role."""
-    sample: FeatureStore
-    """Of the web images that the model really saw."""
 
 
 def view_by_names(
@@ -78,7 +61,7 @@ def view_by_names(
         )
         return splits
     network = store_image_tower(context, config)
-    embedded = _embed(context, splits, config, roles, network)
+    embedded = embed_or_infer(context, splits, config, roles, network)
     phrases = _embed_texts(context, locate_text_tower(config), network, named)
 
     def build(folder: Location, listener: Listener) -> dict[str, Any]:
@@ -112,58 +95,6 @@ def _say(context: RunContext, used: list[str], unused: list[str]) -> None:
         )
 
 
-def _embed(
-    context: RunContext, splits: Splits, config: Config, roles: list[str], network: Artifact
-) -> _Embedded:
-    """Embed a small set whole. Of a large one, embed a sample, and infer the rest from it."""
-    web = splits["web"]
-    size = config.names.images or min(MAX_SAMPLE, SAMPLE + SAMPLE_PER_CLASS * len(web.classes))
-
-    def embed(sets: Splits, role: str) -> FeatureStore:
-        return embed_unprojected(context, sets, config, role, network, "text model")
-
-    if len(web) <= size or network == splits.backbone:
-        stores = {role: embed(splits, role) for role in roles}
-        return _Embedded(stores, stores["web"])
-    kept = _even_sample(web, size) & ~web.among(splits.withheld)
-    sample = embed(keep_rows(context, splits, "web", kept), "web")
-    known = {role: embed_unprojected(context, splits, config, role) for role in roles}
-    stores = {role: _infer(context, role, known[role], known["web"], sample) for role in roles}
-    return _Embedded(stores, sample)
-
-
-def _even_sample(web: Samples, size: int) -> np.ndarray:
-    """Mask `size` rows, evenly from the classes. Ids are hashes, so the lowest are a fair draw."""
-    labels = web.labels(web.classes)
-    order = np.lexsort((web.column("id"), labels))
-    ranks = np.arange(len(web)) - np.searchsorted(labels[order], labels[order])
-    kept = np.zeros(len(web), bool)
-    kept[order[np.argsort(ranks, kind="stable")[:size]]] = True
-    return kept
-
-
-def _infer(
-    context: RunContext, role: str, store: FeatureStore, web: FeatureStore, sample: FeatureStore
-) -> FeatureStore:
-    """Predict the image-text model's features of `store` from the backbone's."""
-
-    def build(folder: Location, listener: Listener) -> None:
-        device = context.workers.device
-        pairs = (web.file[web.rows_of(sample)], sample.file.read_half(range(len(sample))))
-        ridge = KernelRidge.fit(*(torch.from_numpy(x).to(device).float() for x in pairs))
-
-        def predict(chunk: np.ndarray) -> np.ndarray:
-            listener(Event(len(chunk)))
-            return ridge(torch.from_numpy(chunk).to(device)).cpu().numpy()
-
-        chunks = (predict(chunk) for _, chunk in store.chunks())
-        write_features(folder, store, chunks, len(sample.mean), folder.name)
-
-    depends = (store.fingerprint, web.fingerprint, sample.fingerprint)
-    title = f"infer {role} (text model)"
-    return open_features(context.stage(title, "inferred", 1, depends, build, len(store)).path)
-
-
 def _embed_texts(
     context: RunContext, tower: TextTower, network: Artifact, named: list[ClassText]
 ) -> Artifact:
@@ -190,7 +121,7 @@ def _embed_texts(
 
 
 def _views(
-    context: RunContext, splits: Splits, embedded: _Embedded, classes: list[str], texts: Texts
+    context: RunContext, splits: Splits, embedded: Embedded, classes: list[str], texts: Texts
 ) -> tuple[pa.Table, list[bool]]:
     """Return each image's id and views, and whether each class's name was usable.
 
@@ -200,7 +131,7 @@ def _views(
     labels = torch.from_numpy(np.concatenate([store.labels(classes) for store in stores]))
     weights = torch.zeros(len(labels))
     weights[: len(web)] = torch.from_numpy(~web.among(splits.withheld))
-    tested = np.flatnonzero(~sample.among(splits.withheld))[:: -(-len(sample) // MAX_SAMPLE)]
+    tested = np.flatnonzero(even_sample(sample) & ~sample.among(splits.withheld))
     images = normalize(torch.from_numpy(sample.file[tested]).float())
     usable = check_names(images, torch.from_numpy(sample.labels(classes)[tested]), texts.names)
 

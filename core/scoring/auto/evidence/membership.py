@@ -64,8 +64,13 @@ class Membership(Evidence):
             mixture = fit_mixture(fit, weights, data, related=True)
             certain = plain + float(pool @ state.background / pool.sum())
             allowed += CONSTANTS.related * max(0, certain - CONSTANTS.clean_outliers)
-        needed = CONSTANTS.named_separation if NAME in views else CONSTANTS.separation
-        allowed *= float(ramp(separation, *needed))
+        is_clear = ramp(separation, *CONSTANTS.separation)
+        if NAME in views:
+            # Among mostly wrong images the right ones' peak is hard to place, and seems wide.
+            logits = (views[NAME] / scaled[:, [*views].index(NAME)]).nanmedian()
+            is_known = ramp(logits, *CONSTANTS.known_names)
+            is_clear = ramp(separation, *CONSTANTS.named_separation).maximum(is_known)
+        allowed *= float(is_clear)
         kept = _capped(mixture.log_odds, weights / pool.sum(), allowed + TINY)
         meant = posterior.meant.clone()
         meant[:, 0] *= torch.where(data.is_other, 1, kept)

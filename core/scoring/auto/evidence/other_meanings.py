@@ -21,8 +21,8 @@ class OtherMeanings(Evidence):
 
     closeness: Tensor
     """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
-    widespread: bool = True
-    """Whether weak signs in many classes add up. Not if the class names already explain those."""
+    named: bool = False
+    """Whether the class names are used. They explain weak signs, which then do not add up."""
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Split each class from what else its name means, if its shots call for that."""
@@ -61,10 +61,11 @@ class OtherMeanings(Evidence):
         split = (1 - odds.softmax(1)[:, -1]) * (data.by_class(judged.float()) > 0)
         gate = (gates * odds[:, :-1].softmax(1)[data.labels]).sum(1)
         lone = data.by_class((data.shots & ~judged).float()) > 0
-        usual = split[(split > 0) & ~lone].mean().nan_to_num() * self.widespread
-        split *= ramp(split, *CONSTANTS.min_split).maximum(ramp(usual, *CONSTANTS.min_split_share))
+        usual = split[(split > 0) & ~lone].mean().nan_to_num() * (not self.named)
+        alone = CONSTANTS.named_split if self.named else CONSTANTS.min_split
+        split *= ramp(split, *alone).maximum(ramp(usual, *CONSTANTS.min_split_share))
         by_one = ramp(state.surprising[data.noisy].float().mean(), *CONSTANTS.lone_shot_surprise)
-        by_one *= ramp(1 - right[data.noisy].mean(), *CONSTANTS.lone_shot_noise) * self.widespread
+        by_one *= ramp(1 - right[data.noisy].mean(), *CONSTANTS.lone_shot_noise) * (not self.named)
         split = torch.where(lone & (data.by_class(judged.float()) > 0), by_one, split)
         by_one = (CONSTANTS.lone_shot_level + centre[1] * values).sigmoid()
         gate = torch.where(lone[data.labels], by_one, gate)
