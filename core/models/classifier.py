@@ -50,6 +50,8 @@ class ClassifierHead(nn.Module):
         cosine: Give each class's weights unit length, and drop the bias (SimNoiPro Eq. 7). It needs
             a `centre`.
         scale: The logits that a cosine of 1 is worth, in place of COSINE_SCALE.
+        lean: [C, D], added to a cosine head's unit weights in evaluation mode. It is knowledge from
+            elsewhere, which training would only undo.
     """
 
     # Unit features give small logits, and cosines lie in [-1, 1]. These scales let the softmax
@@ -57,6 +59,7 @@ class ClassifierHead(nn.Module):
     UNIT_SCALE = 8.0
     COSINE_SCALE = 15.0
     scale: Tensor | None
+    lean: Tensor | None
 
     def __init__(
         self,
@@ -66,8 +69,10 @@ class ClassifierHead(nn.Module):
         *,
         cosine: bool = False,
         scale: float | Tensor | None = None,
+        lean: Tensor | None = None,
     ) -> None:
         super().__init__()
+        self.register_buffer("lean", lean)
         self.register_buffer("scale", None if scale is None else torch.tensor([float(scale)]))
         # This stays None in training, where the features have been projected beforehand.
         self.projection: Projection | None = None
@@ -90,8 +95,10 @@ class ClassifierHead(nn.Module):
             return self.linear(features)
         if self.linear.bias is None:
             scale = self.COSINE_SCALE if self.scale is None else self.scale
-            weight = scale * nn.functional.normalize(self.linear.weight, dim=1)
-            return linear(self.unit(features), weight)
+            weight = nn.functional.normalize(self.linear.weight, dim=1)
+            if self.lean is not None and not self.training:
+                weight = nn.functional.normalize(weight + self.lean, dim=1)
+            return linear(self.unit(features), scale * weight)
         return linear(self.UNIT_SCALE * self.unit(features), self.linear.weight) + self.linear.bias
 
     @torch.no_grad()
@@ -111,7 +118,9 @@ class ClassifierHead(nn.Module):
         """Rebuild a head, in evaluation mode, from its state dict alone."""
         classes, width = state["linear.weight"].shape
         centre, cosine = state.get("unit.centre"), "linear.bias" not in state
-        head = cls(width, classes, centre, cosine=cosine, scale=state.get("scale"))
+        head = cls(
+            width, classes, centre, cosine=cosine, scale=state.get("scale"), lean=state.get("lean")
+        )
         if "projection.centre" in state:
             head.projection = Projection(state["projection.centre"], state["projection.components"])
         head.load_state_dict(state)

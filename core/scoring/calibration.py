@@ -168,7 +168,9 @@ def _imitate(
         weights = class_balance(labels, weights).float()
     cosine = head.linear.bias is None
     classes = head.linear.out_features
-    new = ClassifierHead(head.width, classes, head.unit.centre, cosine=cosine, scale=head.scale)
+    new = ClassifierHead(
+        head.width, classes, head.unit.centre, cosine=cosine, scale=head.scale, lean=head.lean
+    )
     if cosine:
         new.start_from_prototypes([(features, labels, weights)])
     steps = min(MAX_FOLD_STEPS, math.ceil(refit.steps / STEPS_PER_FOLD_STEP))
@@ -182,7 +184,7 @@ def _imitate(
             losses = cross_entropy(new(features[batch]), labels[batch], reduction="none")
             (weights[batch] * losses).mean().backward()
         optimizer.step()
-    return new
+    return new.eval()
 
 
 def fit_temperature(

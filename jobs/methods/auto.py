@@ -29,7 +29,7 @@ from weakshot.jobs.stages.cross_fit import cross_fitted
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage
 
-VERSION = 10
+VERSION = 11
 """Raise it whenever a change to the model changes the scores."""
 
 
@@ -111,9 +111,10 @@ def _guidance(splits: Splits, scores: Scores) -> Guidance:
         clean = splits["clean"]
         groups = splits.groups_of("clean", clean)
         doubtful = clean.column("id")[np.isin(groups, groups[clean.rows_at(doubtful)])].tolist()
-    per_class = scores.column("weight").sum() / len(scores.classes)
-    scale = np.clip(CONSTANTS.scale_per_root * np.sqrt(per_class), *CONSTANTS.scales)
-    return Guidance(scores, by_class=True, doubtful=tuple(doubtful), scale=float(scale))
+    root = max(1.0, float(scores.column("weight").sum()) / len(scores.classes)) ** 0.5
+    scale = float(np.clip(CONSTANTS.scale_per_root * root, *CONSTANTS.scales))
+    lean = min(CONSTANTS.max_lean, CONSTANTS.lean_times_root / root)
+    return Guidance(scores, by_class=True, doubtful=tuple(doubtful), scale=scale, lean=lean)
 
 
 def _by_the_pass(listener: Listener, images: int, rows: int) -> Listener:

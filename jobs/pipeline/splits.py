@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.store import Artifact
 from weakshot.jobs.config import ROLES, Config
+from weakshot.jobs.pipeline.zero_shot import ZeroShot
 
 
 class SkippedFile(NamedTuple):
@@ -60,6 +61,8 @@ class Splits(Mapping[str, Samples]):
     """From a reviewed web image's id to its true class, or to None if it has none."""
     views: Views | None = None
     """How well each web and clean image fits its class, by an image-text model."""
+    zero_shot: ZeroShot | None = None
+    """That model's own classifier. The fingerprint of `views` covers it."""
     captions: Views | None = None
     """Each web image's `caption`."""
 

@@ -58,6 +58,8 @@ class Guidance:
     """The ids of the clean images that are probably mislabeled, and do not train."""
     scale: float | None = None
     """The scale of a cosine classifier, if not the usual one. It must follow from `weights`."""
+    lean: float = 0
+    """How far that classifier leans towards `Splits.zero_shot`. It must follow from them too."""
 
     def barred(self, splits: Splits, role: str, samples: Samples) -> np.ndarray:
         """Return the mask [N] of the role's `samples` that must not train."""
@@ -136,13 +138,20 @@ def _fit_head(
     classes, labels, weights = recipe.targets(splits, stores)
     sampler = Epochs(len(labels), settings.batch_size, config.seed)
     features = JoinedFeatures([(store, store) for store in stores])
+    scale, share, withheld = recipe.guidance.scale, recipe.guidance.lean, splits.withheld
+    zero_shot = splits.zero_shot if share else None
 
     def build() -> Classification:
         centre = torch.from_numpy(pooled_mean(stores) * centred)
-        cosine = settings.classifier != "linear"
-        scale = recipe.guidance.scale if cosine else None
-        head = ClassifierHead(len(centre), len(classes), centre, cosine=cosine, scale=scale)
-        if cosine:
+        if settings.classifier == "linear":
+            head = ClassifierHead(len(centre), len(classes), centre)
+        else:
+            lean = None
+            if zero_shot is not None:
+                lean = share * zero_shot.directions(stores[0], withheld, centre, classes)
+            head = ClassifierHead(
+                len(centre), len(classes), centre, cosine=True, scale=scale, lean=lean
+            )
             head.start_from_prototypes(_chunks(stores, labels, weights))
         return Classification(Network(None, head), settings)
 

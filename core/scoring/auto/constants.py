@@ -295,6 +295,10 @@ class Constants:
     scale attends to the hardest images, which pays only if there are many of them."""
     scales: tuple[float, float] = (12.0, 25.0)
     """The range of that scale. Beyond it, held-out web images showed no gain."""
+    lean_times_root: float = 3.5
+    """Over that root: how far its unit weights lean towards the names. Many images outvote them."""
+    max_lean: float = 0.5
+    """Any further cost accuracy on species that the text model only half knows."""
 
     priors: Mapping[str, tuple[float, float]] = field(default_factory=_PRIORS.copy)
     """The mean and the deviation of the Gaussian prior on each parameter of the noise model."""

@@ -30,6 +30,7 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.class_texts import ClassText
 from weakshot.jobs.pipeline import RunContext, Splits, Views
+from weakshot.jobs.pipeline.zero_shot import ZeroShot
 from weakshot.jobs.stages.words.sampling import Embedded, embed_or_infer, even_sample
 from weakshot.jobs.stages.words.text_model import (
     is_worth_reading,
@@ -81,7 +82,9 @@ def view_by_names(
     about = {"model": config.text_model, "used": len(used), "unused": unused}
     about |= {"images": len(embedded.sample)}
     table = Samples(read_table(stage.path / "views.parquet"))
-    return replace(splits, views=Views(table, stage.fingerprint, about))
+    vectors = dict(zip(classes, load_tensors(phrases.path / WEIGHTS)["names"].numpy(), strict=True))
+    zero_shot = ZeroShot({name: vectors[name] for name in used}, embedded.sample) if used else None
+    return replace(splits, views=Views(table, stage.fingerprint, about), zero_shot=zero_shot)
 
 
 def _say(context: RunContext, used: list[str], unused: list[str]) -> None:
