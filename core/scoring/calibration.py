@@ -43,6 +43,9 @@ NOISE_RATES = np.append(0, np.geomspace(0.002, 0.9, 40))
 dense near 0, as a good method's weights leave little noise."""
 VERIFIED_FOR_HALF = 100
 """This many verified images count as much as all the others, whose labels are less sure."""
+GIVEN_SHARE = 0.6
+"""How far the log of the temperature goes from the corrected labels' fit to the given labels'. It
+was chosen on held-out web images of eight tasks, by their true classes."""
 MAX_OUTLIER_SHARE, OUTLIERS_FOR_HALF = 0.5, 10
 """Outliers stand for junk, and left-out classes for look-alikes. Neither may outweigh the other,
 and a handful of outliers gets only a part of its share."""
@@ -125,11 +128,11 @@ def fit_calibration(
         logits = logits.lerp(out_of_fold_logits(head, rows, refit, seed), rows.shares[:, None])
     temperature = fit_temperature(logits, rows.labels, rows.weights, rows.verified, noisy=noisy)
     if not noisy:
-        # Corrected labels follow from the same features, so they agree with the head too well. The
+        # Corrected labels agree with the head too well, and leave out the hardest images. The
         # given ones err the other way: their mistakes are look-alikes, and pass for the head's.
-        is_member = (~rows.outliers).float()
-        softer = fit_temperature(logits, rows.given, is_member, rows.verified, noisy=True)
-        temperature = math.sqrt(temperature * softer)
+        everyone, nobody = torch.ones_like(rows.weights), torch.zeros_like(rows.verified)
+        softer = fit_temperature(logits, rows.given, everyone, nobody, noisy=True)
+        temperature *= (softer / temperature) ** GIVEN_SHARE
     calibration.temperature.fill_(temperature if refit else max(1, temperature))
     _fit_none_of_these(calibration, rows, logits, sample.groups[sample.exemplars])
     return calibration
