@@ -35,6 +35,19 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _no_alignment(request):
+    """The made-up pictures of a class differ only in their noise, so nearly every pair would be
+    aligned in full, which is most of a small run's time. None is an edit of another.
+
+    Modules that are marked `edits`, and all other processes, do align them.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("edits"):
+            patch.setattr("weakshot.distributed.tasks.duplicates.overlap", lambda *_: None)
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param(CUDA, marks=pytest.mark.cuda)])
 def device(request):
     return torch.device("cpu") if request.param == "cpu" else request.getfixturevalue("cuda").device

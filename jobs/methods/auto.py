@@ -29,7 +29,7 @@ from weakshot.jobs.stages.cross_fit import cross_fitted
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage
 
-VERSION = 11
+VERSION = 12
 """Raise it whenever a change to the model changes the scores."""
 
 
@@ -84,7 +84,7 @@ def _judge(inputs: Inputs, listener: Listener) -> Scored:
     if (doubtful := doubtful_shots(candidates, data)).any():
         data = inputs.labelling(doubtful[data.web :].numpy())
         candidates, posterior = _fit(inputs, data, shares, ignore)
-    junk = junk_classes(candidates, data)
+    junk = junk_classes(candidates, data, inputs.cohesions(), inputs.misnamed())
     decisions = decide(candidates.classes, posterior, data, junk, inputs.leaders)
     findings = {
         "junk": [classes[number] for number in junk.nonzero()[:, 0]],

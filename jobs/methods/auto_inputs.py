@@ -11,7 +11,8 @@ from torch import Tensor
 
 from weakshot.core.errors import UsageError, some
 from weakshot.core.progress import Listener, ignore
-from weakshot.core.scoring.auto.diagnoses import bursts
+from weakshot.core.scoring.auto.constants import CONSTANTS
+from weakshot.core.scoring.auto.diagnoses import bursts, cohesion
 from weakshot.core.scoring.auto.evidence.anchors import Anchors
 from weakshot.core.scoring.auto.evidence.base import Evidence
 from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
@@ -62,6 +63,21 @@ class Inputs:
         """[web]: the first row of each web row's burst."""
         cpu, web = torch.device("cpu"), self.stores["web"]
         return bursts(self.neighbours.read(rows, cpu) for rows in web.class_rows())
+
+    def cohesions(self) -> Tensor:
+        """[C]: the `cohesion` of each class's web images, or NaN if it has none."""
+        web = self.stores["web"]
+        found = {
+            name: cohesion(torch.from_numpy(web.file.read(rows[: CONSTANTS.cohesion_rows])))
+            for name, rows in zip(web.classes, web.class_rows(), strict=True)
+        }
+        return torch.tensor([found.get(name, torch.nan) for name in self.classes])
+
+    def misnamed(self) -> Tensor:
+        """[C]: a mask of the classes whose name was not used, though others' were."""
+        about = self.splits.views.about if self.splits.views else {}
+        unused = {*about["unused"]} if about.get("used") else set()
+        return torch.tensor([name in unused for name in self.classes])
 
     def rows(self, listener: Listener) -> ShardedRows:
         """Return the rows' unit features."""

@@ -263,6 +263,12 @@ class Constants:
     """A smaller class has too poor a mean to be called junk or a twin, or to show a burst."""
     junk_typicality: float = 0.55
     """A class is junk if its best matches reach less than this share of the usual class's."""
+    junk_cohesion: float = 0.5
+    """Likewise for its cohesion. Noisy classes of tiny photos kept 0.58 beside tight species."""
+    misnamed_cohesion: float = 0.75
+    """The same if its name fails too. Real classes of one data set kept 0.78 or more."""
+    cohesion_rows: int = 200
+    """The images of each class that its cohesion is measured on."""
     twin_confusion: float = 0.42
     """Two folders of one class confuse half of their images. Look-alikes stay below this."""
     weak_features: float = 0.1

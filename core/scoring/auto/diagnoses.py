@@ -7,8 +7,10 @@ import torch
 from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from weakshot.core.ops.graphs.search import Neighbours
+from weakshot.core.ops.matmul import linear
 from weakshot.core.scoring.auto.components import Candidates
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.rows import Labelling
@@ -31,10 +33,26 @@ def doubtful_shots(candidates: Candidates, data: Labelling) -> Tensor:
     return doubtful
 
 
-def junk_classes(candidates: Candidates, data: Labelling) -> Tensor:
+def cohesion(features: Tensor) -> float:
+    """Return how alike the best-matched of one class's images [n, D] are to their nearest tenth.
+
+    The features must not be centred. About the mean of all classes, any images from elsewhere would
+    seem alike.
+    """
+    unit, share = normalize(features), CONSTANTS.best_matches
+    cosines = linear(unit, unit).fill_diagonal_(-1)
+    nearest = cosines.topk(min(len(unit), max(2, int(share * len(unit))))).values
+    return float(nearest.mean(1).quantile(1 - share))
+
+
+def junk_classes(
+    candidates: Candidates, data: Labelling, cohesions: Tensor, misnamed: Tensor
+) -> Tensor:
     """Return a mask [C] of the classes whose images have next to nothing in common.
 
-    Even such a class's most typical images are far less like it than other classes' are.
+    Even such a class's most typical images are far less like it, or like one another, than other
+    classes' are. `cohesions` [C] has each class's `cohesion`. The mask `misnamed` [C] has those
+    whose name failed its test while others passed, of which less proof is needed.
     """
     labels, cosines = data.labels[data.noisy], candidates.cosines[data.noisy, 0]
     sizes = labels.bincount(minlength=data.classes)
@@ -46,8 +64,12 @@ def junk_classes(candidates: Candidates, data: Labelling) -> Tensor:
     ordered = cosines[np.lexsort((-cosines, labels))]
     ranks = sizes.cumsum(0) - sizes + (CONSTANTS.best_matches * sizes).long()
     typical = ordered[ranks.clamp_max(len(ordered) - 1)]
-    usual = typical[judged].quantile(0.5, interpolation="higher")
-    return judged & (typical < CONSTANTS.junk_typicality * usual)
+
+    def is_below(values: Tensor, share: float | Tensor) -> Tensor:
+        return values < share * values[judged].quantile(0.5, interpolation="higher")
+
+    needed = torch.where(misnamed, CONSTANTS.misnamed_cohesion, CONSTANTS.junk_cohesion)
+    return judged & (is_below(typical, CONSTANTS.junk_typicality) | is_below(cohesions, needed))
 
 
 def twin_classes(candidates: Candidates, data: Labelling) -> list[tuple[int, int]]:

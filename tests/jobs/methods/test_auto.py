@@ -256,6 +256,14 @@ def test_a_junk_folder_and_two_folders_of_one_class_are_named(run):
     assert all(any(text in note for note in result.metrics["notes"]) for text in ("'5'", "3 / 4"))
 
 
+def test_junk_from_elsewhere_is_named_though_it_shares_a_style(run):
+    rng, given = np.random.default_rng(0), np.repeat(np.arange(6), 60)
+    subjects = rng.normal(size=(70, 384))[np.where(given == 5, np.arange(360) - 290, given)]
+    styles = rng.normal(size=(2, 384)) * [[1.5], [0.8]]
+    features = subjects + styles[(given == 5) * 1] + 0.7 * rng.normal(size=(360, 384))
+    assert run(web=(features.astype(np.float32), given)).metrics["junk_classes"] == ["5"]
+
+
 def test_crops_of_one_outlier_count_once():
     true, given = pools(6, 40, outliers=0.15)
     crops = draw([99], 8) + 0.1 * np.random.default_rng(5).normal(size=(20, 32))

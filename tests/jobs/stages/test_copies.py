@@ -10,6 +10,8 @@ import weakshot
 from weakshot.benchmarks.quality.edits import EDITS
 from weakshot.jobs.methods import METHODS
 
+pytestmark = pytest.mark.edits
+
 
 def scores_of(run):
     return {row["source"]: row for row in pq.read_table(run.out / "scores.parquet").to_pylist()}
