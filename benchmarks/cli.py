@@ -1,5 +1,6 @@
 """`weakshot bench`: the table of all benchmarks. Each is imported only when it is chosen."""
 
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Annotated, Any
 
@@ -8,9 +9,12 @@ from typer.core import TyperGroup
 
 from weakshot.benchmarks.harness import GROUPS
 from weakshot.jobs.cli.options import VerboseOption, option, path_of
-from weakshot.jobs.inputs.path_use import OUTPUT
+from weakshot.jobs.inputs.path_use import INPUT, OUTPUT
 
 BENCHMARKS = {
+    "job": ("cli:speed", "From a folder to verdicts and a model, beside cleanlab."),
+    "embed": ("cli:speed", "From files to features, beside a DataLoader, Ray Data, SPDL and DALI."),
+    "host": ("cli:speed", "What the host's code allows if the network costs nothing."),
     "pairs": ("cli:speed", "SimNet's head, its fused kernel and its adversarial step."),
     "graph": ("cli:speed", "kNN graphs, and the GCN over many classes."),
     "loader": ("cli:speed", "Decoding and augmenting, of typical photos and of a raw scrape."),
@@ -83,6 +87,9 @@ def speed(
         typer.Option(metavar="N", min=2, help="For scaling. Default: one per GPU, or 2."),
     ] = None,
     address: Annotated[str | None, option("RAY", "Measure on this cluster's workers.")] = None,
+    task: Annotated[
+        Path | None, option("DIR", "Real web/, test/ and truth.csv, for job and embed."), INPUT
+    ] = None,
 ) -> None:
     """Run the group of speed cases that the command is named after, or all of them."""
     from weakshot.benchmarks.speed.suite import run_groups
@@ -90,5 +97,12 @@ def speed(
     groups = GROUPS if context.command.name == "all" else [str(context.command.name)]
     file = None if json is None else path_of(json)
     run_groups(
-        groups, file, typer.echo, rounds=rounds, quick=quick, workers=workers, address=address
+        groups,
+        file,
+        typer.echo,
+        rounds=rounds,
+        quick=quick,
+        workers=workers,
+        address=address,
+        task=task and task.resolve(),
     )

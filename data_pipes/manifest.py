@@ -33,9 +33,10 @@ SCHEMA = pa.schema(
         ("length", pa.int32()),
         ("width", pa.int32()),
         ("height", pa.int32()),
+        ("content", pa.int64()),
     ]
 )
-STORED_SCHEMA = SCHEMA.append(pa.field("sketch", pa.binary(SKETCH_BYTES)))
+STORED_SCHEMA = pa.schema([*SCHEMA, ("original", pa.int64()), ("sketch", pa.binary(SKETCH_BYTES))])
 """Sketches are most of a manifest's size, so they stay on disk until they are compared."""
 SKIPPED_SCHEMA = pa.schema([("source", pa.string()), ("reason", pa.string())])
 
@@ -68,16 +69,15 @@ class Manifest(Samples):
         """Covers the content, so it survives moving, touching or repacking the files."""
         return fingerprint([shard.digest for shard in self.shards], *self.renames)
 
-    def by_shard(self) -> list["Manifest"]:
-        """One manifest per shard, each holding only its own rows."""
-        parts, start = [], 0
-        for shard in self.shards:
-            rows = self.table.take(np.arange(start, start + shard.count))
-            parts.append(
-                Manifest(with_column(rows, "shard", np.zeros(shard.count, np.int32)), (shard,))
-            )
-            start += shard.count
-        return parts
+    def between(self, start: int, stop: int) -> "Manifest":
+        """Return those rows, to be read by a task. The result's fingerprint means nothing."""
+        # A bare slice would be pickled with the whole table.
+        rows = self.table.slice(start, stop - start).take(np.arange(stop - start))
+        numbers, counts = np.unique(rows["shard"].to_numpy(), return_counts=True)
+        shards = (
+            replace(self.shards[n], count=int(c)) for n, c in zip(numbers, counts, strict=True)
+        )
+        return Manifest(*numbered(rows, shards))
 
     def renamed(self, renames: Mapping[str, str]) -> "Manifest":
         """Return the manifest with its labels mapped from old name to new."""
@@ -88,8 +88,8 @@ class Manifest(Samples):
     def only(self, kept: np.ndarray, labels: np.ndarray | None = None) -> "Manifest":
         """Keep the rows of the mask `kept` [N], and give them `labels` if those are passed.
 
-        `labels` has an entry for each kept row. A shard that loses no row keeps its digest, so its
-        stored features are reused. A manifest that has lost rows cannot give `sketches`.
+        `labels` has an entry for each kept row. A manifest that has lost rows cannot give
+        `sketches`.
         """
         if labels is not None:
             rest, changed = self.only(kept), ("", fingerprint([*labels]))
@@ -155,7 +155,17 @@ def open_pack(folder: Location) -> Manifest:
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         shards = tuple(pool.map(checked, described))
     file = folder / "manifest.parquet"
-    return Manifest(_read(file, SCHEMA), shards, (file,))
+    return Manifest(completed(_read(file, SCHEMA), SCHEMA.names), shards, (file,))
+
+
+def completed(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """Select stored columns, and fill in the two hashes that version 0.1.0 did not store.
+
+    An id covers the image's bytes too, so it is a safe hash, which only matches less often.
+    """
+    for name in {"content", "original"} & {*columns} - {*table.column_names}:
+        table = table.append_column(name, table["id"])
+    return table.select(columns)
 
 
 def read_skipped(folder: Location) -> list[Skipped]:

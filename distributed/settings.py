@@ -17,6 +17,9 @@ class EngineSettings:
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` where the CPU or GPU has it, else `float32`. It applies to the backbones and, on a
     GPU, to the matrix products of SimNet in training. Losses and weights are always float32."""
+    int8: bool | None = None
+    """Embed with DINOv2 and SigLIP in 8-bit integers, if the device is an x86 CPU. By default that
+    is done if `precision` is `auto` and the CPU lacks AMX."""
     decoder: Literal["auto", "dali", "torchvision"] = "auto"
     """`dali` if it is installed, else `torchvision`. On a CPU either one only decodes, and both
     share one resize and rotation."""

@@ -23,7 +23,7 @@ from weakshot.data_pipes.storage.files import read_json, write_json
 from weakshot.distributed.runtime.devices import local_gpus
 
 PARTS = {"default job": 2, "simtrans job": 3, "tests": 3}
-PARTS |= {"pairs": 1, "train": 1, "graph": 1, "loader": 1, "scaling": 1}
+PARTS |= {"embed": 2, "job": 2, "pairs": 1, "train": 1, "graph": 1, "loader": 1, "scaling": 1}
 """In order, each with its share of the time."""
 _PYTEST_FINISHED = (0, 1, 5)  # All passed, some failed, or none was left.
 
@@ -46,7 +46,8 @@ def main() -> None:
         found = whole_jobs.compare(given.part, given.task, on_gpu, given.out.with_suffix(".d"))
         write_json(given.out, RESULTS_VERSION, found)
     elif given.part:
-        run_groups([given.part], given.out, print, rounds=3, quick=given.rehearse)
+        task = given.task if given.task and (given.task / "truth.csv").exists() else None
+        run_groups([given.part], given.out, print, rounds=3, quick=given.rehearse, task=task)
     else:
         check(given)
 

@@ -15,13 +15,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from weakshot.benchmarks.fixtures.photos import photo
+from weakshot.benchmarks.fixtures.workloads import DINOV2, DINOV2_SIZES, made_up_task
 from weakshot.benchmarks.harness.timing import Check
 from weakshot.core.errors import UsageError
 from weakshot.core.models.backbones import find_backbone
-from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.files import read_table
 
 
@@ -33,14 +31,11 @@ class WholeJob(NamedTuple):
     """The same architecture, for a host that has no network and so gets random weights."""
 
 
-_DINOV2_SMALL = {"model_type": "dinov2", "hidden_size": 384, "num_attention_heads": 6}
 _BATCHES_OF_A_GPU = ["--set=train.batch_size=256", "--set=simnet.batch_size=256"]
 _HEAD_RATE = "--set=train.lr=0.05"
 """Its 21 steps must converge: two half-trained classifiers disagree on any hardware."""
 JOBS = {
-    "default job": WholeJob(
-        ["--image-size=56"], "facebook/dinov2-small", _DINOV2_SMALL | {"patch_size": 14}
-    ),
+    "default job": WholeJob(["--image-size=56"], DINOV2, {"model_type": "dinov2"} | DINOV2_SIZES),
     "simtrans job": WholeJob(
         ["--method=simtrans", "--finetune", "--image-size=32", *_BATCHES_OF_A_GPU, _HEAD_RATE],
         "resnet50.a1_in1k",
@@ -48,9 +43,12 @@ JOBS = {
     ),
 }
 """The images are small, since the CPU's side must fine-tune a ResNet-50 in about a minute."""
-_CLASSES = {"web": range(8), "clean": range(8), "test": range(8), "base": range(8, 24)}
-_PER_CLASS = {"web": 64, "clean": 3, "test": 25, "base": 16}
-_WRONG = 0.2
+_SETS = {
+    "web": (range(8), 64),
+    "clean": (range(8), 3),
+    "test": (range(8), 25),
+    "base": (range(8, 24), 16),
+}
 
 
 class _Outcome(NamedTuple):
@@ -70,9 +68,9 @@ def compare(name: str, task: Path | None, on_gpu: Sequence[str], folder: Path) -
         on_gpu: Python's arguments that start weakshot on the GPU's side.
         folder: Gets both runs.
     """
-    job, task = JOBS[name], task or _made_up_task(folder / "task")
+    job, task = JOBS[name], task or made_up_task(folder / "task", _SETS, (96, 72))
     options = [*job.options, "--workers=1"]
-    options += [f"--{role}={task / role}" for role in _CLASSES if (task / role).exists()]
+    options += [f"--{role}={task / role}" for role in _SETS if (task / role).exists()]
     random = _random_weights(job, folder / "backbone")
     options += random or [f"--backbone={job.backbone}"]
     sides = {"gpu": (on_gpu, {}), "cpu": (["-m", "weakshot"], {"CUDA_VISIBLE_DEVICES": ""})}
@@ -129,20 +127,3 @@ def _random_weights(job: WholeJob, folder: Path) -> list[str]:
         (folder / "preprocessor_config.json").write_text("{}")
         return [f"--backbone={folder}", "--set=network.pretrained=false"]
     return []
-
-
-def _made_up_task(folder: Path) -> Path:
-    """Each class has a colour, which even random weights can tell from the others."""
-    rng, size = generator(0, "task"), (96, 72)
-    colours = [tuple(16 + 112 * digit for digit in digits) for digits in np.ndindex(3, 3, 3)]
-    colours = [colours[number] for number in rng.permutation(len(colours))]
-    for role, classes in _CLASSES.items():
-        for label in classes:
-            (class_folder := folder / role / f"class{label}").mkdir(parents=True)
-            for number in range(_PER_CLASS[role]):
-                is_wrong = role == "web" and rng.random() < _WRONG
-                tint = Image.new("RGB", size, colours[rng.integers(27) if is_wrong else label])
-                Image.blend(photo(int(rng.integers(1 << 31)), size), tint, 0.7).save(
-                    class_folder / f"{number}.jpg"
-                )
-    return folder

@@ -17,7 +17,7 @@ from weakshot.distributed.runtime.devices import local_gpus
 from weakshot.jobs.output.versions import library_versions
 
 RESULTS_VERSION = 1
-_PEERS = ("faiss-cpu", "webdataset", "pykeops")
+_PEERS = ("faiss-cpu", "webdataset", "pykeops", "spdl-core", "cleanlab")
 
 
 Record = dict[str, Any]

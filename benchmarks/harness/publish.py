@@ -9,7 +9,15 @@ from pathlib import Path
 
 from weakshot.benchmarks.harness import GROUPS
 from weakshot.benchmarks.harness.measure import RESULTS_VERSION, Record
-from weakshot.benchmarks.harness.tables import memory_of, ratio_of, share_of, speed_of, table_lines
+from weakshot.benchmarks.harness.tables import (
+    memory_of,
+    quality_of,
+    ratio_of,
+    share_of,
+    speed_of,
+    stages_of,
+    table_lines,
+)
 from weakshot.benchmarks.harness.timing import Result
 from weakshot.data_pipes.storage.files import read_json
 
@@ -64,14 +72,18 @@ def _overview(cases: Cases) -> str:
 
 
 def _details(cases: Iterable[Result]) -> str:
-    rows = []
+    rows, stages = [], []
     for case in cases:
         title = f"**{case['name']}**" + f": {case['size']}" * bool(case["size"])
         for name, side in case["sides"].items():
             marked = name + " (the peer)" * (name == case["peer"])
-            rows.append([title, marked, speed_of(case, name), memory_of(side)])
+            speed = "; ".join(filter(None, (speed_of(case, name), quality_of(side))))
+            rows.append([title, marked, speed, memory_of(side)])
+            stages += [[name, stages_of(side)]] * ("stages" in side)
             title = ""
-    return "\n".join(table_lines(["Case", "Side", "Median", "Memory"], rows))
+    lines = [*table_lines(["Case", "Side", "Median", "Memory"], rows)]
+    lines += ["", *table_lines(["The whole job", "Its stages"], stages)] * bool(stages)
+    return "\n".join(lines)
 
 
 def _plot(cases: Cases) -> str:

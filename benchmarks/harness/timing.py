@@ -36,6 +36,10 @@ class Check(NamedTuple):
         return self
 
 
+class Counted(float):
+    """What a side returns if only some of its call is the work: the seconds that count."""
+
+
 class WrongResult(ArithmeticError):
     """Nothing that fails its check is timed."""
 
@@ -71,6 +75,8 @@ class Bench:
     """Toy sizes, which show only that everything runs."""
     turn_seconds: float = 1
     skipped: list[dict[str, str]] = field(default_factory=list)
+    task: Path | None = None
+    """Real images, for `job` and `embed`. Without it they make some up, and use random weights."""
 
     @property
     def on_gpu(self) -> bool:
@@ -96,7 +102,8 @@ class Bench:
         began, calls, more = time.perf_counter(), 0, 1
         while True:
             for _ in range(more):
-                call()
+                if isinstance(seconds := call(), Counted):
+                    return float(seconds)
             if self.on_gpu:
                 torch.cuda.synchronize()
             calls, spent = calls + more, time.perf_counter() - began
@@ -118,7 +125,7 @@ class Bench:
         for _ in range(self.rounds - 1):
             for name, call in calls.items():
                 turns[name].append(self.seconds(call))
-        return {name: _summary(turns[name], memory[name]) for name in calls}
+        return {name: summary(turns[name], memory[name]) for name in calls}
 
     def time(self, case: Case) -> Result:
         """Require the case's check, time its sides, and compare ours with the fastest peer."""
@@ -126,19 +133,33 @@ class Bench:
         sides = self.take_turns({**case.sides, **case.others})
         for name in sides.keys() & case.elsewhere.keys():
             sides[name]["peak_bytes"] += case.elsewhere[name]()
-        ours, peers = sides[OURS]["seconds"], [name for name in case.sides if name != OURS]
-        peer = min(peers, key=lambda name: sides[name]["seconds"], default=None)
         minimum = case.min_seconds() if case.min_seconds else sides[case.ceiling]["seconds"]
-        return {
-            "name": case.name,
-            "size": case.size,
-            "images": case.images,
-            "check": case.check._asdict(),
-            "sides": sides,
-            "peer": peer,
-            "ratio": peer and sides[peer]["seconds"] / ours,
-            "ceiling": {"what": case.ceiling, "seconds": minimum, "share": minimum / ours},
-        }
+        peers, ceiling = [name for name in case.sides if name != OURS], (case.ceiling, minimum)
+        return compared(case.name, case.size, case.check, sides, peers, ceiling, case.images)
+
+
+def compared(
+    name: str,
+    size: str,
+    check: Check,
+    sides: dict[str, dict[str, Any]],
+    peers: list[str],
+    ceiling: tuple[str, float],
+    images: int = 0,
+) -> Result:
+    """Return a case as it is stored, given each side's `summary` and the ceiling's seconds."""
+    ours, (what, minimum) = sides[OURS]["seconds"], ceiling
+    peer = min(peers, key=lambda side: sides[side]["seconds"], default=None)
+    return {
+        "name": name,
+        "size": size,
+        "images": images,
+        "check": check._asdict(),
+        "sides": sides,
+        "peer": peer,
+        "ratio": peer and sides[peer]["seconds"] / ours,
+        "ceiling": {"what": what, "seconds": minimum, "share": minimum / ours},
+    }
 
 
 def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float:
@@ -147,7 +168,8 @@ def relative_error(got: tuple[Tensor, ...], wanted: tuple[Tensor, ...]) -> float
     return torch.stack([(a - b).double().norm() / b.double().norm() for a, b in pairs]).max().item()
 
 
-def _summary(turns: list[float], memory: int) -> dict[str, Any]:
+def summary(turns: list[float], memory: int | None) -> dict[str, Any]:
+    """Return a side as it is stored, given its turns in seconds and its peak bytes."""
     median = statistics.median(turns)
     spread = (max(turns) - min(turns)) / median
     return {"seconds": median, "spread": spread, "turns": turns, "peak_bytes": memory}

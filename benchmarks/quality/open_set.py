@@ -16,8 +16,8 @@ from sklearn.metrics import roc_auc_score
 
 import weakshot
 from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.probes import Labelled
 from weakshot.benchmarks.harness.tables import print_table
-from weakshot.benchmarks.quality.peers import Labelled
 from weakshot.core.errors import UsageError
 from weakshot.core.objectives.metrics import calibration_error
 from weakshot.core.rng import generator

@@ -12,9 +12,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from sklearn.preprocessing import normalize
 
+from weakshot.benchmarks.harness import detection
 from weakshot.benchmarks.harness.measure import print_machine
 from weakshot.benchmarks.harness.tables import print_table
-from weakshot.benchmarks.quality import detection
 from weakshot.core.rng import generator
 from weakshot.jobs.cli.options import Many, option
 from weakshot.jobs.config import Config

@@ -17,10 +17,10 @@ import pyarrow as pa
 import typer
 from sklearn.preprocessing import normalize
 
+from weakshot.benchmarks.harness import detection
 from weakshot.benchmarks.harness.measure import print_machine
+from weakshot.benchmarks.harness.probes import Labelled, run_peers
 from weakshot.benchmarks.harness.tables import print_table
-from weakshot.benchmarks.quality import detection
-from weakshot.benchmarks.quality.peers import Labelled, run_peers
 from weakshot.benchmarks.quality.simtrans import BACKBONE, IMAGE_SIZE
 from weakshot.benchmarks.quality.variants import Task, stressed, usual
 from weakshot.core.errors import UsageError

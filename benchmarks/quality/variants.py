@@ -12,8 +12,8 @@ from weakshot.jobs.inputs.class_texts import ClassText, spoken
 from weakshot.jobs.pipeline import RunContext, Splits
 from weakshot.jobs.run.plan import Plan
 from weakshot.jobs.run.run import with_words
-from weakshot.jobs.stages.embed import embed, keep_embedded
-from weakshot.jobs.stages.subsets import Part, assemble
+from weakshot.jobs.stages.embed import embed
+from weakshot.jobs.stages.subsets import Part, assemble, keep_rows
 from weakshot.jobs.stages.words.sampling import even_sample
 from weakshot.jobs.stages.words.text_model import store_image_tower
 
@@ -43,10 +43,8 @@ class Task(NamedTuple):
         return with_words(self.context, splits, self.config, plan)
 
     def keeping(self, splits: Splits, role: str, kept: np.ndarray) -> Splits:
-        """Narrow a set, without embedding it again."""
-        if (network := self.text_network) and role != "test":
-            keep_embedded(self.context, splits, self.config, role, kept, network)
-        return keep_embedded(self.context, splits, self.config, role, kept)
+        """Narrow a set to the rows of the mask `kept`."""
+        return keep_rows(self.context, splits, role, kept)
 
 
 def usual(task: Task, wrong: np.ndarray) -> Variants:

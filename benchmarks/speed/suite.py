@@ -33,6 +33,7 @@ def run_groups(
     quick: bool,
     workers: int | None = None,
     address: str | None = None,
+    task: Path | None = None,
 ) -> None:
     """Measure groups of cases, printing and recording each result as it comes.
 
@@ -44,10 +45,14 @@ def run_groups(
         quick: Use toy sizes.
         workers: The number for `scaling`. Every other group uses one.
         address: A Ray cluster to measure on.
+        task: A folder with web/, test/ and truth.csv, for `job` and `embed`.
     """
     if file is not None and file.is_dir():
         raise UsageError(f"--json {file} is a folder. Give a file's name.")
-    bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 1)
+    for name in ("web", *["test", "truth.csv"] * ("job" in groups)):
+        if task and not (task / name).exists():
+            raise UsageError(f"--task {task} has no {name}.")
+    bench = Bench(torch.device("cpu"), Path(), rounds, quick, 0.01 if quick else 1, task=task)
     record = new_record(quick=quick)
 
     def add(found: Record) -> None:

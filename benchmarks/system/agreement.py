@@ -33,7 +33,7 @@ JOBS = {
         "--image-size=64",
     ],
 }
-LOST_AFTER = {"default": "shard-features", "simtrans": "scores"}
+LOST_AFTER = {"default": "embedded", "simtrans": "scores"}
 """The node goes when this folder of the store gets a file: in embedding, or as training starts."""
 ABSENT_SECONDS = 60
 """Long enough for a group of one to start and train, before the node's replacement may boot."""

@@ -54,6 +54,8 @@ class Jpeg(NamedTuple):
     height: int
     sketch: bytes = b""
     """A tiny thumbnail of SKETCH_BYTES bytes, by which copies are found."""
+    original: int = 0
+    """A hash of the file that it was made from, if packing may meet that file again."""
 
 
 def normalise(data: bytes, *, short_side: int, quality: int, slack: int = 1) -> Jpeg:

@@ -6,6 +6,7 @@ import numpy as np
 
 from weakshot.data_pipes.settings import AugmentSettings
 
+_DRAWS = 6  # The random numbers of one view.
 _MAX_STRETCH = 4 / 3  # The limit on a crop's aspect ratio, as in torchvision's RandomResizedCrop.
 
 
@@ -46,13 +47,17 @@ def centre_views(sizes: np.ndarray, crop: float) -> Views:
     return Views(boxes, np.zeros(len(sizes)), np.zeros(len(sizes), bool))
 
 
-def random_views(sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Generator) -> Views:
+def random_views(
+    sizes: np.ndarray, settings: AugmentSettings, rng: np.random.Generator, skip: int = 0
+) -> Views:
     """Draw a random crop, rotation and flip for each image, as SimTrans augments.
 
     `sizes` is [B, 2], as height and width. A crop that would overhang shrinks to fit and keeps its
-    shape.
+    shape. With `skip`, the views are those that would follow that many other images' views.
     """
-    scale, stretch, top, left, turn, coin = rng.random((len(sizes), 6)).T
+    assert isinstance(rng.bit_generator, np.random.PCG64)  # It takes one step for each float.
+    rng.bit_generator.advance(_DRAWS * skip)
+    scale, stretch, top, left, turn, coin = rng.random((len(sizes), _DRAWS)).T
     area = sizes.prod(1, dtype=np.float64) * (settings.min_scale + scale * (1 - settings.min_scale))
     aspect = _MAX_STRETCH ** (2 * stretch - 1)
     wanted = np.sqrt(np.stack([area / aspect, area * aspect], axis=1))

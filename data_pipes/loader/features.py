@@ -26,6 +26,9 @@ from weakshot.data_pipes.storage.remote import Remote
 
 FEATURES_VERSION = 1
 CHUNK_ROWS = 16_384
+_PIECE_ROWS = 256
+_WRITE_BYTES = 64 << 20
+"""The features that are regrouped at once: at 1,000 classes, 64 kB a write."""
 
 
 @dataclass(frozen=True)
@@ -130,9 +133,14 @@ class FeatureStore(Samples):
 
 
 def write_features(
-    folder: Location, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
+    folder: Location,
+    samples: Samples,
+    chunks: Iterable[np.ndarray],
+    width: int,
+    fingerprint: str,
+    arrival: np.ndarray | None = None,
 ) -> None:
-    """Write a feature store, regrouping the rows by class with one chunk in memory at a time.
+    """Write a feature store, regrouping the rows by class with few of them in memory at a time.
 
     Args:
         folder: Where the store goes. `open_features` reads it from there.
@@ -140,32 +148,58 @@ def write_features(
         chunks: Arrays [n, width] that together hold the samples' features, in their order.
         width: The feature width D.
         fingerprint: Identifies the features to the stages that depend on them.
+        arrival: The samples' rows [N] in the order of `chunks`, if that is another order.
     """
     labels = samples.labels(samples.classes)
     order = np.argsort(labels, kind="stable")
     positions = np.empty_like(order)
     positions[order] = np.arange(len(order))
-    total, done = np.zeros(width), 0
+    names = samples.table["source"]
+    if arrival is not None:
+        positions, names = positions[arrival], names.take(arrival)
+    total, done = torch.zeros(width, dtype=torch.float64), 0
+
+    def checked() -> Iterator[np.ndarray]:
+        seen = 0
+        for chunk in chunks:
+            # Pieces that fit the cache make these passes several times as fast.
+            for piece in np.split(chunk, range(_PIECE_ROWS, len(chunk), _PIECE_ROWS)):
+                half = check_half(piece, names[seen:])
+                total.add_(torch.from_numpy(half).float().double().sum(0))
+                seen += len(half)
+                yield half
+
     with replacing(folder / "features.npy") as scratch, scratch.open("wb") as file:
         header = {"descr": "<f2", "fortran_order": False, "shape": (len(samples), width)}
         np.lib.format.write_array_header_1_0(file, header)
         start = file.tell()
-        for chunk in chunks:
-            half = check_half(chunk, samples.table["source"][done:])
-            total += half.sum(0, dtype=np.float64)
-            # A chunk's rows of one class are neighbours in the store, so each class is one write.
+        for half in _gathered(checked(), max(1, _WRITE_BYTES // (2 * width))):
+            # Rows of one class that arrive together are mostly neighbours, and so one write.
             targets = positions[done : done + len(half)]
             by_position = np.argsort(targets)
-            for run in np.split(
-                by_position, np.flatnonzero(np.diff(targets[by_position]) != 1) + 1
-            ):
+            cuts = np.flatnonzero(np.diff(targets[by_position]) != 1) + 1
+            for run in np.split(by_position, cuts):
                 file.seek(start + int(targets[run[0]]) * width * 2)
-                file.write(half[run].data)
+                file.write(half.take(run, 0).data)
             done += len(half)
         assert done == len(samples)
     write_table(folder / "index.parquet", samples.table.select(IDENTITY).take(order))
     about = {"counts": np.bincount(labels).tolist(), "mean": (total / done).tolist()}
     write_json(folder / "features.json", FEATURES_VERSION, about | {"fingerprint": fingerprint})
+
+
+def _gathered(pieces: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
+    """Join pieces into runs of about `rows`, in one buffer that each run overwrites."""
+    buffer, filled = None, 0
+    for piece in pieces:
+        if buffer is None:
+            buffer = np.empty((rows + _PIECE_ROWS, piece.shape[1]), piece.dtype)
+        buffer[filled : filled + len(piece)] = piece
+        if (filled := filled + len(piece)) >= rows:
+            yield buffer[:filled]
+            filled = 0
+    if buffer is not None and filled:
+        yield buffer[:filled]
 
 
 def open_features(folder: Location) -> FeatureStore:
@@ -214,18 +248,20 @@ def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> n
     A row fails if it is not finite or rounds to all zeros. The `UsageError` calls it by its entry
     in `names`, after the prefix `where`.
     """
-    given = torch.from_numpy(
-        np.array(chunk, np.float16 if chunk.dtype == np.float16 else np.float32)
-    )
-    half = given.half()
-    largest = half.abs().amax(1)
-    if len(bad := (~largest.isfinite() | ((largest == 0) & given.any(1))).nonzero()):
+    is_half = chunk.dtype == np.float16
+    given = np.array(chunk, np.float16 if is_half else np.float32)
+    half = given if is_half else torch.from_numpy(given).half().numpy()
+    # Without their sign, floats sort as their bits do, and from 0x7C00 up they are not finite.
+    largest = (half.view(np.uint16) & 0x7FFF).max(1)
+    is_lost = largest == 0
+    is_lost[is_lost] = given[is_lost].any(1)
+    if len(bad := np.flatnonzero((largest >= 0x7C00) | is_lost)):
         raise UsageError(
             f"The features of {where}{names[int(bad[0])]} are NaN, infinite, or outside half "
             "precision's range (6e-8 to 65,504). Remove or rescale them; if the backbone was "
             "fine-tuned, lower its learning rate."
         )
-    return half.numpy()
+    return half
 
 
 def check_matrix(features: Any, name: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Reading encoded images out of shards, by whole blocks or one by one."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +15,8 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS, Remote
 
 CACHE_BYTES = 2 << 30
 """The memory that a reader may hold in blocks that it has fetched but not used up."""
+MIN_DENSITY = 1 / 16
+"""If the images are less than this share of their blocks' bytes, they are read one by one."""
 
 
 class ShardReader:
@@ -21,17 +24,27 @@ class ShardReader:
 
     It is safe to share between threads. With `blocks`, it fetches a whole block of consecutive
     images at once, and keeps it in memory until each has been read or `cache_bytes` is exceeded.
-    Otherwise it reads images one by one, which suits random access.
+    Otherwise it reads images one by one, which suits random access. Remote blocks also go to the
+    node's disk cache, unless they are read only `once`.
     """
 
-    def __init__(self, manifest: Manifest, *, blocks: bool, cache_bytes: int = CACHE_BYTES) -> None:
-        self._shards, self._blocks = manifest.shards, blocks
+    def __init__(
+        self,
+        manifest: Manifest,
+        *,
+        blocks: bool,
+        cache_bytes: int = CACHE_BYTES,
+        once: bool = False,
+    ) -> None:
+        self._shards = manifest.shards
         self._shard, self._offset, self._length = (
             manifest.column(name) for name in ("shard", "offset", "length")
         )
         self._starts = block_starts([shard.count for shard in manifest.shards])
         firsts, lasts = self._starts[:-1], self._starts[1:] - 1
         self._spans = self._offset[lasts] + self._length[lasts] - self._offset[firsts]
+        is_dense = self._length.sum(dtype=np.int64) >= MIN_DENSITY * self._spans.sum()
+        self._blocks = blocks and is_dense
         self._capacity = max(1, cache_bytes * len(firsts) // max(1, int(self._spans.sum())))
         self._cache: OrderedDict[int, Future[np.ndarray]] = OrderedDict()
         self._unread: dict[int, int] = {}
@@ -40,7 +53,8 @@ class ShardReader:
         if any(isinstance(shard.path, Remote) for shard in manifest.shards):
             self._pool, disk = ThreadPoolExecutor(CONNECTIONS), node_cache()
             # An epoch over more than the cache holds would evict each block before its next use.
-            self._disk = disk if self._spans.sum() <= disk.limit else None
+            fits = self._spans.sum() <= disk.limit
+            self._disk = disk if fits and is_dense and not once else None
 
     def read(self, rows: np.ndarray) -> list[np.ndarray]:
         """The bytes of each row's image, as read-only uint8 arrays."""
@@ -49,31 +63,35 @@ class ShardReader:
         positions = (blocks, starts.tolist(), self._length[rows].tolist())
         if not self._blocks:
             return list((self._pool.map if self._pool else map)(self._fetch, *positions))
-        coming = [self._block(block) for block in blocks]  # All are on their way before any wait.
+        # All are on their way before any wait.
+        arrived = {block: data.result() for block, data in self._request(Counter(blocks)).items()}
         return [
-            block.result()[start : start + length]
-            for block, start, length in zip(coming, *positions[1:], strict=True)
+            arrived[block][start : start + length]
+            for block, start, length in zip(*positions, strict=True)
         ]
 
-    def _block(self, block: int) -> Future[np.ndarray]:
-        """Return a block's bytes as a future, and count one of its images as read."""
+    def _request(self, wanted: Mapping[int, int]) -> dict[int, Future[np.ndarray]]:
+        """Return blocks' bytes as futures, and count the `wanted` images of each as read."""
+        coming, missing = {}, []
         with self._lock:
-            missing = block not in self._cache
-            if missing:
-                self._cache[block] = Future()
-                self._unread[block] = self._starts[block + 1] - self._starts[block]
-            data = self._cache[block]
-            self._cache.move_to_end(block)
-            self._unread[block] -= 1
-            if not self._unread[block]:
-                del self._cache[block], self._unread[block]
-            elif len(self._cache) > self._capacity:
-                del self._unread[self._cache.popitem(last=False)[0]]
-        if missing and self._pool:
-            self._pool.submit(self._fill, block, data)
-        elif missing:
-            self._fill(block, data)
-        return data
+            for block, count in wanted.items():
+                if block not in self._cache:
+                    missing.append(block)
+                    self._cache[block] = Future()
+                    self._unread[block] = int(self._starts[block + 1] - self._starts[block])
+                coming[block] = self._cache[block]
+                self._cache.move_to_end(block)
+                self._unread[block] -= count
+                if self._unread[block] <= 0:
+                    del self._cache[block], self._unread[block]
+                elif len(self._cache) > self._capacity:
+                    del self._unread[self._cache.popitem(last=False)[0]]
+        for block in missing:
+            if self._pool:
+                self._pool.submit(self._fill, block, coming[block])
+            else:
+                self._fill(block, coming[block])
+        return coming
 
     def _fill(self, block: int, data: Future[np.ndarray]) -> None:
         try:

@@ -74,8 +74,11 @@ class Lanes(Epochs):
         self.lanes = 1 << (wanted.bit_length() - 1)
 
     def rows(self, step: int) -> np.ndarray:
-        positions = (step * self.size + np.arange(self.size)) % self.count
-        return super().rows(step)[np.argsort(positions % self.lanes, kind="stable")]
+        rows, start = super().rows(step), step * self.size % self.count
+        if start + self.size <= self.count and not self.size % self.lanes:  # Nearly always.
+            return np.roll(rows.reshape(-1, self.lanes), start % self.lanes, 1).T.ravel()
+        lanes = (start + np.arange(self.size)) % self.count % self.lanes
+        return rows[np.argsort(lanes, kind="stable")]
 
     def _order(self, rng: np.random.Generator) -> np.ndarray:
         bounds = self._starts

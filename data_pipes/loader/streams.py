@@ -20,12 +20,15 @@ from weakshot.data_pipes.loader.reader import CACHE_BYTES, ShardReader
 from weakshot.data_pipes.loader.samplers import Epochs, Lanes, Sampler
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
+from weakshot.data_pipes.storage.remote import CONNECTIONS
 from weakshot.data_pipes.threads import prefetch_map
 
 # In batches. Encoded ones are small and storage can stall, so reading runs further ahead than
 # decoding, whose results take memory on the training device.
 READ_PREFETCH = 8
 DECODE_PREFETCH = 2
+READ_AHEAD_IMAGES = 4096
+"""In a single pass, this keeps 32 blocks on their way, which hides a slow request."""
 
 
 class Column(Protocol):
@@ -76,11 +79,11 @@ class Stream:
 
         def read(item: tuple[int, np.ndarray]) -> tuple[list[np.ndarray], Views, np.ndarray]:
             step, rows = item
-            # Views are drawn for the whole batch and then sliced, so the ranks do not change them.
+            # A rank takes its part of the whole batch's draws, so the ranks do not change them.
             rng = generator(images.seed, f"{images.purpose} views", step)
             return (
                 reader.read(rows[local]),
-                random_views(sizes[rows], images.augment, rng)[local],
+                random_views(sizes[rows[local]], images.augment, rng, local.start),
                 rows,
             )
 
@@ -125,16 +128,17 @@ class CentreCrops:
 
     def batches(self, manifest: Manifest) -> Generator[Tensor, None, None]:
         """Yield the manifest's images as uint8 [B, 3, S, S]. The last batch may be smaller."""
-        reader, sizes = ShardReader(manifest, blocks=True), _sizes(manifest)
-        parts = np.split(
-            np.arange(len(manifest)), range(self.batch_size, len(manifest), self.batch_size)
+        reader, sizes = ShardReader(manifest, blocks=True, once=True), _sizes(manifest)
+        size, count = self.batch_size, len(manifest)
+        parts = np.split(np.arange(count), range(size, count, size))
+        ahead = max(DECODE_PREFETCH, min(CONNECTIONS, READ_AHEAD_IMAGES // size))
+        reading = prefetch_map(
+            lambda rows: (reader.read(rows), sizes[rows]), parts, threads=ahead, depth=ahead
         )
-        return prefetch_map(
-            lambda rows: self.decode(reader.read(rows), sizes[rows]),
-            parts,
-            threads=1,
-            depth=DECODE_PREFETCH,
-        )
+        with closing(reading):
+            yield from prefetch_map(
+                lambda read: self.decode(*read), reading, threads=1, depth=DECODE_PREFETCH
+            )
 
 
 def _sizes(manifest: Manifest) -> np.ndarray:

@@ -22,6 +22,7 @@ from weakshot.data_pipes.manifest import (
     Manifest,
     read_skipped,
 )
+from weakshot.data_pipes.packing.earlier import EarlierPack
 from weakshot.data_pipes.packing.shard_writer import TAR_END, ShardRows, read_part, write_part
 from weakshot.data_pipes.samples import Skipped, sample_id, with_column
 from weakshot.data_pipes.sources.listing import Entry, Listing, printable
@@ -64,12 +65,20 @@ def pack_identity(source: str, form: ImageFormat) -> str:
     return fingerprint(PACK_VERSION, source, form)
 
 
-def plan_pack(listing: Listing, folder: Location, form: ImageFormat) -> "PackPlan":
-    """Plan a pack of a listing's files in `folder`. Nothing is read or written yet."""
+def plan_pack(
+    listing: Listing, folder: Location, form: ImageFormat, earlier: Location | None = None
+) -> "PackPlan":
+    """Plan a pack of a listing's files in `folder`. Nothing is read or written yet.
+
+    Files that the `earlier` pack of the same format holds are copied from it, and not decoded.
+    The result is the same either way.
+    """
     # Sorting by a hash shuffles the classes across shards, the same way every time.
     keys = np.fromiter((sample_id(printable(e.source)) for e in listing.entries), np.int64)
     entries = [listing.entries[row] for row in np.argsort(keys, kind="stable")]
-    load = partial(load_listing, listing.root, form)
+    load = partial(
+        load_listing, listing.root, form, earlier=EarlierPack(earlier) if earlier else None
+    )
     writer = PackWriter(
         folder, pack_identity(listing.fingerprint, form), form, listing.classes, load
     )
@@ -93,7 +102,11 @@ def plan_repack(
 
 
 def load_listing(
-    root: Location, form: ImageFormat, entries: Sequence[Entry], threads: DecodeThreads
+    root: Location,
+    form: ImageFormat,
+    entries: Sequence[Entry],
+    threads: DecodeThreads,
+    earlier: EarlierPack | None = None,
 ) -> Loading:
     """Read and normalise `entries` in threads, and yield a `Loaded` for each in order.
 
@@ -102,7 +115,9 @@ def load_listing(
 
     def load(entry: Entry) -> Loaded:
         try:
-            return printable(entry.source), entry.label, form.of(entry.read(root))
+            original = sample_id(data := entry.read(root))
+            image = (earlier and earlier.find(original, data)) or form.of(data)
+            return printable(entry.source), entry.label, image._replace(original=original)
         except BadImage as error:
             return printable(entry.source), entry.label, str(error)
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 
 from weakshot.data_pipes.images.normalise import Jpeg
-from weakshot.data_pipes.manifest import PACK_VERSION, STORED_SCHEMA
+from weakshot.data_pipes.manifest import PACK_VERSION, STORED_SCHEMA, completed
 from weakshot.data_pipes.samples import Skipped, sample_id
 from weakshot.data_pipes.storage.files import check_version, read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
@@ -32,7 +32,8 @@ class ShardRows:
     def record(self, source: str, label: str, image: Jpeg, offset: int) -> int:
         """Note an image that lies at `offset`, and return its id."""
         key, position = sample_id(label, source, image.data), (0, offset, len(image.data))
-        self.values.append((key, source, label, *position, image.width, image.height, image.sketch))
+        hashes = (sample_id(image.data), image.original, image.sketch)
+        self.values.append((key, source, label, *position, image.width, image.height, *hashes))
         return key
 
     def write(self, tar: BinaryIO, source: str, label: str, image: Jpeg, cls: int | None) -> None:
@@ -75,7 +76,8 @@ def read_part(path: Location, columns: Sequence[str] | None = None) -> Part:
     check_version(path, int(table.schema.metadata[b"format_version"]), PACK_VERSION)
     about = json.loads(table.schema.metadata[b"about"])
     skipped = [Skipped(*row) for row in about["skipped"]]
-    return Part(table.replace_schema_metadata(), about["tars"], skipped, about["facts"])
+    table = completed(table.replace_schema_metadata(), columns or STORED_SCHEMA.names)
+    return Part(table, about["tars"], skipped, about["facts"])
 
 
 def tar_member(name: str, data: bytes) -> bytes:

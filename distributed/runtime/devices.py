@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -111,6 +111,19 @@ def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return "bfloat16" if native else "float32"
+
+
+def fit_to_device(settings: EngineSettings, device: torch.device) -> EngineSettings:
+    """Resolve the precision and `int8` for a device of this host."""
+    int8, precision = settings.int8, settings.precision
+    if int8 is None:  # AMX already multiplies bfloat16 faster than other CPUs do integers.
+        int8 = precision == "auto" and not torch.cpu._is_amx_tile_supported()
+    is_x86 = device.type == "cpu" and torch.cpu._is_avx2_supported()
+    return replace(
+        settings,
+        precision=best_precision(device) if precision == "auto" else precision,
+        int8=int8 and is_x86 and torch.backends.mkldnn.is_available(),
+    )
 
 
 def prepare(module: nn.Module, world: World, settings: EngineSettings) -> None:

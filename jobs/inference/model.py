@@ -36,7 +36,7 @@ from weakshot.distributed.runtime.devices import (
     to_channels_last,
 )
 from weakshot.distributed.settings import EngineSettings
-from weakshot.distributed.tasks.embed import INFERENCE_BATCH
+from weakshot.distributed.tasks.embed import inference_batch
 from weakshot.jobs.output.run_files import complete_results
 
 ImageLike = str | PathLike[str] | bytes | Image.Image
@@ -125,14 +125,13 @@ class Classifier:
         worker = WorkerContext(
             World(device=local_device() if device is None else torch.device(device))
         )
-        engine = EngineSettings(
-            "float32" if about["precision"] == "float32" else "auto", "torchvision"
-        )
+        # Lower precisions round differently on each kind of processor.
+        engine = EngineSettings(precision="float32", decoder="torchvision")
         prepare(self._network, worker.world, engine)
         to_channels_last(self._network)
         self._device = worker.world.device
         decoder = worker.decoder(engine, backbone.spec.image_size)
-        batch_size = INFERENCE_BATCH.get(worker.world.device.type, INFERENCE_BATCH["cpu"])
+        batch_size = inference_batch(self._device)
         self._crops = CentreCrops(decoder, backbone.spec.crop, batch_size)
 
     def probabilities(self, images: ImageLike | Iterable[ImageLike]) -> np.ndarray:

@@ -11,7 +11,7 @@ from weakshot.data_pipes.images.decoders import best_decoder, installed
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.locations import Location, locate
 from weakshot.distributed.runtime.devices import (
-    best_precision,
+    fit_to_device,
     has_unusable_gpu,
     local_device,
     local_gpus,
@@ -234,9 +234,8 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
         notes.append(f"DALI is not installed, so torchvision decodes the images. {remedy}.")
     if engine.decoder == "auto":
         engine = replace(engine, decoder=best_decoder())
-    # On another cluster the workers' hardware decides, and it may not be this host's.
-    if engine.precision == "auto" and address is None:
-        engine = replace(engine, precision=best_precision(local_device()))
+    if address is None:  # Otherwise `open_run` asks a worker, whose hardware may not be ours.
+        engine = fit_to_device(engine, local_device())
     return replace(config, workers=workers, engine=engine), notes
 
 
@@ -248,4 +247,5 @@ def describe_placement(config: Config, has_images: bool) -> str:
         trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
         where = f"on {config.workers} Ray workers{trainer}"
     how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
+    how += ", int8 where the network allows" if has_images and engine.int8 else ""
     return f"{config.method}, {where}; {how}"

@@ -13,6 +13,7 @@ from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.store import Artifact, Store
 from weakshot.distributed.runtime import signals
+from weakshot.distributed.tasks.embed import fit_to_workers
 from weakshot.distributed.workers.base import LOGS, Workers
 from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config import Config
@@ -166,6 +167,8 @@ def open_run(
         lock.enter_context(exclusively(out))
         run_files.claim(out)
         lock.enter_context(logging_to_folder(out))
+        if config.address is not None and plan.has_images:
+            config = replace(config, engine=fit_to_workers(config.engine, workers))
         if starts_workers:
             display.say(describe_placement(config, plan.has_images))
         store = Store(config.store_folder())

@@ -18,7 +18,6 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.review import Mark, check_agreement
 from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, SkippedFile, Splits, training_roles
 from weakshot.jobs.stages.duplicates import AllSets, blank_rows, group_copies, join_edits
-from weakshot.jobs.stages.embed import keep_embedded
 from weakshot.jobs.stages.scores import Scores, train_labels
 from weakshot.jobs.stages.subsets import keep_rows
 
@@ -151,7 +150,7 @@ def remove_copies(
     _note(context, config, metrics, web.table["source"].filter(repeated))
     for role in ("base", "clean"):
         if role in splits:
-            splits = _without(context, splits, config, role, barred[role], blanks[role])
+            splits = _without(context, splits, role, barred[role], blanks[role])
     return splits, Copies(numbered, ids[stand_ins], ids[judged & placeholders], withheld, metrics)
 
 
@@ -215,12 +214,7 @@ def _stand_ins(web: Samples, groups: np.ndarray) -> np.ndarray:
 
 
 def _without(
-    context: RunContext,
-    splits: Splits,
-    config: Config,
-    role: str,
-    copied: np.ndarray,
-    blank: np.ndarray,
+    context: RunContext, splits: Splits, role: str, copied: np.ndarray, blank: np.ndarray
 ) -> Splits:
     """Move a clean set's unusable rows to the skipped files."""
     if not (unused := copied | blank).any():
@@ -232,7 +226,7 @@ def _without(
     skipped = [
         SkippedFile(r["source"], why, r["input"]) for r, why in zip(rows, reasons, strict=True)
     ]
-    splits = keep_embedded(context, splits, config, role, ~unused)
+    splits = keep_rows(context, splits, role, ~unused)
     return replace(splits, skipped=(*splits.skipped, *skipped))
 
 

@@ -1,24 +1,20 @@
-"""The embed stage, which computes features by shard and regroups them by class, and PCA."""
+"""The embed stage, which computes the features that the store lacks, and PCA."""
 
-import io
-
-import numpy as np
 import torch
 
 from weakshot.core.errors import UsageError
 from weakshot.core.models.pca import Projection, fit_projection
 from weakshot.core.progress import Event, Listener
+from weakshot.data_pipes.loader.feature_cache import FeatureCache
 from weakshot.data_pipes.loader.features import FeatureStore, open_features, write_features
 from weakshot.data_pipes.manifest import Manifest
-from weakshot.data_pipes.storage.files import fingerprint, replacing
+from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_tensors
-from weakshot.data_pipes.threads import prefetch_map
-from weakshot.distributed.tasks.embed import Embedder, ShardToEmbed
+from weakshot.distributed.tasks.embed import Embedder, split_work
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits
-from weakshot.jobs.stages.subsets import keep_rows
 
 VERSION = 3
 """Raise it whenever a change to the code changes the features."""
@@ -66,73 +62,29 @@ def embed_unprojected(
 ) -> FeatureStore:
     """As `embed`, but without the PCA.
 
-    Each shard's features are stored too, so a set that has grown embeds only its new shards.
+    Only images whose bytes this backbone has not met are embedded, under any name or role.
     """
     images, backbone = splits[role], backbone or splits.backbone
     if isinstance(images, FeatureStore):
         return images
     assert isinstance(images, Manifest)
     assert backbone is not None
-    how = _how(config, backbone)
+    spec, engine = load_spec(backbone.path), config.engine
+    numbers = "int8" if engine.int8 and spec.has_int8 else engine.precision
+    how = (VERSION, backbone.fingerprint, numbers, engine.decoder)  # So no two kinds ever mix.
     title = f"embed {role}" + (f" ({by})" if by and backbone != splits.backbone else "")
 
     def build(folder: Location, listener: Listener) -> None:
-        shards = images.by_shard()
-        paths = [_shard_features(context, config, backbone, shard) for shard in shards]
-        present = set(paths[0].parent.glob("*.npy"))
-        missing = {p: shard for shard, p in zip(shards, paths, strict=True) if p not in present}
-        listener(Event(len(images) - sum(map(len, missing.values())), earlier=True))
-        work = [
-            ShardToEmbed(shard, path, None if number else context.trace(title))
-            for number, (path, shard) in enumerate(missing.items())
-        ]
-        context.workers.map(Embedder(backbone.path, config.engine), work, listener)
-        width = load_spec(backbone.path).width
-        write_features(
-            folder, images, prefetch_map(_load, paths, threads=4, depth=8), width, folder.name
-        )
+        cache = FeatureCache(context.store.root / "embedded" / fingerprint(how))
+        missing = images.only(cache.lacks(images.column("content")))
+        listener(Event(len(images) - len(missing), earlier=True))
+        work = split_work(missing, context.workers.count, context.trace(title) if missing else None)
+        context.workers.map(Embedder(backbone.path, engine, cache), work, listener)
+        rows, chunks = cache.read(images.column("content"))
+        write_features(folder, images, chunks, spec.width, folder.name, rows)
 
     stage = context.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)
-
-
-def keep_embedded(
-    context: RunContext,
-    splits: Splits,
-    config: Config,
-    role: str,
-    kept: np.ndarray,
-    backbone: Artifact | None = None,
-) -> Splits:
-    """As `keep_rows`, but also store the kept rows' features, so they are not embedded again.
-
-    They are the features of `backbone`, which is `splits.backbone` by default.
-    """
-    backbone = backbone or splits.backbone
-    store = embed_unprojected(context, splits, config, role, backbone)
-    splits = keep_rows(context, splits, role, kept)
-    if isinstance(images := splits[role], Manifest) and backbone is not None:
-        for shard in images.by_shard():
-            if not (path := _shard_features(context, config, backbone, shard)).exists():
-                with replacing(path) as scratch, scratch.open("wb") as file:
-                    np.save(file, store.file[store.rows_of(shard)])
-    return splits
-
-
-def _how(config: Config, backbone: Artifact) -> tuple[object, ...]:
-    """All that features depend on, besides their images."""
-    return VERSION, backbone.fingerprint, config.engine.precision, config.engine.decoder
-
-
-def _shard_features(
-    context: RunContext, config: Config, backbone: Artifact, shard: Manifest
-) -> Location:
-    name = fingerprint(_how(config, backbone), shard.fingerprint)
-    return context.store.root / "shard-features" / f"{name}.npy"
-
-
-def _load(path: Location) -> np.ndarray:
-    return np.load(io.BytesIO(path.read_bytes()))
 
 
 def fit_pca(context: RunContext, config: Config, web: FeatureStore) -> Artifact:

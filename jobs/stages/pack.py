@@ -26,8 +26,9 @@ from weakshot.data_pipes.samples import Samples, Skipped, with_distinct_ids
 from weakshot.data_pipes.sources.listing import Listing
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.sources.shards import Shards
+from weakshot.data_pipes.storage.files import fingerprint, read_json, write_json
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.storage.store import Artifact
+from weakshot.data_pipes.storage.store import STORE_VERSION, Artifact
 from weakshot.distributed.tasks.packing import map_files, write_pack
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import match_names
@@ -76,7 +77,14 @@ def _pack(context: RunContext, title: str, listing: Listing, form: ImageFormat) 
     """Pack a listing, and pack it anew if files that were unreadable can now be read."""
 
     def build(folder: Location, listener: Listener) -> None:
-        write_pack(plan_pack(listing, folder, form), context.workers, listener)
+        # The source's last pack or else, in case it has moved, the last one of its role.
+        keys = [fingerprint(title, form, str(listing.root)), fingerprint(title, form)]
+        notes = [context.store.root / "last-pack" / f"{key}.json" for key in keys]
+        names = (read_json(note, STORE_VERSION)["pack"] for note in notes if note.exists())
+        earlier = next((folder.parent / name for name in names if name != folder.name), None)
+        write_pack(plan_pack(listing, folder, form, earlier), context.workers, listener)
+        for note in notes:
+            write_json(note, STORE_VERSION, {"pack": folder.name})
 
     depends: list[object] = [pack_identity(listing.fingerprint, form)]
     while True:

@@ -30,6 +30,7 @@ def identify(space: Space, config: Config, *validation: object) -> str:
     for name in _ADDED:
         if settings[name] == defaults[name]:
             del settings[name]
+    del settings["engine"]["int8"]  # It moves a score by less than another seed does.
     for (section, name), value in _UNSET.items():
         if settings[section][name] is None:
             settings[section][name] = value

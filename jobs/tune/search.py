@@ -80,6 +80,9 @@ def search_settings(
             out / LOGS,
         )
         asha = config.finetune if how.asha is None else how.asha
+        # int8 would override every precision that the search tries.
+        int8 = sized.engine.int8 and "engine.precision" not in space.domains
+        config = replace(config, engine=replace(sized.engine, int8=int8))
         trial = Trial(config, how.metric, way, classes, folds)
         run_trials(trial, chosen, asha, resources, results.add)
         best = results.best()

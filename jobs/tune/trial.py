@@ -23,7 +23,7 @@ from weakshot.jobs.tune.validation import folds_of
 _SHAPE_THE_DATA = (
     *("web", "base", "clean", "reviewed", "other", "backbone", "image_size", "finetune", "seed"),
     *("generalized", "pack.", "duplicates.", "network.pretrained", "engine.precision"),
-    *("engine.decoder", "method", "text_model", "classes", "names."),
+    *("engine.int8", "engine.decoder", "method", "text_model", "classes", "names."),
 )
 
 

@@ -23,7 +23,17 @@ def bench(group, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("group", "cases"), [("pairs", 4), ("graph", 3), ("loader", 2), ("train", 2), ("startup", 2)]
+    ("group", "cases"),
+    [
+        ("job", 1),
+        ("embed", 1),
+        ("host", 5),
+        ("pairs", 4),
+        ("graph", 3),
+        ("loader", 2),
+        ("train", 2),
+        ("startup", 2),
+    ],
 )
 def test_a_group_checks_times_and_records_its_cases(group, cases, tmp_path):
     record, printed = bench(group, tmp_path)

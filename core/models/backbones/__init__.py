@@ -5,6 +5,7 @@
 - `network`: builds the `Backbone` module from that description.
 - `timm_models` and `transformers_models`: the code that is specific to each library.
 - `folding`: folds frozen BatchNorms into convolutions, for speed.
+- `int8_vit`: runs a frozen DINOv2 or SigLIP in 8-bit integers, for speed on a CPU.
 """
 
 from weakshot.core.models.backbones.finding import find_backbone

@@ -42,6 +42,18 @@ class BackboneSpec:
         """Whether its name is that of a family of vision transformers."""
         return _TRANSFORMERS.search(self.architecture) is not None
 
+    @property
+    def has_int8(self) -> bool:
+        """Whether `Int8Vit` can run it. Its accuracy was measured for these two families."""
+        options = self.options.get("vision_config") or self.options
+        return (
+            self.architecture in ("dinov2", "siglip", "siglip_vision_model")
+            and options.get("hidden_act", "gelu") in ("gelu", "gelu_pytorch_tanh")
+            and options.get("vision_use_head", True)
+            and not options.get("use_swiglu_ffn")
+            and not any(options.get(key, 0) % 2 for key in ("hidden_size", "intermediate_size"))
+        )
+
 
 @dataclass(frozen=True)
 class BackboneSource:

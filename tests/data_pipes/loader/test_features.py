@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from weakshot.core.errors import UsageError
+from weakshot.data_pipes.loader.feature_cache import FeatureCache
 from weakshot.data_pipes.loader.features import JoinedFeatures, open_features, write_features
 
 
@@ -27,3 +28,15 @@ def test_features_that_half_precision_cannot_hold_are_refused_by_name(tmp_path, 
     with pytest.raises(UsageError, match=packed.column("source")[40]):
         write(tmp_path, packed, values)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_cache_gives_each_key_its_row_from_any_segment(tmp_path):
+    cache, rng = FeatureCache(tmp_path), np.random.default_rng(0)
+    assert cache.lacks(np.array([5, 5, 6])).tolist() == [True, False, True]
+    for keys in (np.arange(40), rng.permutation(np.arange(30, 90)), np.arange(500, 510)):
+        cache.add(keys, np.stack([keys, -keys], 1).astype(np.float16))
+    assert cache.lacks(np.array([89, 90, 0, 90, 999])).tolist() == [False, True, False, False, True]
+    wanted = rng.integers(90, size=200)
+    rows, chunks = cache.read(wanted)
+    assert sorted(rows) == [*range(200)]
+    np.testing.assert_array_equal(np.concatenate([*chunks])[:, 0], wanted[rows])

@@ -168,7 +168,8 @@ def test_what_a_gpu_renders_with_gives_the_cpus_views(packed):
 
 def test_a_small_pack_is_spread_evenly_over_a_larger_ones_batches(packed):
     other = replace(
-        packed.by_shard()[0], shards=(replace(packed.shards[0], path=Path("other/0.tar")),)
+        packed.between(0, packed.shards[0].count),
+        shards=(replace(packed.shards[0], path=Path("other/0.tar")),),
     )
     sampler = epochs_over(join([packed] * 50 + [other] * 5), 64, 0)
     small = [(sampler.rows(step) >= 50 * len(packed)).sum() for step in range(76)]

@@ -61,7 +61,10 @@ def test_the_manifest_locates_every_image(packed, task, blocks):
 
 def test_shards_are_even_and_mix_the_classes(packed):
     assert sorted(shard.count for shard in packed.shards) == [19, 19, 19, 19, 20]
-    assert all(len(shard.classes) >= 3 for shard in packed.by_shard())
+    assert all(
+        len({*packed.column("label")[packed.column("shard") == n]}) >= 3
+        for n in range(len(packed.shards))
+    )
 
 
 def test_every_file_is_packed_or_skipped(tmp_path, write_classes):

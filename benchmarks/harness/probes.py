@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import normalize
 
-from weakshot.benchmarks.quality.detection import of_flags
+from weakshot.benchmarks.harness.detection import of_flags
 
 PENALTIES = (0.3, 1, 3, 10, 30)
 """The values of scikit-learn's C, the inverse of the L2 penalty, that a probe chooses from."""
@@ -48,7 +48,7 @@ def run_peers(
 
     with warnings.catch_warnings(action="ignore"):
         plain = fitted(web, *shots)
-        score, flagged = _cleanlab(web, float(np.ravel(plain.C_)[0]), seed)
+        score, flagged = find_with_cleanlab(web, float(np.ravel(plain.C_)[0]), seed)
         kept = top1(fitted(web.only(~flagged), *shots))
         zero_shot = {}
         if name_logits is not None:
@@ -67,7 +67,7 @@ def run_peers(
         }
 
 
-def _cleanlab(web: Labelled, penalty: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def find_with_cleanlab(web: Labelled, penalty: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Its label score, and its label issues and outliers, from out-of-fold probabilities."""
     from cleanlab import Datalab
 

@@ -1,0 +1,1 @@
+"""Linear layers in 8-bit integers on an x86 CPU, for inference."""

@@ -1,0 +1,83 @@
+"""The features that one backbone has made, by a hash of each image's bytes.
+
+They outlive names, labels and shards, so a set that has changed embeds only its new pictures.
+"""
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from weakshot.data_pipes.samples import sample_id
+from weakshot.data_pipes.storage.files import replacing
+from weakshot.data_pipes.storage.locations import Location
+from weakshot.data_pipes.storage.remote import CONNECTIONS
+from weakshot.data_pipes.threads import prefetch_map
+
+_KEYS, _FEATURES = ".keys.npy", ".features.npy"
+
+
+@dataclass(frozen=True)
+class FeatureCache:
+    """A folder of segments, each a file of float16 features [n, D] and one of their hashes [n].
+
+    Any number of workers and runs may add to it at once.
+    """
+
+    folder: Location
+
+    def add(self, keys: np.ndarray, features: np.ndarray) -> None:
+        """Store a segment. Its keys are written last, and mark it as whole."""
+        for suffix, values in ((_FEATURES, features), (_KEYS, keys)):
+            with replacing(self._file(keys, suffix)) as scratch, scratch.open("wb") as file:
+                np.save(file, values)
+
+    def has(self, keys: np.ndarray) -> bool:
+        """Whether a segment of exactly these keys is stored."""
+        return self._file(keys, _KEYS).exists()
+
+    def lacks(self, keys: np.ndarray) -> np.ndarray:
+        """Return a mask [N] of the first occurrence of each key that is not stored."""
+        distinct, firsts = np.unique(keys, return_index=True)
+        mask = np.zeros(len(keys), bool)
+        mask[firsts[_positions(distinct, self._segments()) < 0]] = True
+        return mask
+
+    def read(self, keys: np.ndarray) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+        """Read the features of stored `keys` [N], a segment at a time.
+
+        Returns the order [N] in which the keys' rows come, and the chunks [n, D] that hold them.
+        """
+        segments = self._segments()
+        positions = _positions(keys, segments)
+        assert (positions >= 0).all()
+        order, starts = np.argsort(positions, kind="stable"), np.cumsum([0, *map(len, segments)])
+        parts = np.split(positions[order], np.searchsorted(positions[order], starts[1:-1]))
+
+        def load(number: int) -> np.ndarray:
+            return _load(self._file(segments[number], _FEATURES))[parts[number] - starts[number]]
+
+        wanted = [number for number, part in enumerate(parts) if len(part)]
+        return order, prefetch_map(load, wanted, threads=CONNECTIONS // 2, depth=CONNECTIONS)
+
+    def _segments(self) -> list[np.ndarray]:
+        files: list[Location] = [*self.folder.glob(f"*{_KEYS}")]
+        files.sort(key=str)
+        return [*prefetch_map(_load, files, threads=CONNECTIONS, depth=2 * CONNECTIONS)]
+
+    def _file(self, keys: np.ndarray, suffix: str) -> Location:
+        return self.folder / f"{sample_id(keys.tobytes()):016x}{suffix}"
+
+
+def _positions(keys: np.ndarray, segments: list[np.ndarray]) -> np.ndarray:
+    """Each key's first position in the segments laid end to end, or -1."""
+    if not segments:
+        return np.full(len(keys), -1)
+    stored, firsts = np.unique(np.concatenate(segments), return_index=True)
+    at = np.searchsorted(stored, keys).clip(max=len(stored) - 1)
+    return np.where(stored[at] == keys, firsts[at], -1)
+
+
+def _load(path: Location) -> np.ndarray:
+    return np.load(io.BytesIO(path.read_bytes()))
