@@ -44,7 +44,7 @@ def _no_alignment(request):
     """
     with pytest.MonkeyPatch.context() as patch:
         if not request.node.get_closest_marker("edits"):
-            patch.setattr("weakshot.distributed.tasks.duplicates.overlap", lambda *_: None)
+            patch.setattr("weakshot.distributed.tasks.edits.overlap", lambda *_: None)
         yield
 
 

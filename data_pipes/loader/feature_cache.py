@@ -1,6 +1,6 @@
-"""The features that one backbone has made, by a hash of each image's bytes.
+"""Values that were computed from images, such as features, by a hash of the images' bytes.
 
-They outlive names, labels and shards, so a set that has changed embeds only its new pictures.
+They outlive names, labels and shards, so only a set's new pictures cost any work.
 """
 
 import io
@@ -20,7 +20,7 @@ _KEYS, _FEATURES = ".keys.npy", ".features.npy"
 
 @dataclass(frozen=True)
 class FeatureCache:
-    """A folder of segments, each a file of float16 features [n, D] and one of their hashes [n].
+    """A folder of segments, each a file of values [n, D] and one of their hashes [n].
 
     Any number of workers and runs may add to it at once.
     """
@@ -36,6 +36,10 @@ class FeatureCache:
     def has(self, keys: np.ndarray) -> bool:
         """Whether a segment of exactly these keys is stored."""
         return self._file(keys, _KEYS).exists()
+
+    def keys(self) -> np.ndarray:
+        """Return all stored keys, sorted."""
+        return np.unique(np.concatenate([np.empty(0, np.int64), *self._segments()]))
 
     def lacks(self, keys: np.ndarray) -> np.ndarray:
         """Return a mask [N] of the first occurrence of each key that is not stored."""

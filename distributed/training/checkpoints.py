@@ -4,6 +4,7 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -58,23 +59,41 @@ class Checkpoint(NamedTuple):
         return {name.removeprefix(prefix): self.tensors.pop(name) for name in names}
 
 
-def save(
-    folder: Location,
-    objective: Objective,
-    engines: Mapping[str, Engine],
-    at: Position,
-    world: World,
-) -> None:
-    """Write a checkpoint to `folder`, and delete all but it and the one before.
+class Saver:
+    """Writes checkpoints to a folder, one at a time, while training goes on."""
 
-    Rank 0 writes the file, but every rank must call this, since ZeRO shards the optimiser's state.
-    """
-    tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
-    for module, engine in engines.items():
-        tensors |= {f"optimizer/{module}/{name}": value for name, value in engine.state().items()}
-    if world.rank != 0:
-        return
-    tensors, position = dense(tensors), json.dumps(at)
+    def __init__(self, folder: Location, world: World) -> None:
+        self._folder, self._world = folder, world
+        self._thread = ThreadPoolExecutor(1, "weakshot-checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(self, objective: Objective, engines: Mapping[str, Engine], at: Position) -> None:
+        """Copy the state now, and start writing it.
+
+        Rank 0 writes the file, but every rank must call this, since ZeRO shards the optimiser.
+        """
+        self.wait()
+        tensors = {f"objective/{name}": value for name, value in objective.state_dict().items()}
+        for module, engine in engines.items():
+            state = engine.state()
+            tensors |= {f"optimizer/{module}/{name}": value for name, value in state.items()}
+        if self._world.rank == 0:
+            self._pending = self._thread.submit(_write, self._folder, dense(tensors), at)
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is whole, or raise what stopped it."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        """Let a write finish, since a failed run resumes from it. This raises nothing."""
+        self._thread.shutdown()
+
+
+def _write(folder: Location, tensors: dict[str, Tensor], at: Position) -> None:
+    """Write a checkpoint, and delete all but it and the one before."""
+    position = json.dumps(at)
     about = {"format_version": str(CHECKPOINT_VERSION), "position": position}
     path = folder / _PATTERN.replace("*", f"{at.step:010d}")
     save_dense(path, tensors, about | {"crc32": _checksum(position, tensors)})

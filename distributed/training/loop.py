@@ -211,6 +211,7 @@ def train(training: Training, worker: WorkerContext) -> Position:
         interval = min(MAX_STEPS_PER_POINT, max(1, training.steps // CURVE_POINTS))
         meter, saved_at = Meter(at.step), time.monotonic()
         stack.enter_context(signals.deferred())
+        saver = stack.enter_context(closing(checkpoints.Saver(folder, world)))
         trace = training.trace if world.rank == 0 else None
         before_step = stack.enter_context(tracing(trace, len(steps)))
         for step in steps:
@@ -228,11 +229,12 @@ def train(training: Training, worker: WorkerContext) -> Position:
             at = Position(done, [*at.curves, (done, scalars)], meter.seen(at.seen))
             worker.report(Event(images, scalars, done, waited=meter.waited, spent=meter.seconds))
             if stop:
-                _stop_at(at, folder, trainer, world)
+                _stop_at(at, saver, trainer, world)
             if due and done < training.steps:
-                checkpoints.save(folder, objective, engines, at, world)
+                saver.save(objective, engines, at)
                 saved_at = time.monotonic()
             meter = Meter(done)
+        saver.wait()
         for name in (training.keep, *training.also) if world.rank == 0 else ():
             network = getattr(objective, name)
             spec = network.backbone.spec if network.backbone else None
@@ -240,12 +242,13 @@ def train(training: Training, worker: WorkerContext) -> Position:
             save_network(target, network.state_dict(), spec)
         # A stop that came during that upload keeps the stage from being published.
         if steps and world.any(signals.asked.is_set())[0]:
-            _stop_at(at, folder, trainer, world)
+            _stop_at(at, saver, trainer, world)
     return at
 
 
-def _stop_at(at: Position, folder: Location, trainer: Trainer, world: World) -> NoReturn:
-    checkpoints.save(folder, trainer.objective, trainer.engines, at, world)
+def _stop_at(at: Position, saver: checkpoints.Saver, trainer: Trainer, world: World) -> NoReturn:
+    saver.save(trainer.objective, trainer.engines, at)
+    saver.wait()
     world.any(True)  # No rank may report the stop before the checkpoint is whole.
     signals.stop()
 

@@ -13,16 +13,20 @@ import pyarrow as pa
 from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.duplicates.scenes import edits_among
 from weakshot.core.scoring.duplicates.sketches import exact_copies, row_digests
+from weakshot.data_pipes.loader.feature_cache import FeatureCache
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.tasks.duplicates import Embedded, StoredImages, find_copies, find_overlaps
+from weakshot.distributed.tasks.duplicates import StoredImages, find_copies
+from weakshot.distributed.tasks.edits import Embedded, find_overlaps
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import EVALUATION_ROLES, RunContext, Splits
 from weakshot.jobs.stages.embed import embed_unprojected
 
+EDITS_VERSION = 1
+"""Raise it whenever a change to the code changes which images are found to overlap."""
 HELD_OUT = ("test", "val", "clean")
 """The sets on which accuracy is measured or estimated. Their images lead groups, in this order."""
 
@@ -111,8 +115,9 @@ def join_edits(
         }
         held_out = [sets[role] for role in HELD_OUT if role in sets]
         images = StoredImages.of(given.manifest)
+        aligned = FeatureCache(context.store.root / "aligned" / str(EDITS_VERSION))
         overlaps = find_overlaps(
-            context.workers, images, [*sets.values()], held_out, folder.name, listener
+            context.workers, images, [*sets.values()], held_out, folder.name, aligned, listener
         )
         write_table(
             folder / "groups.parquet", pa.table({"group": _joined(given, groups, overlaps)})
@@ -120,7 +125,7 @@ def join_edits(
 
     depends = ([*given.fingerprints.items()], [store.fingerprint for store in stores.values()])
     stage = context.stage(
-        "find edited copies", "edits", 1, depends, build, sum(map(len, stores.values()))
+        "find edited copies", "edits", EDITS_VERSION, depends, build, sum(map(len, stores.values()))
     )
     return read_table(stage.path / "groups.parquet")["group"].to_numpy()
 

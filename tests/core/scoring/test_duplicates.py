@@ -33,7 +33,7 @@ def groups(tmp_path):
         lengths = np.array([len(jpeg.data) for jpeg in jpegs])
         spans = np.stack([lengths.cumsum() - lengths, lengths], 1)
         sketches = np.array([[*jpeg.sketch] for jpeg in jpegs], np.uint8)
-        images = StoredImages(np.full(len(jpegs), file), spans, sketches)
+        images = StoredImages(np.full(len(jpegs), file), spans, sketches, np.arange(len(jpegs)))
         return find_copies(IN_PROCESS, images, np.arange(len(jpegs))).tolist()
 
     return find

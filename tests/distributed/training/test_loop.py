@@ -1,5 +1,6 @@
 import signal
 import sys
+import threading
 from dataclasses import replace
 from functools import partial
 
@@ -193,3 +194,17 @@ def test_a_signal_after_the_last_step_loses_no_step(tmp_path):
     term = partial(signal.raise_signal, signal.SIGTERM)
     work, _ = interrupted(tmp_path, 10, term, checkpoint_seconds=3600)
     assert fresh_steps(work) == ([], [])
+
+
+def test_the_next_step_does_not_wait_for_a_checkpoint_nor_change_it(tmp_path, monkeypatch):
+    went_on, written = threading.Event(), []
+
+    def write(path, tensors, about):
+        before = {name: value.clone() for name, value in tensors.items()}
+        waited = went_on.wait(60)
+        written.append(waited and all(before[name].equal(tensors[name]) for name in before))
+
+    monkeypatch.setattr("weakshot.distributed.training.checkpoints.save_dense", write)
+    worker = WorkerContext(report=lambda event: event.step == 2 and went_on.set())
+    train(training(tmp_path, TrainSettings(lr=0.1)), worker)
+    assert written == [True] * 9

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -375,6 +376,8 @@ def train_or_die_once(training, worker):
 
         def fatal(step, batches, world):
             if world.rank == 1:
+                while step == 3 and not [*training.folder.glob("checkpoint-*3.safetensors")]:
+                    time.sleep(0.01)  # It is written in the background.
                 square_or_die_once(marker, step, worker)
             return phases(step, batches, world)
 

@@ -124,6 +124,24 @@ def test_edited_copies_of_held_out_images_do_not_train(photo, run_task, tmp_path
     assert "kind0/edited.jpg,a copy of a test" in (run.out / "skipped.csv").read_text()
 
 
+def test_no_pair_is_aligned_twice(photo, run_task, tmp_path, monkeypatch):
+    for seed in range(6):
+        image, label = photo(seed, (128, 128)), f"kind{seed % 2}"
+        put(image, tmp_path / "test" / label / f"{seed}.png")
+        put(
+            image.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
+            tmp_path / "web" / label / f"e{seed}.jpg",
+        )
+        put(photo(seed + 50, (128, 128)), tmp_path / "web" / label / f"own{seed}.jpg")
+    options = {"web": tmp_path / "web", "test": tmp_path / "test", "base": None, "epochs": 1}
+    run_task(tmp_path / "run", method="plain", **options)
+    (tmp_path / "web/kind0/e0.jpg").rename(tmp_path / "web/kind0/moved.jpg")
+    monkeypatch.delattr("weakshot.distributed.tasks.edits.overlap")
+    run = run_task(tmp_path / "run", method="plain", **options)
+    assert not run.metrics["stages"]["find edited copies"]["reused"]
+    assert all(row["weight"] == ("own" in source) for source, row in scores_of(run).items())
+
+
 def test_a_fixed_cameras_frames_all_train_though_others_are_tested(photo, run_task, tmp_path):
     rng = np.random.default_rng(0)
     for number in range(80):

@@ -1,0 +1,160 @@
+"""The search for edits of held-out images, as tasks for the workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from weakshot.core.progress import Event, Listener
+from weakshot.core.scoring.duplicates.candidates import InvertedFile, outlines
+from weakshot.core.scoring.duplicates.copies import Picture
+from weakshot.core.scoring.duplicates.edits import overlap
+from weakshot.core.scoring.duplicates.placement import Placement, best_placements
+from weakshot.core.scoring.duplicates.scenes import OVERLAPS
+from weakshot.data_pipes.loader.feature_cache import FeatureCache
+from weakshot.data_pipes.loader.features import UnitRows
+from weakshot.data_pipes.samples import sample_id
+from weakshot.distributed.runtime.devices import WorkerContext
+from weakshot.distributed.tasks.duplicates import TASK_IMAGES, StoredImages
+from weakshot.distributed.workers.base import Workers
+
+BY_FEATURES, BY_OUTLINE = 2, 2
+"""How many held-out images each kind of search proposes for an image."""
+MIN_CORRELATION, HIGH_CORRELATION = 0.5, 0.8
+"""Thresholds on the correlation of two sketches, for a pair to be worth aligning.
+
+An image's best candidate needs the first, and any other the second. A deep crop or a turn of 8°
+falls to the first. Nineteen in twenty strangers stay below the second.
+"""
+
+
+class Embedded(NamedTuple):
+    """A set's images in the order of their features."""
+
+    features: UnitRows
+    rows: np.ndarray
+    """Each one's row among all images."""
+
+
+class _Queries(NamedTuple):
+    features: UnitRows
+    stored: range
+    rows: np.ndarray
+    images: StoredImages
+
+
+@dataclass(frozen=True)
+class _References:
+    name: str
+    """Stands for the rest, so that a worker indexes them once."""
+    sets: Sequence[Embedded] = field(compare=False)
+    rows: np.ndarray = field(compare=False)
+    images: StoredImages = field(compare=False)
+    aligned: FeatureCache = field(compare=False)
+
+
+def find_overlaps(
+    workers: Workers,
+    images: StoredImages,
+    sets: Sequence[Embedded],
+    held_out: Sequence[Embedded],
+    name: str,
+    aligned: FeatureCache,
+    listener: Listener,
+) -> np.ndarray:
+    """Find the pairs of an image and a held-out image that show one picture, at least in part.
+
+    Args:
+        workers: Run the search.
+        images: All images, which the `rows` of both kinds of set index.
+        sets: The sets whose images are checked.
+        held_out: The sets that they are checked against.
+        name: Unique to `held_out`. Workers cache their search index under it.
+        aligned: Keeps the result for each pair of pictures, so that none is aligned twice.
+        listener: Is told of the images that have been checked.
+
+    Returns:
+        A structured array of the dtype OVERLAPS, with an entry for each pair.
+    """
+    rows = np.concatenate([embedded.rows for embedded in held_out])
+    references, tasks = _References(name, held_out, rows, images[rows], aligned), []
+    for features, rows in sets:
+        for start in range(0, len(rows), TASK_IMAGES):
+            part = rows[start : start + TASK_IMAGES]
+            tasks.append(_Queries(features, range(start, start + len(part)), part, images[part]))
+    found = workers.map(partial(_overlaps, references), tasks, listener)
+    _indexes.cache_clear()
+    _known.cache_clear()
+    return np.concatenate(found)
+
+
+@lru_cache(maxsize=1)
+def _indexes(references: _References, device: torch.device) -> tuple[InvertedFile, InvertedFile]:
+    features = [
+        samples.features.read(range(len(samples.rows)), device) for samples in references.sets
+    ]
+    by_outline = InvertedFile(outlines(references.images.grey).to(device))
+    return InvertedFile(torch.cat(features)), by_outline
+
+
+def _candidates(references: _References, queries: _Queries, device: torch.device) -> np.ndarray:
+    """[P, 2]: a query's number and a reference's."""
+    by_features, by_outline = _indexes(references, device)
+    itself = int(queries.rows[0] in references.rows)  # A held-out image is its own nearest.
+    nearest = np.hstack(
+        [
+            by_features.nearest(
+                queries.features.read(queries.stored, device), BY_FEATURES + itself
+            ),
+            by_outline.nearest(outlines(queries.images.grey).to(device), BY_OUTLINE + itself),
+        ]
+    )
+    asking, ranks = np.nonzero((nearest >= 0) & (references.rows[nearest] != queries.rows[:, None]))
+    return np.unique(np.stack([asking, nearest[asking, ranks]], 1), axis=0)
+
+
+def _overlaps(references: _References, queries: _Queries, worker: WorkerContext) -> np.ndarray:
+    pairs = _candidates(references, queries, worker.world.device)
+    starts = best_placements(queries.images.grey[pairs[:, 0]], references.images.grey[pairs[:, 1]])
+    correlations, best = np.array([s.correlation for s in starts]), np.zeros(len(queries.rows))
+    np.maximum.at(best, pairs[:, 0], correlations)
+    needed = best[pairs[:, 0]].clip(MIN_CORRELATION, HIGH_CORRELATION)
+    likely = np.flatnonzero(correlations >= needed)
+    results = _aligned(references, queries.images, pairs[likely], [starts[at] for at in likely])
+    found = [
+        (queries.rows[query], references.rows[reference], *result)
+        for (query, reference), result in zip(pairs[likely], results, strict=True)
+        if not np.isnan(result[0])
+    ]
+    worker.report(Event(len(queries.rows)))
+    return np.array(found, OVERLAPS)
+
+
+def _aligned(
+    references: _References, images: StoredImages, pairs: np.ndarray, starts: list[Placement]
+) -> np.ndarray:
+    """Return the `Overlap` [P, 3] of each of `pairs` [P, 2], or NaNs where there is none."""
+    contents = np.stack([images.contents[pairs[:, 0]], references.images.contents[pairs[:, 1]]], 1)
+    keys = np.array([sample_id(pair.tobytes()) for pair in contents], np.int64)
+    results, (known, values) = np.full((len(keys), 3), np.nan, np.float32), _known(references)
+    places = np.searchsorted(known, keys)
+    is_known = places < np.searchsorted(known, keys, "right")
+    results[is_known], new = values[places[is_known]], np.flatnonzero(~is_known)
+    files = (images[pairs[new, 0]].read(), references.images[pairs[new, 1]].read())
+    for at, first, second in zip(new, *files, strict=True):
+        results[at] = overlap(Picture(first).image, Picture(second).image, starts[at]) or np.nan
+    if len(new):
+        references.aligned.add(keys[new], results[new])
+    return results
+
+
+@lru_cache(maxsize=1)
+def _known(references: _References) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted keys of the pairs that were aligned before, and their results."""
+    keys = references.aligned.keys()
+    rows, chunks = references.aligned.read(keys)
+    values = np.concatenate([np.empty((0, 3), np.float32), *chunks])
+    return keys, values[np.argsort(rows)]
