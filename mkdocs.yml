@@ -34,6 +34,7 @@ nav:
       - concepts/auto.md
       - concepts/methods.md
       - concepts/relevance.md
+      - concepts/embedding.md
       - concepts/copies.md
       - concepts/workers.md
       - concepts/departures.md

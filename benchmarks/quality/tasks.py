@@ -54,6 +54,7 @@ def measure(
     defaults: Annotated[
         bool, typer.Option("--defaults", help="Use a run's default models in place of those two.")
     ] = False,
+    int8: Annotated[bool | None, typer.Option("--int8/--no-int8", help="engine.int8.")] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1)] = 3,
     peers: Annotated[bool, typer.Option(help="Run cleanlab, the oracle and the probes.")] = True,
     stress: Annotated[
@@ -71,6 +72,7 @@ def measure(
 ) -> None:
     """Print the figures of `auto` and its peers on one task, as means over the seeds."""
     settings: dict[str, Any] = {} if defaults else {"backbone": backbone, "image_size": image_size}
+    settings |= {} if int8 is None else {"engine.int8": int8}
     if peers and not find_spec("cleanlab"):
         raise UsageError("The peers need `pip install 'cleanlab[datalab]'`. Or add --no-peers.")
     truths = {"": wrong_labels(task)}

@@ -44,8 +44,8 @@ dense near 0, as a good method's weights leave little noise."""
 VERIFIED_FOR_HALF = 100
 """This many verified images count as much as all the others, whose labels are less sure."""
 GIVEN_SHARE = 0.6
-"""How far the log of the temperature goes from the corrected labels' fit to the given labels'. It
-was chosen on held-out web images of eight tasks, by their true classes."""
+"""How far the log of the temperature goes from the corrected labels' fit to the given labels', if
+there are no outliers. It was chosen by the true classes of held-out web images, in eight tasks."""
 MAX_OUTLIER_SHARE, OUTLIERS_FOR_HALF = 0.5, 10
 """Outliers stand for junk, and left-out classes for look-alikes. Neither may outweigh the other,
 and a handful of outliers gets only a part of its share."""
@@ -132,7 +132,9 @@ def fit_calibration(
         # given ones err the other way: their mistakes are look-alikes, and pass for the head's.
         everyone, nobody = torch.ones_like(rows.weights), torch.zeros_like(rows.verified)
         softer = fit_temperature(logits, rows.given, everyone, nobody, noisy=True)
-        temperature *= (softer / temperature) ** GIVEN_SHARE
+        # As far as that fit rests on outliers, it describes images that are of no class at all.
+        members = 1 - float(rows.outliers.float().mean())
+        temperature *= (softer / temperature) ** (GIVEN_SHARE * members)
     calibration.temperature.fill_(temperature if refit else max(1, temperature))
     _fit_none_of_these(calibration, rows, logits, sample.groups[sample.exemplars])
     return calibration

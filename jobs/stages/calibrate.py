@@ -30,7 +30,7 @@ from weakshot.jobs.stages.classifier import Guidance, TrainedClassifier
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.subsets import keep_rows
 
-VERSION = 2
+VERSION = 3
 """Raise it whenever a change to the code changes the calibration."""
 MIN_EXEMPLAR_WEIGHT = 0.5
 """As a share of the mean weight in its class. An image that the method doubts is no exemplar."""
