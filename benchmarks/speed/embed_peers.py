@@ -141,7 +141,7 @@ def ray_data(
         ray.data.DataContext.get_current().enable_progress_bars = False
         images = ray.data.read_images([*map(str, files)], mode="RGB").materialize()
         rows = images.map_batches(
-            _RayEmbedder,  # type: ignore[arg-type]
+            _RayEmbedder,
             fn_constructor_args=(backbone, device.type, threads),
             compute=ray.data.ActorPoolStrategy(size=1),
             batch_size=BATCH[device.type],
