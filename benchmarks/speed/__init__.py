@@ -3,7 +3,7 @@
 It runs on a minimal GPU host, so anything that such a host lacks is imported where it is used.
 
 - `suite.py`: running groups of cases, and recording their results.
-- `pairs.py`, `graph.py`, `loader.py`, `train.py`, `scaling.py`, `startup.py`: one group each, whose
-  `measure` yields its results.
-- `pair_peers.py`, `loader_peers.py`, `classifier.py`: their peers and workloads.
+- `job.py`, `embed.py`, `host.py`, `pairs.py`, `graph.py`, `loader.py`, `train.py`, `scaling.py`,
+  `startup.py`: one group each, whose `measure` yields its results.
+- `peers/`, `classifier.py`: their peers and workloads.
 """

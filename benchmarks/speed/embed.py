@@ -13,7 +13,7 @@ from torch import Tensor
 from weakshot.benchmarks.fixtures import workloads
 from weakshot.benchmarks.harness.tables import WITH_OUR_NETWORK
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Counted, Result, Sides
-from weakshot.benchmarks.speed import embed_peers, loader_peers
+from weakshot.benchmarks.speed.peers import embedding, loaders
 from weakshot.core.models.backbones import build_backbone, find_backbone
 from weakshot.core.world import World
 from weakshot.data_pipes.images.decoders import best_decoder
@@ -48,17 +48,17 @@ def measure(bench: Bench) -> Iterator[Result]:
     listing, files = replace(listing, entries=entries), [listing.root / e.source for e in entries]
     paths = [Path(str(file)) for file in files]
     name = workloads.dinov2(bench.scratch / "dinov2", pretrained=bool(bench.task), toy=bench.quick)
-    ours, model = _Ours(bench, name, listing), embed_peers.Model(name, device)
-    preprocess, file = embed_peers.Preprocess(name), bench.scratch / "peer.npy"
+    ours, model = _Ours(bench, name, listing), embedding.Model(name, device)
+    preprocess, file = embedding.Preprocess(name), bench.scratch / "peer.npy"
 
     def stored(network: Callable[[Tensor], Tensor], load: Callable[[], Iterable[Tensor]]) -> None:
-        np.save(file, embed_peers.embed_all(network, load()).astype(np.float16))
+        np.save(file, embedding.embed_all(network, load()).astype(np.float16))
 
-    loader = embed_peers.data_loader(paths, preprocess, device)
+    loader = embedding.data_loader(paths, preprocess, device)
     peers: Sides = {LOADER: partial(stored, model, lambda: loader)}
     for title, module, load in (
-        ("SPDL", "spdl.pipeline", embed_peers.spdl),
-        ("DALI", "nvidia.dali", embed_peers.dali),
+        ("SPDL", "spdl.pipeline", embedding.spdl),
+        ("DALI", "nvidia.dali", embedding.dali),
     ):
         if bench.has(module, f"{title} as a peer in embedding"):
             peers[title] = partial(stored, model, partial(load, paths, preprocess, device))
@@ -68,14 +68,14 @@ def measure(bench: Bench) -> Iterator[Result]:
         peer()
         gaps.append(1 - torch.cosine_similarity(torch.from_numpy(np.load(file)), wanted).mean())
     if not bench.quick and bench.has("ray", "Ray Data as a peer in embedding"):
-        peers["Ray Data"] = lambda: Counted(embed_peers.ray_data(paths, name, device)[1])
-    raw = embed_peers.data_loader(paths, embed_peers.Preprocess(name, normalise=False), device)
+        peers["Ray Data"] = lambda: Counted(embedding.ray_data(paths, name, device)[1])
+    raw = embedding.data_loader(paths, embedding.Preprocess(name, normalise=False), device)
     pixels = [batch.to(device) for batch in torch.cat([*raw]).split(ours.batch_size)]
     others: Sides = {
         LOADER + WITH_OUR_NETWORK: partial(
             stored, lambda x: ours.network(x.to(device)), lambda: raw
         ),
-        NETWORK: partial(embed_peers.embed_all, ours.network, pixels),
+        NETWORK: partial(embedding.embed_all, ours.network, pixels),
     }
     weights = "DINOv2-small" + " with random weights" * (name != workloads.DINOV2)
     source = bench.task.resolve().name if bench.task else "made-up photos"
@@ -88,7 +88,7 @@ def measure(bench: Bench) -> Iterator[Result]:
             NETWORK,
             others=others,
             images=len(files),
-            elsewhere={LOADER: loader_peers.workers_memory},
+            elsewhere={LOADER: loaders.workers_memory},
         )
     )
 

@@ -87,7 +87,7 @@ def _ours(task: Path, out: Path, *options: str, judged: bool = True) -> dict[str
 
 
 def _peer(task: Path, backbone: str, file: Path) -> dict[str, Any]:
-    seconds = _command(f"{__package__}.job_peer", task, backbone, file)
+    seconds = _command(f"{__package__}.peers.whole_job", task, backbone, file)
     found = np.load(file)
     verdicts = (found["source"].tolist(), found["score"], found["flagged"], float(found["top1"]))
     return summary([seconds], None) | {"quality": _quality(task, *verdicts)}

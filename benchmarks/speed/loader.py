@@ -14,7 +14,7 @@ from torchvision.io import decode_jpeg
 
 from weakshot.benchmarks.fixtures import photos
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, Sides
-from weakshot.benchmarks.speed import loader_peers
+from weakshot.benchmarks.speed.peers import loaders
 from weakshot.core.rng import generator
 from weakshot.core.world import World
 from weakshot.data_pipes.images.decoder_spec import FILL, DecoderName, DecoderSpec
@@ -51,7 +51,7 @@ def _typical(bench: Bench) -> Case:
     peer = "webdataset, Pillow and torchvision"
     if bench.has("webdataset", "webdataset as the loader's peer"):
         tars = [str(shard.path) for shard in ours.images.shards]
-        sides[peer] = loader_peers.from_shards(tars, SIDE, ours.batch_size, bench.device)
+        sides[peer] = loaders.from_shards(tars, SIDE, ours.batch_size, bench.device)
     assert all(epoch() == count for epoch in (sides | others).values())
     kilobytes = ours.images.column("length").mean() / 1000
     return Case(
@@ -62,7 +62,7 @@ def _typical(bench: Bench) -> Case:
         DECODING,
         others=others,
         images=count,
-        elsewhere={peer: loader_peers.workers_memory},
+        elsewhere={peer: loaders.workers_memory},
     )
 
 
@@ -74,7 +74,7 @@ def _scrape(bench: Bench) -> Case:
     peer = "Pillow and torchvision, before packing"
     sides = {
         OURS: ours.epoch,
-        peer: loader_peers.from_files(files, SIDE, ours.batch_size // 4, bench.device),
+        peer: loaders.from_files(files, SIDE, ours.batch_size // 4, bench.device),
     }
 
     def packing() -> int:
@@ -95,7 +95,7 @@ def _scrape(bench: Bench) -> Case:
         DECODING,
         others=others,
         images=count,
-        elsewhere={peer: loader_peers.workers_memory},
+        elsewhere={peer: loaders.workers_memory},
     )
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from weakshot.benchmarks.harness import ceilings
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, Result, relative_error
-from weakshot.benchmarks.speed import pair_peers
+from weakshot.benchmarks.speed.peers import pair_heads
 from weakshot.core import pair_logits
 from weakshot.core.models.classifier import Network
 from weakshot.core.models.simnet import SimNetHead
@@ -47,7 +47,7 @@ def _head(bench: Bench, size: int, width: int, hidden: int) -> Case:
         return logits.detach(), torch.autograd.grad(logits, [x, *head.parameters()], g)[0]
 
     ours()  # It leaves real statistics, which the peer needs and we do not.
-    peer = partial(pair_peers.TiledConcatenation(head.eval()), x, g)
+    peer = partial(pair_heads.TiledConcatenation(head.eval()), x, g)
     error = relative_error(ours(), peer())
     head.train()
     return Case(
@@ -64,7 +64,7 @@ def _kernel(bench: Bench, size: int, hidden: int) -> Case:
         torch.randn(shape, device=bench.device)
         for shape in ((size, hidden), (size, hidden), (hidden,), (size, size))
     )
-    forms = {OURS: pair_peers.by_autograd(pair_logits), **pair_peers.kernels(bench)}
+    forms = {OURS: pair_heads.by_autograd(pair_logits), **pair_heads.kernels(bench)}
     sides = {name: partial(form, a, b, w, g) for name, form in forms.items()}
     ours, *theirs = (side() for side in sides.values())
     error = max(relative_error(ours, other) for other in theirs)
@@ -94,7 +94,7 @@ def _adversarial(bench: Bench, settings: SimNetSettings, width: int) -> Iterator
 
     every = replace(settings, adversarial_pairs="all")
     head = objective(every).simnet.head
-    peer = partial(pair_peers.AdversarialStep(objective(every)), *batches.values())
+    peer = partial(pair_heads.AdversarialStep(objective(every)), *batches.values())
     for name, chosen in (("all pairs", every), ("defaults", settings)):
         ours = _stepper(objective(chosen), batches, world)
         losses = [ours(), ours()][-1]  # The second step's depend on both first updates.

@@ -1,8 +1,11 @@
 import importlib.util
 import json
+import runpy
+import sys
 import time
 import zipfile
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 from weakshot.benchmarks.gpu_check import main as gpu_check
 from weakshot.benchmarks.harness import publish
 from weakshot.benchmarks.harness.timing import OURS, Bench, Case, Check, WrongResult
+from weakshot.benchmarks.speed import job
 from weakshot.benchmarks.speed.suite import run_groups
 from weakshot.data_pipes.images.decoders import installed
 
@@ -25,7 +29,6 @@ def bench(group, tmp_path):
 @pytest.mark.parametrize(
     ("group", "cases"),
     [
-        ("job", 1),
         ("embed", 1),
         ("host", 5),
         ("pairs", 4),
@@ -47,6 +50,28 @@ def test_a_group_checks_times_and_records_its_cases(group, cases, tmp_path):
     if group == "loader":
         named = any("webdataset" in entry["why"] for entry in record["skipped"])
         assert named != installed("webdataset")
+
+
+def test_the_whole_job_is_timed_beside_its_quality(tmp_path, monkeypatch):
+    pytest.importorskip("pydantic")
+    pytest.importorskip("cleanlab")
+
+    def in_this_process(module, *arguments):  # Each Python would import for a quarter of a minute.
+        monkeypatch.setattr(sys, "argv", [module, *map(str, arguments)])
+        began = time.perf_counter()
+        with suppress(SystemExit):
+            runpy.run_module(module, run_name="__main__")
+        return time.perf_counter() - began
+
+    monkeypatch.setattr(job, "_command", in_this_process)
+    record, printed = bench("job", tmp_path)
+    (case,) = record["cases"]
+    ours, peer, grown = (case["sides"][name] for name in (OURS, job.PEER, job.GROWN))
+    assert case["ratio"] == peer["seconds"] / ours["seconds"]
+    assert min(side["quality"]["auroc"] for side in (ours, peer)) > 0.7
+    assert sum(ours["stages"].values()) == pytest.approx(ours["seconds"])
+    assert "load backbone" in ours["stages"].keys() - grown["stages"].keys()
+    assert f"top-1 {peer['quality']['top1']:.1f}" in printed
 
 
 def test_sides_take_turns_and_the_ratio_is_to_the_fastest_peer(tmp_path, monkeypatch):

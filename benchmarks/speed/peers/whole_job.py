@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
 from weakshot.benchmarks.harness.probes import Labelled, find_with_cleanlab
-from weakshot.benchmarks.speed.embed_peers import Model, Preprocess, data_loader, embed_all
+from weakshot.benchmarks.speed.peers.embedding import Model, Preprocess, data_loader, embed_all
 
 PENALTY = 3
 """The middle of the values that `bench quality` tunes over. Tuning would cost the peer time."""

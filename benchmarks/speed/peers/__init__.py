@@ -1,0 +1,1 @@
+"""The usual tools that the speed cases are timed against."""
