@@ -68,7 +68,10 @@ def measure(bench: Bench) -> Iterator[Result]:
         peer()
         gaps.append(1 - torch.cosine_similarity(torch.from_numpy(np.load(file)), wanted).mean())
     if not bench.quick and bench.has("ray", "Ray Data as a peer in embedding"):
-        peers["Ray Data"] = lambda: Counted(embedding.ray_data(paths, name, device)[1])
+        if embedding.is_on_ray():
+            bench.skip("Ray Data as a peer in embedding", "it cannot share a worker's device")
+        else:
+            peers["Ray Data"] = lambda: Counted(embedding.ray_data(paths, name, device)[1])
     raw = embedding.data_loader(paths, embedding.Preprocess(name, normalise=False), device)
     pixels = [batch.to(device) for batch in torch.cat([*raw]).split(ours.batch_size)]
     others: Sides = {

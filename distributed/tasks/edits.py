@@ -1,6 +1,6 @@
 """The search for edits of held-out images, as tasks for the workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import torch
 from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.duplicates.candidates import InvertedFile, outlines
 from weakshot.core.scoring.duplicates.copies import Picture
-from weakshot.core.scoring.duplicates.edits import overlap
+from weakshot.core.scoring.duplicates.edits import Overlap, overlap
 from weakshot.core.scoring.duplicates.placement import Placement, best_placements
 from weakshot.core.scoring.duplicates.scenes import OVERLAPS
 from weakshot.data_pipes.loader.feature_cache import FeatureCache
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.samples import sample_id
+from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.duplicates import TASK_IMAGES, StoredImages
 from weakshot.distributed.workers.base import Workers
@@ -29,6 +30,8 @@ MIN_CORRELATION, HIGH_CORRELATION = 0.5, 0.8
 An image's best candidate needs the first, and any other the second. A deep crop or a turn of 8°
 falls to the first. Nineteen in twenty strangers stay below the second.
 """
+_WIDTHS = {"placed": 1, "aligned": len(Overlap._fields)}
+"""The steps whose results are kept, and how many numbers each gives a pair."""
 
 
 class Embedded(NamedTuple):
@@ -53,7 +56,7 @@ class _References:
     sets: Sequence[Embedded] = field(compare=False)
     rows: np.ndarray = field(compare=False)
     images: StoredImages = field(compare=False)
-    aligned: FeatureCache = field(compare=False)
+    memory: Location = field(compare=False)
 
 
 def find_overlaps(
@@ -62,7 +65,7 @@ def find_overlaps(
     sets: Sequence[Embedded],
     held_out: Sequence[Embedded],
     name: str,
-    aligned: FeatureCache,
+    memory: Location,
     listener: Listener,
 ) -> np.ndarray:
     """Find the pairs of an image and a held-out image that show one picture, at least in part.
@@ -73,14 +76,14 @@ def find_overlaps(
         sets: The sets whose images are checked.
         held_out: The sets that they are checked against.
         name: Unique to `held_out`. Workers cache their search index under it.
-        aligned: Keeps the result for each pair of pictures, so that none is aligned twice.
+        memory: A folder for the results of each pair of pictures, so that none is compared twice.
         listener: Is told of the images that have been checked.
 
     Returns:
         A structured array of the dtype OVERLAPS, with an entry for each pair.
     """
     rows = np.concatenate([embedded.rows for embedded in held_out])
-    references, tasks = _References(name, held_out, rows, images[rows], aligned), []
+    references, tasks = _References(name, held_out, rows, images[rows], memory), []
     for features, rows in sets:
         for start in range(0, len(rows), TASK_IMAGES):
             part = rows[start : start + TASK_IMAGES]
@@ -118,12 +121,28 @@ def _candidates(references: _References, queries: _Queries, device: torch.device
 
 def _overlaps(references: _References, queries: _Queries, worker: WorkerContext) -> np.ndarray:
     pairs = _candidates(references, queries, worker.world.device)
-    starts = best_placements(queries.images.grey[pairs[:, 0]], references.images.grey[pairs[:, 1]])
-    correlations, best = np.array([s.correlation for s in starts]), np.zeros(len(queries.rows))
+    first, second = queries.images[pairs[:, 0]], references.images[pairs[:, 1]]
+    contents = np.stack([first.contents, second.contents], 1)
+    keys = np.array([sample_id(pair.tobytes()) for pair in contents], np.int64)
+    starts: dict[int, Placement] = {}
+
+    def place(chosen: np.ndarray) -> list[float]:
+        new = [at for at in chosen.tolist() if at not in starts]
+        starts.update(zip(new, best_placements(first.grey[new], second.grey[new]), strict=True))
+        return [starts[at].correlation for at in chosen]
+
+    def align(chosen: np.ndarray) -> list[Sequence[float]]:
+        place(chosen)
+        files = zip(chosen, first[chosen].read(), second[chosen].read(), strict=True)
+        found = (overlap(Picture(a).image, Picture(b).image, starts[at]) for at, a, b in files)
+        return [shared or [np.nan] * len(Overlap._fields) for shared in found]
+
+    correlations = _recalled(references, "placed", keys, np.arange(len(keys)), place).ravel()
+    best = np.zeros(len(queries.rows))
     np.maximum.at(best, pairs[:, 0], correlations)
     needed = best[pairs[:, 0]].clip(MIN_CORRELATION, HIGH_CORRELATION)
     likely = np.flatnonzero(correlations >= needed)
-    results = _aligned(references, queries.images, pairs[likely], [starts[at] for at in likely])
+    results = _recalled(references, "aligned", keys, likely, align)
     found = [
         (queries.rows[query], references.rows[reference], *result)
         for (query, reference), result in zip(pairs[likely], results, strict=True)
@@ -133,28 +152,29 @@ def _overlaps(references: _References, queries: _Queries, worker: WorkerContext)
     return np.array(found, OVERLAPS)
 
 
-def _aligned(
-    references: _References, images: StoredImages, pairs: np.ndarray, starts: list[Placement]
+def _recalled(
+    references: _References,
+    step: str,
+    keys: np.ndarray,
+    wanted: np.ndarray,
+    compute: Callable[[np.ndarray], Sequence[object]],
 ) -> np.ndarray:
-    """Return the `Overlap` [P, 3] of each of `pairs` [P, 2], or NaNs where there is none."""
-    contents = np.stack([images.contents[pairs[:, 0]], references.images.contents[pairs[:, 1]]], 1)
-    keys = np.array([sample_id(pair.tobytes()) for pair in contents], np.int64)
-    results, (known, values) = np.full((len(keys), 3), np.nan, np.float32), _known(references)
+    """Return a step's results for the `wanted` pairs, computing and storing those that are new."""
+    keys, (known, values) = keys[wanted], _known(references, step)
     places = np.searchsorted(known, keys)
-    is_known = places < np.searchsorted(known, keys, "right")
-    results[is_known], new = values[places[is_known]], np.flatnonzero(~is_known)
-    files = (images[pairs[new, 0]].read(), references.images[pairs[new, 1]].read())
-    for at, first, second in zip(new, *files, strict=True):
-        results[at] = overlap(Picture(first).image, Picture(second).image, starts[at]) or np.nan
-    if len(new):
-        references.aligned.add(keys[new], results[new])
+    is_new = places == np.searchsorted(known, keys, "right")
+    results = np.empty((len(keys), _WIDTHS[step]), np.float32)
+    results[~is_new] = values[places[~is_new]]
+    if is_new.any():
+        results[is_new] = np.array(compute(wanted[is_new])).reshape(-1, _WIDTHS[step])
+        FeatureCache(references.memory / step).add(keys[is_new], results[is_new])
     return results
 
 
-@lru_cache(maxsize=1)
-def _known(references: _References) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted keys of the pairs that were aligned before, and their results."""
-    keys = references.aligned.keys()
-    rows, chunks = references.aligned.read(keys)
-    values = np.concatenate([np.empty((0, 3), np.float32), *chunks])
+@lru_cache(maxsize=len(_WIDTHS))
+def _known(references: _References, step: str) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted keys of the pairs that have been through a step, and their results."""
+    cache = FeatureCache(references.memory / step)
+    rows, chunks = cache.read(keys := cache.keys())
+    values = np.concatenate([np.empty((0, _WIDTHS[step]), np.float32), *chunks])
     return keys, values[np.argsort(rows)]

@@ -13,7 +13,6 @@ import pyarrow as pa
 from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.duplicates.scenes import edits_among
 from weakshot.core.scoring.duplicates.sketches import exact_copies, row_digests
-from weakshot.data_pipes.loader.feature_cache import FeatureCache
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.samples import Samples
@@ -115,9 +114,9 @@ def join_edits(
         }
         held_out = [sets[role] for role in HELD_OUT if role in sets]
         images = StoredImages.of(given.manifest)
-        aligned = FeatureCache(context.store.root / "aligned" / str(EDITS_VERSION))
+        memory = context.store.root / "compared" / str(EDITS_VERSION)
         overlaps = find_overlaps(
-            context.workers, images, [*sets.values()], held_out, folder.name, aligned, listener
+            context.workers, images, [*sets.values()], held_out, folder.name, memory, listener
         )
         write_table(
             folder / "groups.parquet", pa.table({"group": _joined(given, groups, overlaps)})

@@ -111,6 +111,13 @@ def dali(files: Sequence[Path], preprocess: Preprocess, device: torch.device) ->
         yield torch.from_dlpack(pipeline.run()[0].as_tensor())[: len(files) - first]
 
 
+def is_on_ray() -> bool:
+    """Whether this process belongs to a cluster, where it holds the device that Ray Data needs."""
+    import ray
+
+    return ray.is_initialized()
+
+
 class _RayEmbedder:
     def __init__(self, backbone: str, device: str, threads: int) -> None:
         torch.set_num_threads(threads)

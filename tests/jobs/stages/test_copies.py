@@ -124,7 +124,7 @@ def test_edited_copies_of_held_out_images_do_not_train(photo, run_task, tmp_path
     assert "kind0/edited.jpg,a copy of a test" in (run.out / "skipped.csv").read_text()
 
 
-def test_no_pair_is_aligned_twice(photo, run_task, tmp_path, monkeypatch):
+def test_no_pair_is_compared_twice(photo, run_task, tmp_path, monkeypatch):
     for seed in range(6):
         image, label = photo(seed, (128, 128)), f"kind{seed % 2}"
         put(image, tmp_path / "test" / label / f"{seed}.png")
@@ -137,6 +137,7 @@ def test_no_pair_is_aligned_twice(photo, run_task, tmp_path, monkeypatch):
     run_task(tmp_path / "run", method="plain", **options)
     (tmp_path / "web/kind0/e0.jpg").rename(tmp_path / "web/kind0/moved.jpg")
     monkeypatch.delattr("weakshot.distributed.tasks.edits.overlap")
+    monkeypatch.delattr("weakshot.distributed.tasks.edits.best_placements")
     run = run_task(tmp_path / "run", method="plain", **options)
     assert not run.metrics["stages"]["find edited copies"]["reused"]
     assert all(row["weight"] == ("own" in source) for source, row in scores_of(run).items())
