@@ -42,14 +42,13 @@ class Task(NamedTuple):
         plan = replace(self.plan, class_texts=texts or {})
         return with_words(self.context, splits, self.config, plan)
 
-    def keeping(self, splits: Splits, role: str, kept: np.ndarray) -> Splits:
-        """Narrow a set to the rows of the mask `kept`."""
-        return keep_rows(self.context, splits, role, kept)
-
 
 def usual(task: Task, wrong: np.ndarray) -> Variants:
     """The task whole, without its clean data, and without its `wrong` web images."""
-    whole, right = task.named(task.splits), task.named(task.keeping(task.splits, "web", ~wrong))
+    whole, right = (
+        task.named(task.splits),
+        task.named(keep_rows(task.context, task.splits, "web", ~wrong)),
+    )
     variants = {
         "auto": (whole, "auto"),
         "auto, web alone": (whole.only(("web", "test")), "auto"),
@@ -90,12 +89,12 @@ def stressed(task: Task) -> Variants:
         few = _of_classes(task, alone, classes[:count])
         variants[f"auto, web alone, {count} classes"] = (task.named(few), "auto")
     few = _of_classes(task, alone, classes[:SMALL_CLASSES])
-    few = task.keeping(few, "web", even_sample(few["web"], SMALL_CLASSES * SMALL_CLASS))
+    few = keep_rows(task.context, few, "web", even_sample(few["web"], SMALL_CLASSES * SMALL_CLASS))
     title = f"auto, web alone, {SMALL_CLASSES} classes of {SMALL_CLASS}"
     return variants | {title: (task.named(few), "auto")}
 
 
 def _of_classes(task: Task, splits: Splits, classes: list[str]) -> Splits:
     for role in splits:
-        splits = task.keeping(splits, role, splits[role].labels(classes) >= 0)
+        splits = keep_rows(task.context, splits, role, splits[role].labels(classes) >= 0)
     return splits

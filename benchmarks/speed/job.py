@@ -80,10 +80,11 @@ def _ours(task: Path, out: Path, *options: str, judged: bool = True) -> dict[str
     side = summary([seconds], int(peak * 2**30)) | {"stages": dict(stages)}
     if not judged:
         return side
+    from weakshot.benchmarks.harness.detection import flags  # It needs scikit-learn.
+
     scores = read_table(out / "scores.parquet")
-    flagged = np.isin(scores["issue"].to_numpy(), ("mislabeled", "outlier"))
     sources, score = scores["source"].to_pylist(), scores["score"].to_numpy()
-    return side | {"quality": _quality(task, sources, score, flagged, metrics["top1"])}
+    return side | {"quality": _quality(task, sources, score, flags(scores), metrics["top1"])}
 
 
 def _peer(task: Path, backbone: str, file: Path) -> dict[str, Any]:

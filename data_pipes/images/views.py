@@ -24,9 +24,6 @@ class Views:
     """[B] in radians."""
     flips: np.ndarray
 
-    def __getitem__(self, rows: slice) -> "Views":
-        return Views(self.boxes[rows], self.angles[rows], self.flips[rows])
-
     def matrices(self) -> np.ndarray:
         """Return [B, 2, 2] maps from an output pixel's (x, y) to the input's that it shows.
 

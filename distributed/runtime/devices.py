@@ -116,7 +116,7 @@ def best_precision(device: torch.device) -> Literal["float32", "bfloat16"]:
 def fit_to_device(settings: EngineSettings, device: torch.device) -> EngineSettings:
     """Resolve the precision and `int8` for a device of this host."""
     int8, precision = settings.int8, settings.precision
-    if int8 is None:  # AMX already multiplies bfloat16 faster than other CPUs do integers.
+    if int8 is None:  # With AMX, bfloat16 is fast already, and int8 has not been timed against it.
         int8 = precision == "auto" and not torch.cpu._is_amx_tile_supported()
     is_x86 = device.type == "cpu" and torch.cpu._is_avx2_supported()
     return replace(

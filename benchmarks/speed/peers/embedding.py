@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from weakshot.core.models.backbones.transformers_models import quiet
 
 BATCH = {"cpu": 8, "cuda": 256}
-"""On a CPU, larger batches spill from the cache and are slower."""
+"""A CPU's is small so that its activations stay in the cache. Other sizes were not timed."""
 
 
 class Preprocess:
