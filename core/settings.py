@@ -33,7 +33,7 @@ class OptimizerSettings:
     """The head's peak learning rate."""
     backbone_lr: float | None = None
     """The backbone's peak learning rate. By default it is 3e-4, or 1e-5 for a pretrained
-    transformer."""
+    transformer, times √(batch / 64) if the batch size is the default too."""
     weight_decay: float = 0.01
     """It applies to all parameters."""
 
@@ -52,8 +52,9 @@ class TrainSettings(OptimizerSettings):
     cosine."""
 
     batch_size: int | None = None
-    """The images in a step, over all workers together. By default it is 64 or, on frozen features,
-    a thousandth of the images, from 64 to 4,096."""
+    """The images in a step, over all workers together. By default it is a power of two from 64
+    to 4,096 that leaves an epoch 256 steps, or 1,000 on frozen features. Fine-tuning with a
+    `backbone_lr` of yours, or with `network.batch_statistics`, keeps 64."""
     classifier: HeadKind | None = None
     """On frozen features: `linear`, `cosine` or `prototype`. Fine-tuning needs `linear`. Each
     method has its default."""
@@ -70,8 +71,8 @@ class SimNetSettings(OptimizerSettings):
     lr: float = 3e-4
     """The peak rate of the head and the discriminator."""
     backbone_lr: float | None = None
-    """The peak rate of SimNet's backbone. By default it is a tenth of `train.backbone_lr`'s
-    default."""
+    """The peak rate of SimNet's backbone. By default it is 3e-5, or 1e-6 for a pretrained
+    transformer."""
     hidden: int = 1024
     """H, the width of a relation feature."""
     init: Literal["distance", "random"] = "distance"
@@ -154,6 +155,9 @@ class RelevanceSettings:
 
     neighbours: int = 50
     """The k of the reciprocal graph, up to 1,000."""
+    exact: bool = False
+    """Search every class exactly. By default, one of over 100,000 images gets 95% of its true
+    neighbours."""
     rescale: bool | None = None
     """Stretch each class's relevance over 0 to 1. By default it is on for `simnoipro` and
     `label-propagation`."""

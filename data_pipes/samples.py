@@ -66,10 +66,16 @@ class Samples:
 
     def rows_of(self, other: "Samples") -> np.ndarray:
         """Return the row in this table of each of `other`'s samples, joined on id."""
-        return self.rows_at(other.column("id"))
+        ids = other.column("id")
+        # Tables of millions of rows mostly are in one order already, and a join takes a gigabyte.
+        if len(ids) == len(self) and np.array_equal(ids, self.column("id")):
+            return np.arange(len(ids))
+        return self.rows_at(ids)
 
     def rows_at(self, ids: Collection[int]) -> np.ndarray:
         """Return the row of each id. All of them must be in the table."""
+        if not len(ids):
+            return np.empty(0, np.int64)
         rows = pc.index_in(pa.array(ids, pa.int64()), self.table["id"].combine_chunks())
         assert rows.null_count == 0
         return rows.to_numpy().astype(np.int64)

@@ -25,8 +25,13 @@ class EngineSettings:
     share one resize and rotation."""
     zero: int = 1
     """DeepSpeed's ZeRO stage, 0 to 2."""
-    compile: bool = False
-    """Pass the backbones through `torch.compile`."""
+    compile: bool | None = None
+    """Pass the backbones through `torch.compile`. By default that is done on a GPU, for a run of a
+    million images or more."""
+    micro_batch: int | None = None
+    """The most images that a worker takes through the classifier's backbone at once. A larger share
+    of a batch goes in turns, with the same gradient. By default it is 64, or on a GPU about 64 for
+    each 9 GiB."""
     checkpoint_seconds: float = 60.0
     """The time between checkpoints."""
     retries: int = 10
@@ -35,3 +40,4 @@ class EngineSettings:
     def __post_init__(self) -> None:
         check_range(self, 0, 2, "zero")
         check_range(self, 0, inf, "checkpoint_seconds", "retries")
+        check_range(self, 1, inf, "micro_batch")

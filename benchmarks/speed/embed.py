@@ -19,16 +19,17 @@ from weakshot.core.world import World
 from weakshot.data_pipes.images.decoders import best_decoder
 from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.loader.feature_cache import FeatureCache
-from weakshot.data_pipes.loader.features import open_features, write_features
+from weakshot.data_pipes.loader.features import open_features
 from weakshot.data_pipes.manifest import open_pack
 from weakshot.data_pipes.packing.pack import ImageFormat, plan_pack
 from weakshot.data_pipes.settings import PackSettings
 from weakshot.data_pipes.sources.folders import list_folder
 from weakshot.data_pipes.sources.listing import Listing
 from weakshot.data_pipes.storage.weights import save_network
-from weakshot.distributed.runtime.devices import fit_to_device
+from weakshot.distributed.runtime.devices import compiles_on_gpu, fit_to_device
 from weakshot.distributed.settings import EngineSettings
 from weakshot.distributed.tasks.embed import Embedder, load_network, split_work
+from weakshot.distributed.tasks.features import store_features
 from weakshot.distributed.tasks.packing import write_pack
 from weakshot.distributed.workers.base import Workers
 
@@ -80,6 +81,11 @@ def measure(bench: Bench) -> Iterator[Result]:
         ),
         NETWORK: partial(embedding.embed_all, ours.network, pixels),
     }
+    if bench.on_gpu and not bench.quick and compiles_on_gpu(device):
+        others["weakshot, compiled"] = compiled = _Ours(
+            bench, name, listing, compiled=True
+        ).features
+        gaps.append(1 - torch.cosine_similarity(torch.from_numpy(compiled()), wanted).mean())
     weights = "DINOv2-small" + " with random weights" * (name != workloads.DINOV2)
     source = bench.task.resolve().name if bench.task else "made-up photos"
     yield bench.time(
@@ -99,12 +105,15 @@ def measure(bench: Bench) -> Iterator[Result]:
 class _Ours:
     """What a run does from listing to features: check and pack, embed, and group by class."""
 
-    def __init__(self, bench: Bench, name: str, listing: Listing) -> None:
+    def __init__(
+        self, bench: Bench, name: str, listing: Listing, *, compiled: bool = False
+    ) -> None:
         self._listing, self._scratch, self._workers = listing, bench.scratch, Workers(bench.device)
         backbone = build_backbone(find_backbone(name, image_size=None, pretrained=True))
         self._folder, self._width = bench.scratch / "backbone", backbone.spec.width
         save_network(self._folder, backbone.state_dict(prefix="backbone."), backbone.spec)
-        self._engine = fit_to_device(EngineSettings(decoder=best_decoder()), bench.device)
+        engine = EngineSettings(decoder=best_decoder(), compile=compiled)
+        self._engine = fit_to_device(engine, bench.device)
         self.numbers = "int8" if self._engine.int8 else self._engine.precision
         self.network, crops = load_network(self._folder, self._engine, World(device=bench.device))
         self.batch_size = crops.batch_size
@@ -117,7 +126,6 @@ class _Ours:
             images, cache = open_pack(store / "pack"), FeatureCache(store / "embedded")
             work = split_work(images, 1, None)
             self._workers.map(Embedder(self._folder, self._engine, cache), work)
-            rows, chunks = cache.read(images.column("content"))
-            write_features(store / "features", images, chunks, self._width, "", rows)
+            store_features(self._workers, store / "features", images, cache, self._width)
             found = open_features(store / "features")
             return found.file.read(range(len(found)))[np.argsort(found.column("source"))]

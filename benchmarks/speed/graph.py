@@ -21,7 +21,8 @@ from weakshot.core.scoring.relevance import reference
 from weakshot.core.scoring.relevance.cpu_kernels import HIDDEN
 from weakshot.core.scoring.relevance.scorers import Options
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
-from weakshot.data_pipes.loader.features import FeatureFile, UnitRows
+from weakshot.data_pipes.loader.feature_files import FeatureFile
+from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.data_pipes.threads import prefetch_map
 from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
 from weakshot.distributed.tasks.per_class import map_classes

@@ -24,18 +24,23 @@ from weakshot.core.world import World
 from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.loader import streams
 from weakshot.data_pipes.loader.feature_cache import FeatureCache
-from weakshot.data_pipes.loader.features import open_features, write_features
+from weakshot.data_pipes.loader.features import JoinedFeatures, open_features
+from weakshot.data_pipes.loader.samplers import Windows
 from weakshot.data_pipes.manifest import SCHEMA, Manifest, Shard
 from weakshot.data_pipes.packing.pack import SHARD_IMAGES
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.embed import MAX_BATCH, MAX_TASK_SEGMENTS, ImagesToEmbed, embed_into
+from weakshot.distributed.tasks.features import store_features
+from weakshot.distributed.workers.base import Workers
+from weakshot.jobs.pipeline.schedules import MAX_BATCH as HEAD_BATCH
 
 IMAGE_BYTES = 35_000
 """A typical photo, packed at a short side of 256."""
 WIDTH, CLASSES = 512, 1000
-_DECODER = DecoderSpec("torchvision", 1, torch.device("cpu"), 1)
+_CPU = torch.device("cpu")
+_DECODER = DecoderSpec("torchvision", 1, _CPU, 1)
 _READING = "reading the bytes alone"
 
 
@@ -95,7 +100,7 @@ def _embedding(bench: Bench, shard: Path) -> Case:
         )
 
     embed()
-    rows, chunks = FeatureCache(folder).read(images.column("content"))
+    rows, chunks = FeatureCache(folder).find(images.column("content")).read()
     return Case(
         "Host: embedding from an object store",
         f"{LATENCY * 1e3:.0f} ms a request, images of {IMAGE_BYTES // 1000} kB",
@@ -129,14 +134,16 @@ def _loading(bench: Bench, shard: Path, ranks: int) -> Case:
 
 
 def _features(bench: Bench) -> Iterator[Case]:
-    samples, folder = _manifest(Path(), bench.size(4, 512, 512)), bench.scratch / "features"
+    """One worker's writing of a store from its cache, and one epoch of a head's batches."""
+    samples, folder = _manifest(Path(), bench.size(4, 1024, 1024)), bench.scratch / "features"
     rng, count = generator(0, "features"), len(samples)
     values = np.tile(
         rng.normal(size=(SHARD_IMAGES, WIDTH)).astype(np.float16), (len(samples.shards), 1)
     )
-    write = partial(
-        write_features, folder, samples, np.split(values, len(samples.shards)), WIDTH, ""
-    )
+    cache = FeatureCache(bench.scratch / "segments")
+    for keys in np.split(samples.column("content"), len(samples.shards)):
+        cache.add(keys, values[keys])
+    write = partial(store_features, Workers(_CPU), folder, samples, cache, WIDTH)
 
     def save() -> None:
         with (bench.scratch / "plain").open("wb") as file:
@@ -144,20 +151,31 @@ def _features(bench: Bench) -> Iterator[Case]:
             os.fsync(file.fileno())
 
     write()
-    store, batches = open_features(folder), np.split(rng.permutation(count), count // 4096)
-    wrong = (store.file[batches[0]] != values[store.column("id")[batches[0]]]).any(1).sum()
+    store, sampler = open_features(folder), Windows(count, HEAD_BATCH, 0)
+    stream = streams.Stream(JoinedFeatures([(store, store)]), store.labels(store.classes), sampler)
+    steps = range(count // sampler.size)
+    first = next(stream.batches(steps, World()))
+    wrong = (first.inputs.numpy() != values[store.column("id")[first.rows]]).any(1).sum()
     check = Check("Rows that are out of place", float(wrong), 0)
     size = f"{count:,} × {WIDTH} in {CLASSES:,} classes"
     plain, indexing = "one plain write and sync", "indexing an array in memory"
     yield Case(
-        "Host: writing features", size, check, {OURS: write}, plain, None, {plain: save}, count
+        "Host: writing features, a worker",
+        size,
+        check,
+        {OURS: write},
+        plain,
+        None,
+        {plain: save},
+        count,
     )
+    held, batches = torch.from_numpy(values), torch.randperm(count).split(sampler.size)
     yield Case(
         "Host: reading shuffled features",
         size,
         check,
-        {OURS: lambda: [len(store.file[rows]) for rows in batches]},
+        {OURS: lambda: [len(batch.inputs) for batch in stream.batches(steps, World())]},
         indexing,
-        others={indexing: lambda: [len(values.take(rows, 0)) for rows in batches]},
+        others={indexing: lambda: [len(held.index_select(0, rows).float()) for rows in batches]},
         images=count,
     )

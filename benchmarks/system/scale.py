@@ -1,50 +1,75 @@
-"""A whole run on made-up features, at ImageNet's scale."""
+"""Whole runs on made-up features, at the papers' scale."""
 
 import tempfile
 from pathlib import Path
+from typing import Annotated, Any
 
+import numpy as np
+import pyarrow as pa
 import torch
+import typer
+from sklearn.metrics import roc_auc_score
 
 from weakshot.benchmarks.fixtures.mixtures import RELEVANT, Mixer, skewed_sizes
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
 from weakshot.data_pipes.loader.features import UnitRows, open_features
-from weakshot.data_pipes.storage.files import read_json
+from weakshot.data_pipes.storage.files import read_json, read_table
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 
 K = 50
+SHOWN = ("read web", "find neighbours", "score", "train classifier")
 
 
 def scale(
     features: Path,
-    total: int = 3_740_000,
-    classes: int = 611,
-    largest: int = 200_000,
-    workers: int = 2,
-    method: str = "simnoipro",
+    total: int = 9_720_000,
+    classes: int = 365,
+    largest: int = 400_000,
+    workers: int = 1,
+    methods: Annotated[str, typer.Option(help="With commas between.")] = "auto,simnoipro",
     estimate: bool = False,
+    exact: bool = False,
+    keep: Annotated[Path | None, typer.Option(help="A folder to work in, and resume from.")] = None,
 ) -> None:
-    """Time `weakshot run` on made-up features, from .npz files to the report."""
-    mixer, sizes = Mixer.read(features), skewed_sizes(total, classes, largest)
+    """Time `weakshot run` on made-up features, from .npz files to the report.
+
+    The methods share a store. A stage that one reuses counts with its first time and memory.
+    """
+    mixer, sizes, rows = Mixer.read(features), skewed_sizes(total, classes, largest), []
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        mixer.write(folder / "web.npz", sizes, RELEVANT, 0)
-        mixer.write(folder / "clean.npz", [5] * classes, 1, 1)
-        options = ["--web=web.npz", "--clean=clean.npz", "--out=run", f"--workers={workers}"]
-        options += [f"--method={method}", f"--set=report.estimate={estimate}"]
-        seconds, peak = watch(["run", *options], folder)
-        stages = read_json(folder / "run" / "metrics.json", 1)["stages"]
-        recall = _recall(folder / "run" / "store", total)
-    shown = ("read web", "find duplicates", "find neighbours", "score", "train classifier")
+        folder = (keep or Path(scratch)) / f"{total}-{classes}-{largest}{'-exact' * exact}"
+        if not (folder / "clean.npz").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            mixer.write(folder / "web.npz", sizes, RELEVANT, 0)
+            mixer.write(folder / "clean.npz", [5] * classes, 1, 1)
+        options = ["run", "--web=web.npz", "--clean=clean.npz", "--store=store"]
+        options += [f"--workers={workers}", f"--set=report.estimate={estimate}"]
+        options += [f"--set=relevance.exact={exact}"]
+        for method in methods.split(","):
+            run = Path(tempfile.mkdtemp(prefix=method, dir=scratch))
+            seconds, peak = watch([*options, f"--method={method}", f"--out={run}"], folder)
+            stages = read_json(run / "metrics.json", 1)["stages"]
+            auroc = _auroc(run, mixer.truth(sizes, RELEVANT, 0))
+            rows.append([method, *_costs(stages, seconds, peak / 2**30), f"{auroc:.4f}"])
+        recall = _recall(folder / "store", total)
     print_machine()
-    print_table(
-        ["Features", "Classes", "Largest", *shown, "In all", "Peak memory", "Recall@50"],
-        [
-            [f"{total:,}", classes, f"{largest:,}"]
-            + [f"{stages[name]['seconds']:.0f} s" for name in shown]
-            + [f"{seconds:.0f} s", f"{peak / 2**30:.1f} GiB", f"{recall:.4f}"]
-        ],
-    )
+    print(f"{total:,} features in {classes} classes, the largest of {largest:,}.", end=" ")
+    print(f"Its neighbours' recall@{K} is {recall:.3f}.\n")
+    print_table(["Method", *SHOWN, "In all", "Peak memory", "AUROC"], rows)
+
+
+def _costs(stages: dict[str, Any], seconds: float, gib: float) -> list[str]:
+    reused = [stage for stage in stages.values() if stage["reused"]]
+    seconds += sum(stage["seconds"] for stage in reused)
+    gib = max([gib, *(stage["peak_memory_gib"] for stage in reused)])
+    shown = [f"{stages[name]['seconds']:.0f} s" if name in stages else "" for name in SHOWN]
+    return [*shown, f"{seconds:.0f} s", f"{gib:.1f} GiB"]
+
+
+def _auroc(run: Path, truth: np.ndarray) -> float:
+    scores = read_table(run / "scores.parquet", ["source", "score"])
+    return roc_auc_score(truth[scores["source"].cast(pa.int64())], scores["score"].to_numpy())
 
 
 def _recall(store: Path, total: int) -> float:

@@ -38,6 +38,8 @@ class Phase(NamedTuple):
     module: str
     loss: Tensor
     terms: Mapping[str, Tensor] = {}
+    more: bool = False
+    """Whether it only adds its gradient to that of the module's next phase, and takes no step."""
 
 
 class Objective(nn.Module):

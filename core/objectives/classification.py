@@ -1,9 +1,11 @@
 """The main classifier's objective: weighted cross-entropy plus a graph term (SimTrans Eq. 4)."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from weakshot.core.models.classifier import ClassifierHead, Network
 from weakshot.core.models.simnet import SimNetHead
@@ -37,18 +39,30 @@ class Classification(Objective):
 
     def phases(self, step: int, batches: Mapping[str, Batch], world: World) -> Iterator[Phase]:
         batch = batches["train"]
-        size = len(batch.labels)
-        local = world.share(size)
-        features = self.classifier.features(batch.inputs)
-        logits = self.classifier.head(features)
-        fit = (
-            weighted_cross_entropy(logits, batch.labels[local], batch.extras["weights"][local])
-            / size
-        )
+        size, backbone = len(batch.labels), self.classifier.backbone
+        local, limit = world.share(size), (backbone.micro_batch if backbone else None) or size
+        pieces = batch.inputs.tensor_split(-(-len(batch.inputs) // limit))
+
+        def fit_of(features: Tensor, first: int) -> Tensor:
+            rows = slice(local.start + first, local.start + first + len(features))
+            logits, weights = self.classifier.head(features), batch.extras["weights"][rows]
+            return weighted_cross_entropy(logits, batch.labels[rows], weights) / size
+
         if self.simnet is None:
-            yield Phase("classifier", fit, {"classification": fit})
+            done, earlier = 0, []
+            for piece in pieces[:-1]:
+                fit = fit_of(self.classifier.features(piece), done)
+                yield Phase("classifier", fit, more=True)
+                earlier.append(fit.detach())
+                done += len(piece)
+            fit = fit_of(self.classifier.features(pieces[-1]), done)
+            yield Phase("classifier", fit, {"classification": sum(earlier, fit.detach())})
             return
-        similarity = _similarity(self.simnet, batch, world)
+        # Eq. 3 needs all features at once, so all but the last piece are computed again backwards.
+        again = partial(checkpoint, self.classifier.features, use_reentrant=False)
+        features = torch.cat([*map(again, pieces[:-1]), self.classifier.features(pieces[-1])])
+        fit = fit_of(features, 0)
+        similarity = _similarity(self.simnet, batch, pieces, world)
         columns = world.gather(features, size)
         if self.graph.unit_features:
             # On raw features Eq. 3 is least when they all collapse, and AdamW goes straight there.
@@ -60,12 +74,14 @@ class Classification(Objective):
 
 
 @torch.no_grad()
-def _similarity(simnet: Network[SimNetHead], batch: Batch, world: World) -> Tensor:
+def _similarity(
+    simnet: Network[SimNetHead], batch: Batch, pieces: Sequence[Tensor], world: World
+) -> Tensor:
     """Return this rank's rows [m, M] of the batch's similarity matrix S̃."""
     size = len(batch.labels)
     if simnet.backbone is None:
         features = batch.extras["simnet_features"]
     else:
-        features = world.gather(simnet.features(batch.inputs), size)
+        features = world.gather(torch.cat([*map(simnet.features, pieces)]), size)
     a, b = simnet.head.factors(features)[0]
     return simnet.head.logits(a[world.share(size)], b).sigmoid_()

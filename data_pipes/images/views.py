@@ -24,6 +24,9 @@ class Views:
     """[B] in radians."""
     flips: np.ndarray
 
+    def __getitem__(self, images: slice) -> "Views":
+        return Views(self.boxes[images], self.angles[images], self.flips[images])
+
     def matrices(self) -> np.ndarray:
         """Return [B, 2, 2] maps from an output pixel's (x, y) to the input's that it shows.
 

@@ -4,7 +4,7 @@ They outlive names, labels and shards, so only a set's new pictures cost any wor
 """
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,32 @@ from weakshot.data_pipes.storage.remote import CONNECTIONS
 from weakshot.data_pipes.threads import prefetch_map
 
 _KEYS, _FEATURES = ".keys.npy", ".features.npy"
+
+
+@dataclass(frozen=True)
+class CachedRows:
+    """Some rows of a cache's segments, which any worker can read."""
+
+    files: Sequence[Location]
+    segments: np.ndarray
+    """[N]: each row's index in `files`."""
+    rows: np.ndarray
+    """[N]: its row in that file."""
+
+    def between(self, start: int, stop: int) -> "CachedRows":
+        used, segments = np.unique(self.segments[start:stop], return_inverse=True)
+        return CachedRows([self.files[number] for number in used], segments, self.rows[start:stop])
+
+    def read(self) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+        """Return the order [N] in which the rows come, and chunks [n, D] that hold them."""
+        order = np.argsort(self.segments, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(self.segments[order])) + 1)
+
+        def load(group: np.ndarray) -> np.ndarray:
+            return _load(self.files[self.segments[group[0]]])[self.rows[group]]
+
+        wanted = filter(len, groups)
+        return order, prefetch_map(load, wanted, threads=CONNECTIONS // 2, depth=CONNECTIONS)
 
 
 @dataclass(frozen=True)
@@ -48,22 +74,14 @@ class FeatureCache:
         mask[firsts[_positions(distinct, self._segments()) < 0]] = True
         return mask
 
-    def read(self, keys: np.ndarray) -> tuple[np.ndarray, Iterator[np.ndarray]]:
-        """Read the features of stored `keys` [N], a segment at a time.
-
-        Returns the order [N] in which the keys' rows come, and the chunks [n, D] that hold them.
-        """
+    def find(self, keys: np.ndarray) -> "CachedRows":
+        """Return where the values of stored `keys` [N] are."""
         segments = self._segments()
-        positions = _positions(keys, segments)
+        positions, starts = _positions(keys, segments), np.cumsum([0, *map(len, segments)])
         assert (positions >= 0).all()
-        order, starts = np.argsort(positions, kind="stable"), np.cumsum([0, *map(len, segments)])
-        parts = np.split(positions[order], np.searchsorted(positions[order], starts[1:-1]))
-
-        def load(number: int) -> np.ndarray:
-            return _load(self._file(segments[number], _FEATURES))[parts[number] - starts[number]]
-
-        wanted = [number for number, part in enumerate(parts) if len(part)]
-        return order, prefetch_map(load, wanted, threads=CONNECTIONS // 2, depth=CONNECTIONS)
+        numbers = np.searchsorted(starts, positions, "right") - 1
+        files = [self._file(segment, _FEATURES) for segment in segments]
+        return CachedRows(files, numbers, positions - starts[numbers])
 
     def _segments(self) -> list[np.ndarray]:
         files: list[Location] = [*self.folder.glob(f"*{_KEYS}")]

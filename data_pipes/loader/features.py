@@ -1,84 +1,30 @@
-"""The feature store: half-precision rows grouped by class, so that a class is one read."""
+"""The feature store: half-precision rows grouped by class, with their samples' ids and labels."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, BinaryIO
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
 
 from weakshot.core.errors import UsageError
 from weakshot.core.ops.transfer import to_device
-from weakshot.data_pipes.samples import IDENTITY, Samples
-from weakshot.data_pipes.storage.cache import open_whole
-from weakshot.data_pipes.storage.files import (
-    read_json,
-    read_table,
-    replacing,
-    write_json,
-    write_table,
+from weakshot.data_pipes.loader.feature_files import (
+    FIRST_PART,
+    FeatureFile,
+    part_path,
+    part_rows,
+    write_part,
 )
-from weakshot.data_pipes.storage.locations import Location, open_binary
-from weakshot.data_pipes.storage.remote import Remote
+from weakshot.data_pipes.samples import IDENTITY, Samples
+from weakshot.data_pipes.storage.files import read_json, read_table, write_json, write_table
+from weakshot.data_pipes.storage.locations import Location
 
-FEATURES_VERSION = 1
+FEATURES_VERSION = 2
+"""Version 1 had one part only, and no `parts` in its features.json."""
 CHUNK_ROWS = 16_384
-_PIECE_ROWS = 256
-_WRITE_BYTES = 64 << 20
-"""The features that are regrouped at once: at 1,000 classes, 64 kB a write."""
-
-
-@dataclass(frozen=True)
-class FeatureFile:
-    """A .npy file of float16 features [N, D].
-
-    Rows are read and never memory-mapped, so they leave the process's memory after use.
-    """
-
-    path: Location
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        """Read scattered rows as float16 [n, D]. A remote file is first copied to this node."""
-        start, width = self._layout
-        with (
-            nullcontext(_held(self))
-            if isinstance(self.path, Remote)
-            else self.path.open("rb", 0) as file
-        ):
-            number, size = file.fileno(), 2 * width
-            parts = [os.pread(number, size, start + row * size) for row in rows.tolist()]
-        return np.frombuffer(bytearray().join(parts), np.float16).reshape(len(rows), width)
-
-    def read(self, rows: range) -> np.ndarray:
-        """Read consecutive rows as float32 [n, D]."""
-        return torch.from_numpy(self.read_half(rows)).float().numpy()
-
-    def read_half(self, rows: range) -> np.ndarray:
-        """Read consecutive rows as float16 [n, D], fetching only that range of a remote file."""
-        start, width = self._layout
-        offset, count = start + rows.start * width * 2, len(rows) * width
-        if isinstance(self.path, Remote):
-            values = np.frombuffer(bytearray(self.path.read_range(offset, 2 * count)), np.float16)
-        else:
-            values = np.fromfile(self.path, np.float16, count, offset=offset)
-        return values.reshape(len(rows), width)
-
-    @cached_property
-    def _layout(self) -> tuple[int, int]:
-        """Where the rows start, and their width."""
-        with open_binary(self.path, buffer=4096) as file:
-            np.lib.format.read_magic(file)
-            shape = np.lib.format.read_array_header_1_0(file)[0]
-            return file.tell(), shape[1]
-
-
-@lru_cache(maxsize=8)
-def _held(features: FeatureFile) -> BinaryIO:
-    """Kept open, so that eviction from the cache cannot cost a download at every step."""
-    return open_whole(features.path)
 
 
 @dataclass(frozen=True)
@@ -88,9 +34,10 @@ class UnitRows:
     file: FeatureFile
     centre: np.ndarray
 
-    def read(self, rows: range, device: torch.device) -> torch.Tensor:
-        """Read consecutive rows as float32 [n, D] on `device`."""
-        values = to_device(self.file.read_half(rows), device).float()
+    def read(self, rows: range | np.ndarray, device: torch.device) -> torch.Tensor:
+        """Read consecutive or scattered rows as float32 [n, D] on `device`."""
+        half = self.file.read_half(rows) if isinstance(rows, range) else self.file[rows]
+        values = to_device(half, device).float()
         values -= to_device(self.centre.copy(), device)
         return values.div_(values.norm(dim=1, keepdim=True).clamp_min(1e-12))
 
@@ -133,14 +80,9 @@ class FeatureStore(Samples):
 
 
 def write_features(
-    folder: Location,
-    samples: Samples,
-    chunks: Iterable[np.ndarray],
-    width: int,
-    fingerprint: str,
-    arrival: np.ndarray | None = None,
+    folder: Location, samples: Samples, chunks: Iterable[np.ndarray], width: int, fingerprint: str
 ) -> None:
-    """Write a feature store, regrouping the rows by class with few of them in memory at a time.
+    """Write a feature store in this process, a part at a time.
 
     Args:
         folder: Where the store goes. `open_features` reads it from there.
@@ -148,58 +90,41 @@ def write_features(
         chunks: Arrays [n, width] that together hold the samples' features, in their order.
         width: The feature width D.
         fingerprint: Identifies the features to the stages that depend on them.
-        arrival: The samples' rows [N] in the order of `chunks`, if that is another order.
     """
-    labels = samples.labels(samples.classes)
+    labels, names = samples.labels(samples.classes), samples.table["source"]
+    parts, sums = part_rows(len(samples), width), []
+    for number, pieces in groupby(_by_part(chunks, len(parts[0])), itemgetter(0)):
+        path, rows = part_path(folder / FIRST_PART, number), parts[number]
+        of_part = labels[rows.start : rows.stop], names[rows.start :]
+        sums.append(write_part(path, *of_part, map(itemgetter(1), pieces), width))
+    describe_parts(folder, samples, sums, fingerprint)
+
+
+def _by_part(chunks: Iterable[np.ndarray], size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Cut the chunks at every multiple of `size` rows, and give each piece its part's number."""
+    done = 0
+    for chunk in chunks:
+        for piece in filter(len, np.split(chunk, range(-done % size, len(chunk), size))):
+            yield done // size, piece
+            done += len(piece)
+
+
+def describe_parts(
+    folder: Location, samples: Samples, sums: Sequence[np.ndarray], fingerprint: str
+) -> None:
+    """Complete a store whose parts are written. `sums` are what `write_part` returned for them."""
+    labels, classes = samples.labels(samples.classes), len(samples.classes)
+    parts = part_rows(len(samples), len(sums[0]))
+    assert len(parts) == len(sums)
     order = np.argsort(labels, kind="stable")
-    positions = np.empty_like(order)
-    positions[order] = np.arange(len(order))
-    names = samples.table["source"]
-    if arrival is not None:
-        positions, names = positions[arrival], names.take(arrival)
-    total, done = torch.zeros(width, dtype=torch.float64), 0
-
-    def checked() -> Iterator[np.ndarray]:
-        seen = 0
-        for chunk in chunks:
-            # Pieces that fit the cache make these passes several times as fast.
-            for piece in np.split(chunk, range(_PIECE_ROWS, len(chunk), _PIECE_ROWS)):
-                half = check_half(piece, names[seen:])
-                total.add_(torch.from_numpy(half).float().double().sum(0))
-                seen += len(half)
-                yield half
-
-    with replacing(folder / "features.npy") as scratch, scratch.open("wb") as file:
-        header = {"descr": "<f2", "fortran_order": False, "shape": (len(samples), width)}
-        np.lib.format.write_array_header_1_0(file, header)
-        start = file.tell()
-        for half in _gathered(checked(), max(1, _WRITE_BYTES // (2 * width))):
-            # Rows of one class that arrive together are mostly neighbours, and so one write.
-            targets = positions[done : done + len(half)]
-            by_position = np.argsort(targets)
-            cuts = np.flatnonzero(np.diff(targets[by_position]) != 1) + 1
-            for run in np.split(by_position, cuts):
-                file.seek(start + int(targets[run[0]]) * width * 2)
-                file.write(half.take(run, 0).data)
-            done += len(half)
-        assert done == len(samples)
     write_table(folder / "index.parquet", samples.table.select(IDENTITY).take(order))
-    about = {"counts": np.bincount(labels).tolist(), "mean": (total / done).tolist()}
-    write_json(folder / "features.json", FEATURES_VERSION, about | {"fingerprint": fingerprint})
-
-
-def _gathered(pieces: Iterable[np.ndarray], rows: int) -> Iterator[np.ndarray]:
-    """Join pieces into runs of about `rows`, in one buffer that each run overwrites."""
-    buffer, filled = None, 0
-    for piece in pieces:
-        if buffer is None:
-            buffer = np.empty((rows + _PIECE_ROWS, piece.shape[1]), piece.dtype)
-        buffer[filled : filled + len(piece)] = piece
-        if (filled := filled + len(piece)) >= rows:
-            yield buffer[:filled]
-            filled = 0
-    if buffer is not None and filled:
-        yield buffer[:filled]
+    about = {
+        "counts": np.bincount(labels).tolist(),
+        "parts": [np.bincount(labels[p.start : p.stop], minlength=classes).tolist() for p in parts],
+        "mean": (np.sum(sums, 0) / len(samples)).tolist(),
+        "fingerprint": fingerprint,
+    }
+    write_json(folder / "features.json", FEATURES_VERSION, about)
 
 
 def open_features(folder: Location) -> FeatureStore:
@@ -207,7 +132,7 @@ def open_features(folder: Location) -> FeatureStore:
     about = read_json(folder / "features.json", FEATURES_VERSION)
     return FeatureStore(
         read_table(folder / "index.parquet"),
-        FeatureFile(folder / "features.npy"),
+        FeatureFile(folder / FIRST_PART, np.array(about.get("parts", [about["counts"]]))),
         about["counts"],
         np.array(about["mean"], np.float32),
         about["fingerprint"],
@@ -234,34 +159,14 @@ class JoinedFeatures:
         self._width = len(parts[0][0].mean)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if len(self._files) == 1:
+            return self._files[0][self._rows[rows]]
         owners = np.searchsorted(self._stops, rows, "right")
         values = np.empty((len(rows), self._width), np.float16)
         for index, file in enumerate(self._files):
             in_file = owners == index
             values[in_file] = file[self._rows[rows[in_file]]]
         return values
-
-
-def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> np.ndarray:
-    """Convert features [n, D] to float16, refusing any row that does not survive it.
-
-    A row fails if it is not finite or rounds to all zeros. The `UsageError` calls it by its entry
-    in `names`, after the prefix `where`.
-    """
-    is_half = chunk.dtype == np.float16
-    given = np.array(chunk, np.float16 if is_half else np.float32)
-    half = given if is_half else torch.from_numpy(given).half().numpy()
-    # Without their sign, floats sort as their bits do, and from 0x7C00 up they are not finite.
-    largest = (half.view(np.uint16) & 0x7FFF).max(1)
-    is_lost = largest == 0
-    is_lost[is_lost] = given[is_lost].any(1)
-    if len(bad := np.flatnonzero((largest >= 0x7C00) | is_lost)):
-        raise UsageError(
-            f"The features of {where}{names[int(bad[0])]} are NaN, infinite, or outside half "
-            "precision's range (6e-8 to 65,504). Remove or rescale them; if the backbone was "
-            "fine-tuned, lower its learning rate."
-        )
-    return half
 
 
 def check_matrix(features: Any, name: str) -> np.ndarray:

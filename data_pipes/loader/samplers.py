@@ -13,6 +13,10 @@ WINDOW_BLOCKS = 2
 """The blocks that a lane shuffles together, and so keeps in memory at once."""
 MAX_LANES = 64
 """Every lane has a window open, so this bounds the reader's memory."""
+WINDOW_ROWS = 1 << 17
+"""The stored features that are read at once: 128 MiB at a width of 512."""
+RUN_ROWS = 16
+"""The consecutive features of one read. Past 16 kB, the copying costs more than the call."""
 
 
 class Sampler(Protocol):
@@ -48,11 +52,30 @@ class Epochs:
     def _cached(self, epoch: int) -> np.ndarray:
         if epoch not in self._orders:
             kept = {key: order for key, order in self._orders.items() if key == epoch - 1}
-            self._orders = kept | {epoch: self._order(generator(self.seed, "epoch", epoch))}
+            self._orders = kept | {epoch: self._order(generator(self.seed, "epoch", epoch), epoch)}
         return self._orders[epoch]
 
-    def _order(self, rng: np.random.Generator) -> np.ndarray:
+    def _order(self, rng: np.random.Generator, epoch: int) -> np.ndarray:
         return rng.permutation(self.count)
+
+
+class Windows(Epochs):
+    """Epochs over stored features, in an order that lets a large set be read in runs.
+
+    An epoch shuffles the runs, and then the rows within each window of WINDOW_ROWS samples. Windows
+    count from the first step, as `Stream` reads them. A set that fits one is shuffled freely.
+    """
+
+    def _order(self, rng: np.random.Generator, epoch: int) -> np.ndarray:
+        if self.count <= WINDOW_ROWS:
+            return rng.permutation(self.count)
+        runs = rng.permutation(-(-self.count // RUN_ROWS))
+        order = (runs[:, None] * RUN_ROWS + np.arange(RUN_ROWS)).ravel()
+        order = order[order < self.count]
+        cuts = range(-epoch * self.count % WINDOW_ROWS, self.count, WINDOW_ROWS)
+        for window in np.split(order, cuts):
+            rng.shuffle(window)
+        return order
 
 
 class Lanes(Epochs):
@@ -80,7 +103,7 @@ class Lanes(Epochs):
         lanes = (start + np.arange(self.size)) % self.count % self.lanes
         return rows[np.argsort(lanes, kind="stable")]
 
-    def _order(self, rng: np.random.Generator) -> np.ndarray:
+    def _order(self, rng: np.random.Generator, epoch: int) -> np.ndarray:
         bounds = self._starts
         blocks = rng.permutation(len(bounds) - 1)
         dealt = np.concatenate([np.arange(bounds[block], bounds[block + 1]) for block in blocks])

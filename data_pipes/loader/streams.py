@@ -1,8 +1,9 @@
 """Batches, read and decoded in threads while the previous ones are in use."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Protocol
 
 import numpy as np
@@ -17,7 +18,7 @@ from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.images.decoders import build_decoder
 from weakshot.data_pipes.images.views import Views, centre_views, random_views
 from weakshot.data_pipes.loader.reader import CACHE_BYTES, ShardReader
-from weakshot.data_pipes.loader.samplers import Epochs, Lanes, Sampler
+from weakshot.data_pipes.loader.samplers import WINDOW_ROWS, Epochs, Lanes, Sampler
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.storage.remote import CONNECTIONS
@@ -27,6 +28,8 @@ from weakshot.data_pipes.threads import prefetch_map
 # decoding, whose results take memory on the training device.
 READ_PREFETCH = 8
 DECODE_PREFETCH = 2
+DECODE_IMAGES = 256
+"""The most that are decoded at once, since a decoder needs many times their final size."""
 READ_AHEAD_IMAGES = 4096
 """In a single pass, this keeps 32 blocks on their way, which hides a slow request."""
 
@@ -68,8 +71,7 @@ class Stream:
         local = world.share(self.sampler.size)
         plan = ((step, self.sampler.rows(step)) for step in steps)
         if not isinstance(self.inputs, Images):
-            for _, rows in plan:
-                yield self._batch(_tensor(self.inputs[rows[local]], world), rows, world)
+            yield from self._stored(self.inputs, plan, world)
             return
         assert decoder is not None
         images, sizes = self.inputs, _sizes(self.inputs.manifest)
@@ -88,15 +90,35 @@ class Stream:
             )
 
         warps = bool(images.augment.rotation or images.augment.mirrors)
-        decode = build_decoder(decoder, local.stop - local.start, warps=warps)
+        decode = build_decoder(decoder, min(DECODE_IMAGES, local.stop - local.start), warps=warps)
 
         def finish(item: tuple[list[np.ndarray], Views, np.ndarray]) -> Batch:
             encoded, views, rows = item
-            return self._batch(decode(encoded, views), rows, world)
+            parts = (slice(at, at + DECODE_IMAGES) for at in range(0, len(encoded), DECODE_IMAGES))
+            pixels = [decode(encoded[part], views[part]) for part in parts]
+            return self._batch(torch.cat(pixels) if len(pixels) > 1 else pixels[0], rows, world)
 
         with closing(prefetch_map(read, plan, threads=2, depth=READ_PREFETCH)) as fetched:
             # With two batches under way, no core idles while one is handed over.
             yield from prefetch_map(finish, fetched, threads=2, depth=DECODE_PREFETCH)
+
+    def _stored(
+        self, column: Column, plan: Iterable[tuple[int, np.ndarray]], world: World
+    ) -> Generator[Batch, None, None]:
+        """Read a window of steps at once, and pick each batch from it on the device."""
+        size, local = self.sampler.size, world.share(self.sampler.size)
+        windows = groupby(plan, lambda item: item[0] * size // WINDOW_ROWS)
+
+        def read(batches: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            distinct, picks = np.unique(batches[:, local], return_inverse=True)
+            return batches, column[distinct], picks
+
+        stacks = (np.stack([rows for _, rows in window]) for _, window in windows)
+        with closing(prefetch_map(read, stacks, threads=1, depth=1)) as fetched:
+            for batches, values, picks in fetched:
+                window = to_device(values, world.device)
+                for rows, pick in zip(batches, to_device(picks, world.device), strict=True):
+                    yield self._batch(_widened(window.index_select(0, pick)), rows, world)
 
     def _batch(self, inputs: Tensor, rows: np.ndarray, world: World) -> Batch:
         extras = {name: _tensor(column[rows], world) for name, column in self.extras.items()}
@@ -146,5 +168,8 @@ def _sizes(manifest: Manifest) -> np.ndarray:
 
 
 def _tensor(values: np.ndarray, world: World) -> Tensor:
-    tensor = to_device(values, world.device)
+    return _widened(to_device(values, world.device))
+
+
+def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float16 else tensor

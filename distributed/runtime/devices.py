@@ -1,5 +1,6 @@
 """Where work runs: finding a worker's device, and setting a network up there."""
 
+import logging
 import os
 import socket
 from collections.abc import Iterator
@@ -19,6 +20,10 @@ from weakshot.data_pipes.images.decoder_spec import DecoderSpec
 from weakshot.data_pipes.images.decoders import best_decoder
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+MICRO_BATCH, MICRO_BATCH_BYTES = 64, 9 << 30
+"""So many images of 224 px leave a ViT-B's activations within that much memory."""
 
 
 @dataclass(frozen=True)
@@ -126,19 +131,41 @@ def fit_to_device(settings: EngineSettings, device: torch.device) -> EngineSetti
     )
 
 
+def micro_batch(device: torch.device) -> int:
+    """Return how many images the device can train on at once, as a power of two."""
+    if device.type != "cuda":
+        return MICRO_BATCH
+    multiple = max(1, torch.cuda.get_device_properties(device).total_memory // MICRO_BATCH_BYTES)
+    return MICRO_BATCH << (multiple.bit_length() - 1)
+
+
+def compiles_on_gpu(device: torch.device) -> bool:
+    """Whether it is a GPU on which torch.compile works. That needs Triton and a C compiler."""
+    if device.type != "cuda":
+        return False
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
+    except RuntimeError as error:
+        logger.warning(f"torch.compile does not work here: {str(error).splitlines()[0]}")
+        return False
+    return True
+
+
 def prepare(module: nn.Module, world: World, settings: EngineSettings) -> None:
     """Move a module to the device, and set up its backbones and SimNet for speed."""
     on_gpu = world.device.type == "cuda"
     precision = best_precision(world.device) if settings.precision == "auto" else settings.precision
     for backbone in [child for child in module.modules() if isinstance(child, Backbone)]:
         backbone.autocast = precision == "bfloat16"
+        if not backbone.batch_statistics:  # Smaller groups would have other statistics.
+            backbone.micro_batch = settings.micro_batch or micro_batch(world.device)
         backbone.fold_norms()
         if backbone.batch_statistics and on_gpu and world.size > 1:
             from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
 
             backbone.net = convert_sync_batchnorm(backbone.net)
         if settings.compile:
-            backbone.compile()
+            backbone.compile(dynamic=False)
     for child in module.modules():
         if isinstance(child, SimNetHead | Discriminator):
             child.in_bfloat16 = on_gpu and precision == "bfloat16"

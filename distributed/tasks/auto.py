@@ -1,91 +1,103 @@
-"""The passes of `auto` as tasks, each of which reads only its own rows."""
+"""The work of `auto` as tasks: fitting on one part, judging the others, and its graph evidence."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial, reduce
-from itertools import pairwise
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from weakshot.core.progress import Event, Listener
+from weakshot.core.progress import Event
+from weakshot.core.scoring.auto.components import Candidates
+from weakshot.core.scoring.auto.decisions import Beliefs
+from weakshot.core.scoring.auto.diagnoses import bursts, tight_clusters
+from weakshot.core.scoring.auto.evidence.base import Evidence
 from weakshot.core.scoring.auto.evidence.closeness import closeness
-from weakshot.core.scoring.auto.rows import Work
+from weakshot.core.scoring.auto.model import Model, apply_auto, fit_auto
+from weakshot.core.scoring.auto.rows import Labelling
 from weakshot.data_pipes.loader.features import UnitRows
 from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.graphs import NeighbourFiles
 from weakshot.distributed.tasks.per_class import batch_classes
+from weakshot.distributed.tasks.rows import LocalRows, Selection, workers_for
 from weakshot.distributed.workers.base import Workers
 
-CHUNK_ROWS = {"cpu": 4096, "cuda": 65_536}
-MIN_TASK_ROWS = 50_000
-"""The fewest rows worth a task. A smaller set is done in this process, sooner than on Ray."""
+_CPU = torch.device("cpu")
 
 
-class _Piece(NamedTuple):
-    features: UnitRows
-    rows: range
-    columns: list[Tensor]
+class PartInputs(NamedTuple):
+    """All that `auto` knows of one part's rows, on the CPU."""
+
+    features: Selection
+    data: Labelling
+    folds: Tensor
+    evidence: list[Evidence]
+    owned: Tensor
+    """A mask of the rows whose beliefs are wanted."""
+
+    def on(self, device: torch.device) -> tuple[Labelling, Tensor, list[Evidence]]:
+        rows = torch.arange(len(self.folds), device=_CPU)
+        evidence = [kind.take(rows.to(device)) for kind in self.evidence]
+        return self.data.take(rows, device), self.folds.to(device), evidence
+
+    def of_owned(self, beliefs: Beliefs) -> Beliefs:
+        return Beliefs(*(column.cpu()[self.owned] for column in beliefs))
 
 
-@dataclass(frozen=True)
-class ShardedRows:
-    """Implements `auto`'s `Rows` by splitting feature files among the workers.
+class Fitted(NamedTuple):
+    """What `fit_part` returns, on the CPU."""
 
-    `files` holds each file with its number of rows. Their rows are numbered end to end.
-    """
-
-    files: Sequence[tuple[UnitRows, int]]
-    workers: Workers
-    listener: Listener
-
-    def gather(self, work: Work, *columns: Tensor) -> list[Tensor]:
-        """Run `work` on every chunk, and concatenate each of its outputs in row order."""
-        return _joined(self._map(partial(_over_chunks, work, False), columns))
-
-    def total(self, work: Work, *columns: Tensor) -> list[Tensor]:
-        """Run `work` on every chunk, and sum each of its outputs over the chunks."""
-        return _added(self._map(partial(_over_chunks, work, True), columns))
-
-    def _map(self, task: partial[list[Tensor]], columns: Sequence[Tensor]) -> list[list[Tensor]]:
-        pieces, first = [], 0
-        for features, count in self.files:
-            parts = max(1, min(self.workers.count, count // MIN_TASK_ROWS))
-            for start, stop in pairwise(count * part // parts for part in range(parts + 1)):
-                piece_columns = [column[first + start : first + stop] for column in columns]
-                # Pickling a view would send the whole tensor that it is a view of.
-                piece_columns = (
-                    [column.clone() for column in piece_columns]
-                    if parts > 1 or first
-                    else piece_columns
-                )
-                pieces.append(_Piece(features, range(start, stop), piece_columns))
-            first += count
-        workers = self.workers if first >= MIN_TASK_ROWS else self.workers.in_process
-        return workers.map(task, pieces, self.listener)
+    model: Model
+    candidates: Candidates
+    """Of all the part's rows."""
+    beliefs: Beliefs
+    """Of those that it owns."""
+    findings: dict[str, float]
 
 
-def _over_chunks(work: Work, add: bool, piece: _Piece, worker: WorkerContext) -> list[Tensor]:
+def fit_part(part: PartInputs, seed: int, worker: WorkerContext) -> Fitted:
+    """Fit the model on the worker's device. Each pass reports all the part's rows."""
+    rows, width = LocalRows(part.features, worker.report), len(part.features[0][0].centre)
+    data, folds, evidence = part.on(worker.world.device)
+    with _by_default(worker.world.device):
+        model, candidates, posterior = fit_auto(rows, width, data, folds, evidence, seed)
+    return Fitted(
+        model.to(_CPU),
+        Candidates(*(column.cpu() for column in candidates)),
+        part.of_owned(Beliefs.of(candidates.classes, posterior)),
+        {name: value for kind in evidence for name, value in kind.findings().items()},
+    )
+
+
+def judge_part(model: Model, part: PartInputs, worker: WorkerContext) -> Beliefs:
+    """Return the model's beliefs about the rows that a part owns."""
     device = worker.world.device
-
-    def result(start: int) -> Sequence[Tensor]:
-        chunk = slice(start, start + CHUNK_ROWS[device.type])
-        features = piece.features.read(piece.rows[chunk], device)
-        found = work(features, *(column[chunk].to(device) for column in piece.columns))
-        worker.report(Event(len(features)))
-        return found
-
-    results = map(result, range(0, len(piece.rows), CHUNK_ROWS[device.type]))
-    return [part.cpu() for part in (_added if add else _joined)(results)]
+    model, inputs = model.to(device), part.on(device)
+    with _by_default(device):
+        candidates, posterior = apply_auto(model, LocalRows(part.features), *inputs)
+    worker.report(Event(int(part.owned.sum())))
+    return part.of_owned(Beliefs.of(candidates.classes, posterior))
 
 
-def _joined(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-    return [torch.cat(parts) for parts in zip(*results, strict=True)]
+def _by_default(device: torch.device) -> AbstractContextManager[object]:
+    """Make new tensors on `device`. The context slows every operator, so a CPU goes without."""
+    return nullcontext() if device == _CPU else device
 
 
-def _added(results: Iterable[Sequence[Tensor]]) -> list[Tensor]:
-    return list(reduce(lambda a, b: [*map(Tensor.add_, a, b)], results))
+def find_bursts(workers: Workers, neighbours: NeighbourFiles, classes: Sequence[range]) -> Tensor:
+    """Return the first row of each web row's burst, [web]."""
+    batches, task = batch_classes(classes, workers), partial(_tight_clusters, neighbours)
+    results = workers_for(workers, classes[-1].stop).map(task, batches)
+    found = {rows: firsts for result in results for rows, firsts in result.items()}
+    return bursts([found[rows] for rows in classes])
+
+
+def _tight_clusters(
+    neighbours: NeighbourFiles, classes: list[range], worker: WorkerContext
+) -> dict[range, Tensor]:
+    return {rows: tight_clusters(neighbours.read(rows, _CPU)) for rows in classes}
 
 
 @dataclass(frozen=True)
@@ -104,8 +116,7 @@ class ClosenessTask:
         `web` is the number of web rows. Classes without shots get NaN.
         """
         values, batches = torch.full((total,), torch.nan), batch_classes([*self.shots], workers)
-        workers = workers if web >= MIN_TASK_ROWS else workers.in_process
-        results = workers.map(self._of_classes, batches)
+        results = workers_for(workers, web).map(self._of_classes, batches)
         for batch, result in zip(batches, results, strict=True):
             for rows, class_values in zip(batch, result, strict=True):
                 values[rows.start : rows.stop] = class_values[: len(rows)]

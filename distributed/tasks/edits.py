@@ -175,6 +175,6 @@ def _recalled(
 def _known(references: _References, step: str) -> tuple[np.ndarray, np.ndarray]:
     """The sorted keys of the pairs that have been through a step, and their results."""
     cache = FeatureCache(references.memory / step)
-    rows, chunks = cache.read(keys := cache.keys())
+    rows, chunks = cache.find(keys := cache.keys()).read()
     values = np.concatenate([np.empty((0, _WIDTHS[step]), np.float32), *chunks])
     return keys, values[np.argsort(rows)]

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_backbone
 from weakshot.distributed.runtime.devices import (
     WorkerContext,
+    compiles_on_gpu,
     fit_to_device,
     prepare,
     to_channels_last,
@@ -39,6 +40,8 @@ SEGMENT_IMAGES = 1024
 """The images whose features are stored together, and so the most that an interruption loses."""
 MAX_TASK_SEGMENTS = 32
 """A task's first read and last write are not overlapped. On a GPU they take a segment's time."""
+MIN_COMPILED_IMAGES = 1_000_000
+"""Compiling takes a minute or so, which is what it may save on about this many images."""
 TASKS_PER_WORKER = 4
 """Several, so that a slow worker does not hold the others up."""
 
@@ -61,6 +64,18 @@ def fit_to_workers(settings: EngineSettings, workers: Workers) -> EngineSettings
 
 def _fit_to_worker(settings: EngineSettings, worker: WorkerContext) -> EngineSettings:
     return fit_to_device(settings, worker.world.device)
+
+
+def with_compilation(settings: EngineSettings, workers: Workers, images: int) -> EngineSettings:
+    """Resolve `compile` for a whole run of so many images, so that all its features are alike."""
+    if settings.compile is not None:
+        return settings
+    pays = images >= MIN_COMPILED_IMAGES and workers.map(_compiles, [None])[0]
+    return replace(settings, compile=pays)
+
+
+def _compiles(_: None, worker: WorkerContext) -> bool:
+    return compiles_on_gpu(worker.world.device)
 
 
 class ImagesToEmbed(NamedTuple):
@@ -141,7 +156,7 @@ def embed_into(
     worker.report(Event(waited=waited, spent=time.monotonic() - began))
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=2)
 def load_network(
     folder: Location, engine: EngineSettings, world: World
 ) -> tuple[Network, CentreCrops]:
@@ -159,5 +174,15 @@ def load_network(
     else:
         prepare(backbone, world, engine)
         to_channels_last(backbone)
+        if engine.compile:
+            network = partial(_padded, backbone, inference_batch(world.device))
     decoder = WorkerContext(world).decoder(engine, spec.image_size)
     return network, CentreCrops(decoder, spec.crop, inference_batch(world.device))
+
+
+def _padded(network: Network, size: int, pixels: Tensor) -> Tensor:
+    """Give every batch one shape and layout, since each new one would be compiled again."""
+    whole = torch.zeros(size, *pixels.shape[1:], dtype=pixels.dtype, device=pixels.device)
+    whole = whole.contiguous(memory_format=torch.channels_last)
+    whole[: len(pixels)] = pixels
+    return network(whole)[: len(pixels)]

@@ -1,9 +1,12 @@
 """One module and its optimiser, on DeepSpeed with ZeRO stage 0, 1 or 2."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import deepspeed
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
 
@@ -56,13 +59,33 @@ class DeepSpeedEngine(Engine):
             super()._arrange()
 
     def _step(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._world.size)  # DeepSpeed averages over ranks.
+        self._restore_earlier(self._world.size)  # DeepSpeed averages over ranks.
+        with self._without_waiting():
+            self._engine.backward(loss * self._world.size)
         self._engine.step()
         if self._zero and self._engine.global_steps == 1:
             # ZeRO links parameters to their state after the first group's step, when later groups
             # have no state yet. Unlinked, theirs could be neither saved nor restored.
             self._engine.optimizer._hp_optimizer_states_linked = False
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+
+    @contextmanager
+    def _without_waiting(self) -> Iterator[None]:
+        """Have the GPU wait for ZeRO's overlapped reductions, where the host would wait for it.
+
+        ZeRO ends each backward pass by synchronising the device. The host could then queue neither
+        the optimiser's kernels nor the next step's until the GPU had run dry.
+        """
+        optimizer, accelerator = self._engine.optimizer, get_accelerator()
+        if not (self._zero and optimizer.overlap_comm):
+            yield
+            return
+        stream = accelerator.current_stream()
+        accelerator.synchronize = lambda: stream.wait_stream(optimizer.reduction_stream)
+        try:
+            yield
+        finally:
+            del accelerator.synchronize
 
     def _get(self, parameter: Tensor, key: str) -> Tensor:
         if self._zero == 0:

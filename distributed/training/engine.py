@@ -21,7 +21,18 @@ class Engine:
         self.optimizer = _optimizer(module, settings)
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
         self._keys = _STATE_KEYS[settings.optimizer]
+        self._earlier: list[Tensor] = []
         self._arrange()
+
+    def accumulate(self, loss: Tensor) -> None:
+        """Keep the gradient of a part of the next update's loss. The ranks exchange nothing yet."""
+        # Unlike `backward`, this runs none of DeepSpeed's hooks.
+        gradients = torch.autograd.grad(loss, [*self.module.parameters()], materialize_grads=True)
+        if self._earlier:
+            torch._foreach_add_(self._earlier, gradients)
+        else:  # A gradient may be a view of another, and must have its parameter's layout.
+            pairs = zip(self.module.parameters(), gradients, strict=True)
+            self._earlier = [torch.empty_like(p).copy_(gradient) for p, gradient in pairs]
 
     def update(self, loss: Tensor, rate: float) -> None:
         """Backpropagate and take one optimiser step, at `rate` times the peak learning rates.
@@ -31,6 +42,7 @@ class Engine:
         for group, peak in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * peak
         self._step(loss)
+        self._earlier = []
 
     def state(self) -> dict[str, Tensor]:
         """Return the optimiser's state by "parameter/key", unsharded, so any group can load it."""
@@ -58,7 +70,13 @@ class Engine:
         """Finish setting up, once the optimiser exists. DeepSpeed wraps the module here."""
         to_channels_last(self.module)
 
+    def _restore_earlier(self, scale: int = 1) -> None:
+        """Put the accumulated gradients where the backward pass adds to them."""
+        for parameter, gradient in zip(self.module.parameters(), self._earlier, strict=False):
+            parameter.grad = gradient.mul_(scale) if scale != 1 else gradient
+
     def _step(self, loss: Tensor) -> None:
+        self._restore_earlier()
         loss.backward()
         # A parameter that the loss does not reach, such as DINOv2's mask token, gets a zero
         # gradient, as it does under DeepSpeed. torch would skip it, and keep no state to save.

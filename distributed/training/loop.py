@@ -180,8 +180,12 @@ class Trainer:
         meter.waited += time.monotonic() - asked_at
         meter.add_batches(batches.values())
         for phase in self.objective.phases(step, batches, self._world):
+            engine = self.engines[phase.module]
             with record_function(f"update {phase.module}"):
-                self.engines[phase.module].update(phase.loss, rate_at(step, self._training.steps))
+                if phase.more:
+                    engine.accumulate(phase.loss)
+                else:
+                    engine.update(phase.loss, rate_at(step, self._training.steps))
             meter.add_terms(phase.terms)
         sampler = next(iter(self._training.streams.values())).sampler
         # These are the epochs that ended within this step, of which there are usually none.

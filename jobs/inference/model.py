@@ -19,7 +19,7 @@ from weakshot.core.world import World
 from weakshot.data_pipes.images.errors import UNREADABLE, BadImage, check_size
 from weakshot.data_pipes.images.normalise import Jpeg, encode, normalise
 from weakshot.data_pipes.loader.features import check_matrix
-from weakshot.data_pipes.loader.streams import CentreCrops
+from weakshot.data_pipes.loader.streams import DECODE_PREFETCH, CentreCrops
 from weakshot.data_pipes.sources.listing import printable
 from weakshot.data_pipes.storage.locations import Location, locate, stat
 from weakshot.data_pipes.storage.weights import (
@@ -162,29 +162,27 @@ class Classifier:
 
     def _predictions(self, batch: list[ImageLike]) -> list[Prediction]:
         rows = []
-        for index, result in enumerate(self._stream(batch)):
-            if isinstance(result, BadImage):
-                raise UsageError(f"{_name(batch[index], index)}: {result}.")
-            rows.append(result)
+        ahead = 2 * self._crops.batch_size
+        with closing(
+            prefetch_map(self._read, batch, threads=available_cores(), depth=ahead)
+        ) as read:
+            for index, result in enumerate(self._stream(read)):
+                if isinstance(result, BadImage):
+                    raise UsageError(f"{_name(batch[index], index)}: {result}.")
+                rows.append(result)
         return rows
 
-    def _stream(
-        self, images: Iterable[ImageLike | Jpeg | BadImage]
-    ) -> Iterator[Prediction | BadImage]:
-        """Each image's prediction, or why it has none, with reading ahead of the network."""
-        size = self._crops.batch_size
-        with closing(
-            prefetch_map(self._read, images, threads=available_cores(), depth=2 * size)
-        ) as read:
-            while batch := list(islice(read, size)):
-                good = [item for item in batch if isinstance(item, Jpeg)]
-                rows = iter(self._classify(good) if good else ())
+    def _stream(self, images: Iterator[Jpeg | BadImage]) -> Iterator[Prediction | BadImage]:
+        """Each image's prediction, or why it has none, with decoding ahead of the network."""
+        batches = iter(lambda: list(islice(images, self._crops.batch_size)), [])
+        decoding = prefetch_map(self._decode, batches, threads=1, depth=DECODE_PREFETCH)
+        with closing(decoding):
+            for batch, pixels in decoding:
+                rows = iter(() if pixels is None else self._classify(pixels))
                 yield from (next(rows) if isinstance(item, Jpeg) else item for item in batch)
 
-    def _read(self, image: ImageLike | Jpeg | BadImage) -> Jpeg | BadImage:
+    def _read(self, image: ImageLike) -> Jpeg | BadImage:
         try:
-            if isinstance(image, Jpeg | BadImage):
-                return image
             if isinstance(image, Image.Image):
                 return encode(image, **self._pack)
             if isinstance(image, bytes):
@@ -196,10 +194,16 @@ class Classifier:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
             return BadImage(f"{UNREADABLE}: {error.strerror}")
 
-    @torch.inference_mode()
-    def _classify(self, images: list[Jpeg]) -> list[Prediction]:
+    def _decode(
+        self, batch: list[Jpeg | BadImage]
+    ) -> tuple[list[Jpeg | BadImage], torch.Tensor | None]:
+        if not (images := [item for item in batch if isinstance(item, Jpeg)]):
+            return batch, None
         encoded = [np.frombuffer(bytearray(image.data), np.uint8) for image in images]
-        pixels = self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
+        return batch, self._crops.decode(encoded, np.array([(i.height, i.width) for i in images]))
+
+    @torch.inference_mode()
+    def _classify(self, pixels: torch.Tensor) -> list[Prediction]:
         features = self._network.features(pixels.to(self._device))
         return _by_row(self._network.head(features))
 

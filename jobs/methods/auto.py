@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 
 from weakshot.core.progress import Event, Listener, ignore
-from weakshot.core.scoring.auto.components import Candidates
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.decisions import OK, decide
+from weakshot.core.scoring.auto.decisions import OK, Beliefs, decide
 from weakshot.core.scoring.auto.diagnoses import (
     confusion,
     doubtful_shots,
     junk_classes,
     twin_classes,
 )
-from weakshot.core.scoring.auto.model import PASSES, fit_auto
-from weakshot.core.scoring.auto.noise import Posterior
-from weakshot.core.scoring.auto.rows import Labelling
+from weakshot.core.scoring.auto.model import PASSES
 from weakshot.data_pipes.loader.features import FeatureStore
+from weakshot.distributed.tasks.auto import Fitted, PartInputs, fit_part, judge_part
+from weakshot.distributed.tasks.rows import workers_for
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods import Method, Scoring, auto_results
 from weakshot.jobs.methods.auto_inputs import Inputs
@@ -29,7 +29,7 @@ from weakshot.jobs.stages.cross_fit import cross_fitted
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.scores import Scored, Scores, neighbours_of, score_stage
 
-VERSION = 12
+VERSION = 13
 """Raise it whenever a change to the model changes the scores."""
 
 
@@ -66,7 +66,7 @@ def _score_features(
     neighbours = neighbours_of(context, config, stores["web"])
     inputs = Inputs(context.workers, splits, config, stores, neighbours, without)
     depends = (
-        ("auto", VERSION, config.seed, config.features, config.other, config.relevance.neighbours),
+        ("auto", VERSION, config.seed, config.features, config.other, neighbours.folder.name),
         [store.fingerprint for store in stores.values()],
         [words and words.fingerprint for words in (splits.views, splits.captions)],
         (splits.withheld.tolist(), sorted(splits.verified.items())),
@@ -76,32 +76,36 @@ def _score_features(
 
 
 def _judge(inputs: Inputs, listener: Listener) -> Scored:
-    """Fit the model, once more if some shots are doubtful, and decide."""
+    """Fit the model on one part, once more if some shots are doubtful, and decide on all rows."""
     data, classes = inputs.labelling(), inputs.classes
-    shares: dict[str, float] = {}
-    listener = _by_the_pass(listener, data.web, len(data.labels))
-    candidates, posterior = _fit(inputs, data, shares, listener)
-    if (doubtful := doubtful_shots(candidates, data)).any():
-        data = inputs.labelling(doubtful[data.web :].numpy())
-        candidates, posterior = _fit(inputs, data, shares, ignore)
-    junk = junk_classes(candidates, data, inputs.cohesions(), inputs.misnamed())
-    decisions = decide(candidates.classes, posterior, data, junk, inputs.leaders)
+    workers = workers_for(inputs.workers, data.web)
+    rows, first = (parts := inputs.parts(data))[0]
+
+    def fit(part: PartInputs, listener: Listener) -> Fitted:
+        return workers.alone(partial(fit_part, part, inputs.config.seed), listener)
+
+    fitted = fit(first, _by_the_pass(listener, int(first.owned[: first.data.web].sum()), len(rows)))
+    if (doubtful := doubtful_shots(fitted.candidates, first.data)).any():
+        data = inputs.labelling(doubtful[first.data.web :].numpy())
+        rows, first = (parts := inputs.parts(data))[0]
+        fitted = fit(first, ignore)
+    others = workers.map(partial(judge_part, fitted.model), [p for _, p in parts[1:]], listener)
+    order = torch.cat([numbers[part.owned] for numbers, part in parts]).argsort()
+    beliefs = Beliefs(*(torch.cat(c)[order] for c in zip(fitted.beliefs, *others, strict=True)))
+    del parts, others, order
+
+    # The first part is a fair sample, so it serves for what is said of whole classes.
+    candidates, sample = fitted.candidates, data.take(rows, rows.device)
+    junk = junk_classes(candidates, sample, inputs.cohesions(), inputs.misnamed())
+    decisions = decide(beliefs, data, junk, inputs.leaders)
     findings = {
         "junk": [classes[number] for number in junk.nonzero()[:, 0]],
-        "twins": [(classes[a], classes[b]) for a, b in twin_classes(candidates, data)],
+        "twins": [(classes[a], classes[b]) for a, b in twin_classes(candidates, sample)],
         "shots": auto_results.doubts(inputs.stores.get("clean"), candidates, doubtful, classes),
-        "shares": shares,
-        "confusion": confusion(candidates, data, decisions.issue == OK),
+        "shares": fitted.findings,
+        "confusion": confusion(candidates, sample, decisions.issue[rows[: sample.web]] == OK),
     }
-    return auto_results.scored(decisions, posterior, data, classes)._replace(findings=findings)
-
-
-def _fit(
-    inputs: Inputs, data: Labelling, shares: dict[str, float], listener: Listener
-) -> tuple[Candidates, Posterior]:
-    data, width = data.counting_once(inputs.leaders), len(inputs.stores["web"].mean)
-    evidence = inputs.evidence(data, shares)
-    return fit_auto(inputs.rows(listener), width, data, evidence, inputs.config.seed)
+    return auto_results.scored(decisions, beliefs, data, classes)._replace(findings=findings)
 
 
 def _guidance(splits: Splits, scores: Scores) -> Guidance:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from weakshot.core.errors import UsageError, some
-from weakshot.core.progress import Listener, ignore
+from weakshot.core.rng import generator
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.diagnoses import bursts, cohesion
+from weakshot.core.scoring.auto.diagnoses import cohesion
 from weakshot.core.scoring.auto.evidence.anchors import Anchors
 from weakshot.core.scoring.auto.evidence.base import Evidence
 from weakshot.core.scoring.auto.evidence.base_classes import BaseClasses
@@ -23,11 +23,13 @@ from weakshot.core.scoring.auto.evidence.names import NameFits
 from weakshot.core.scoring.auto.evidence.other_meanings import OtherMeanings
 from weakshot.core.scoring.auto.evidence.probe import Probe
 from weakshot.core.scoring.auto.evidence.rivals import Rivals
+from weakshot.core.scoring.auto.parts import deal_parts
 from weakshot.core.scoring.auto.rows import NO_CLASS, UNKNOWN, Labelling
 from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.samples import Samples
-from weakshot.distributed.tasks.auto import ClosenessTask, ShardedRows
+from weakshot.distributed.tasks.auto import ClosenessTask, PartInputs, find_bursts
 from weakshot.distributed.tasks.graphs import NeighbourFiles
+from weakshot.distributed.tasks.rows import LocalRows, Selection
 from weakshot.distributed.workers.base import Workers
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_texts import spoken
@@ -61,8 +63,7 @@ class Inputs:
     @cached_property
     def leaders(self) -> Tensor:
         """[web]: the first row of each web row's burst."""
-        cpu, web = torch.device("cpu"), self.stores["web"]
-        return bursts(self.neighbours.read(rows, cpu) for rows in web.class_rows())
+        return find_bursts(self.workers, self.neighbours, self.stores["web"].class_rows())
 
     def cohesions(self) -> Tensor:
         """[C]: the `cohesion` of each class's web images, or NaN if it has none."""
@@ -79,9 +80,23 @@ class Inputs:
         unused = {*about["unused"]} if about.get("used") else set()
         return torch.tensor([name in unused for name in self.classes])
 
-    def rows(self, listener: Listener) -> ShardedRows:
-        """Return the rows' unit features."""
-        return self._sharded(self.judged.values(), listener)
+    def parts(self, data: Labelling) -> list[tuple[Tensor, PartInputs]]:
+        """Return each part's rows, and what the model is given of them."""
+        data, seed, cpu = data.counting_once(self.leaders), self.config.seed, torch.device("cpu")
+        evidence, folds = self._evidence(data), data.folds(generator(seed, "folds"))
+        return [
+            (
+                rows,
+                PartInputs(
+                    self._selection(rows.numpy()),
+                    data.take(rows, cpu),
+                    folds[rows],
+                    [kind.take(rows) for kind in evidence],
+                    owned,
+                ),
+            )
+            for rows, owned in deal_parts(data, seed)
+        ]
 
     def labelling(self, doubtful: np.ndarray | None = None) -> Labelling:
         """Collect what is given and known of each row's class.
@@ -109,8 +124,8 @@ class Inputs:
         other = numbers.get(self.config.other or "")
         return Labelling(len(classes), len(web), other=other, **tensors)
 
-    def evidence(self, data: Labelling, shares: dict[str, float]) -> list[Evidence]:
-        """Return the kinds of evidence that apply. `shares` receives the weight of each view."""
+    def _evidence(self, data: Labelling) -> list[Evidence]:
+        """Return the kinds of evidence that apply."""
         views, names = self._views
         closeness = self._closeness(data)
         kinds = {
@@ -119,7 +134,7 @@ class Inputs:
             "anchors": Anchors(),
             "other-meanings": None if closeness is None else OtherMeanings(closeness, bool(names)),
             "look-alikes": LookAlikes(by_verified=not names),
-            "membership": Membership(views, shares) if views else None,
+            "membership": Membership(views) if views else None,
             "captions": self._captions(data),
             "rivals": Rivals(names) if names else None,
         }
@@ -132,10 +147,17 @@ class Inputs:
         web = self.stores["web"]
         return web.balanced_mean(self.labelling().noisy[: len(web)].numpy())
 
-    def _sharded(self, stores: Collection[FeatureStore], listener: Listener) -> ShardedRows:
-        centre = self._centre * self.config.features.centre
-        files = [(UnitRows(store.file, centre), len(store)) for store in stores]
-        return ShardedRows(files, self.workers, listener)
+    def _units(self, store: FeatureStore) -> UnitRows:
+        return UnitRows(store.file, self._centre * self.config.features.centre)
+
+    def _selection(self, rows: np.ndarray) -> Selection:
+        selection, first = [], 0
+        for store in self.judged.values():
+            chosen = rows[(rows >= first) & (rows < first + len(store))] - first
+            is_whole = len(chosen) == len(store)
+            selection.append((self._units(store), range(len(store)) if is_whole else chosen))
+            first += len(store)
+        return selection
 
     @cached_property
     def _views(self) -> tuple[dict[str, Tensor], NameFits | None]:
@@ -181,4 +203,4 @@ class Inputs:
             return None
         is_novel = torch.tensor([name not in self.stores["web"].classes for name in base.classes])
         labels = torch.from_numpy(base.labels(base.classes))
-        return BaseClasses(self._sharded([base], ignore), labels, is_novel)
+        return BaseClasses(LocalRows([(self._units(base), range(len(base)))]), labels, is_novel)

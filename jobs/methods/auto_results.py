@@ -8,8 +8,7 @@ from torch import Tensor
 
 from weakshot.core.errors import some
 from weakshot.core.scoring.auto.components import Candidates
-from weakshot.core.scoring.auto.decisions import ISSUES, MISLABELED, Decisions
-from weakshot.core.scoring.auto.noise import Posterior
+from weakshot.core.scoring.auto.decisions import ISSUES, MISLABELED, Beliefs, Decisions
 from weakshot.core.scoring.auto.rows import Labelling
 from weakshot.data_pipes.loader.features import FeatureStore
 from weakshot.data_pipes.samples import IDENTITY
@@ -20,16 +19,14 @@ MAX_CONFUSIONS = 3
 """How many classes a class's `confused_with` lists in metrics.json."""
 
 
-def scored(
-    decisions: Decisions, posterior: Posterior, data: Labelling, classes: list[str]
-) -> Scored:
+def scored(decisions: Decisions, beliefs: Beliefs, data: Labelling, classes: list[str]) -> Scored:
     """Turn the decisions into the columns of scores.parquet, and the figures by class."""
     suggested = pa.array(decisions.suggested.numpy(), mask=(decisions.suggested < 0).numpy())
     columns = {
         "issue": pa.array(ISSUES, pa.large_string()).take(decisions.issue.numpy()),
         "suggested_label": pa.array(classes, pa.large_string()).take(suggested),
     }
-    per_class = _per_class(decisions, posterior.unmeant[: data.web, 0], data, classes)
+    per_class = _per_class(decisions, beliefs.unmeant[: data.web], data, classes)
     return Scored(decisions.score.numpy(), decisions.weight.numpy(), columns, per_class)
 
 
@@ -38,10 +35,9 @@ def _per_class(
 ) -> dict[str, dict[str, Any]]:
     labels, flipped = data.labels[: data.web], decisions.issue == MISLABELED
     confusions: list[Counter[str]] = [Counter() for _ in classes]
-    for given, true in zip(
-        labels[flipped].tolist(), decisions.suggested[flipped].tolist(), strict=True
-    ):
-        confusions[given][classes[true]] += 1
+    pairs = labels[flipped] * len(classes) + decisions.suggested[flipped]
+    for pair, count in zip(*(t.tolist() for t in pairs.unique(return_counts=True)), strict=True):
+        confusions[pair // len(classes)][classes[pair % len(classes)]] = count
     right, other = (
         labels.bincount(values, len(classes)).tolist() for values in (decisions.score, unmeant)
     )

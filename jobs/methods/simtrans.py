@@ -12,7 +12,7 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.progress import Listener
 from weakshot.core.rng import generator
 from weakshot.core.scoring.simtrans import mean_similarity, unit_mean, weight_to_score
-from weakshot.data_pipes.loader.features import FeatureFile
+from weakshot.data_pipes.loader.feature_files import FeatureFile
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
 from weakshot.distributed.tasks.per_class import map_classes

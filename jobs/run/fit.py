@@ -19,7 +19,7 @@ from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.methods import Method, Scoring, method_named
 from weakshot.jobs.pipeline import RunContext, Splits
-from weakshot.jobs.pipeline.schedules import fit_to_data, with_rates
+from weakshot.jobs.pipeline.schedules import fit_to_data, for_finetuning
 from weakshot.jobs.stages.classifier import TrainedClassifier, train_classifier
 from weakshot.jobs.stages.scores import Scores
 
@@ -52,7 +52,7 @@ def complete_config(splits: Splits, config: Config) -> Config:
             config, other=min(spellings(config.other, splits["web"].classes), default=None)
         )
     if config.finetune and splits.backbone is not None:
-        config = with_rates(config, load_spec(splits.backbone.path))
+        config = for_finetuning(config, splits, load_spec(splits.backbone.path))
         if config.augment.flip is None:
             config = replace(config, augment=replace(config.augment, flip=method.mirrors))
     return fit_to_data(config, splits, method.classifier)

@@ -33,7 +33,7 @@ from weakshot.jobs.output import run_files
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.output.targets import check_target
 from weakshot.jobs.pipeline import EVALUATION_ROLES, training_roles
-from weakshot.jobs.pipeline.schedules import BATCH_SIZE
+from weakshot.jobs.pipeline.schedules import MAX_BATCH
 from weakshot.jobs.stages.backbone import locate_backbone
 from weakshot.jobs.stages.verdicts import Marks, open_marks
 from weakshot.jobs.stages.words.text_model import NO_MODEL, choose_text_model, is_worth_reading
@@ -216,10 +216,7 @@ def fit_to_host(config: Config) -> tuple[Config, list[str]]:
             "install a torch that suits it."
         )
     for section in ("train", "simnet") if method_named(config.method).trains_simnet else ("train",):
-        if (
-            config.finetune
-            and (size := getattr(config, section).batch_size or BATCH_SIZE) < workers
-        ):
+        if config.finetune and (size := getattr(config, section).batch_size or MAX_BATCH) < workers:
             raise UsageError(
                 f"{section}.batch_size ({size}) is less than --workers ({workers}). The batch is "
                 "shared by all workers, so raise it or use fewer."

@@ -13,7 +13,7 @@ from weakshot.data_pipes.images.normalise import DEFAULT_SHORT_SIDE
 from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.store import Artifact, Store
 from weakshot.distributed.runtime import signals
-from weakshot.distributed.tasks.embed import fit_to_workers
+from weakshot.distributed.tasks.embed import fit_to_workers, with_compilation
 from weakshot.distributed.workers.base import LOGS, Workers
 from weakshot.distributed.workers.launch import open_workers
 from weakshot.jobs.config import Config
@@ -182,6 +182,8 @@ def open_run(
         else:
             stored = store_backbone(context, config, backbone)
             splits = pack_sources(context, config, plan.sources, stored)
+            images = sum(map(len, splits.values()))
+            config = replace(config, engine=with_compilation(config.engine, workers, images))
         _check_readable(context, splits, plan)
         yield context, splits, config
 

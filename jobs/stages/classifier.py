@@ -13,7 +13,7 @@ from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.losses import class_balance
 from weakshot.core.settings import TrainSettings
 from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, pooled_mean
-from weakshot.data_pipes.loader.samplers import Epochs, steps_for
+from weakshot.data_pipes.loader.samplers import Windows, steps_for
 from weakshot.data_pipes.loader.streams import Column, Stream, epochs_over
 from weakshot.data_pipes.manifest import join
 from weakshot.data_pipes.samples import Samples
@@ -136,7 +136,7 @@ def _fit_head(
     assert settings.batch_size is not None
     stores = [embed(context, splits, config, role) for role in recipe.roles]
     classes, labels, weights = recipe.targets(splits, stores)
-    sampler = Epochs(len(labels), settings.batch_size, config.seed)
+    sampler = Windows(len(labels), settings.batch_size, config.seed)
     features = JoinedFeatures([(store, store) for store in stores])
     scale, share, withheld = recipe.guidance.scale, recipe.guidance.lean, splits.withheld
     zero_shot = splits.zero_shot if share else None

@@ -13,6 +13,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_spec, load_tensors, save_tensors
 from weakshot.distributed.tasks.embed import Embedder, split_work
+from weakshot.distributed.tasks.features import store_features
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext, Splits
 
@@ -70,7 +71,8 @@ def embed_unprojected(
     assert isinstance(images, Manifest)
     assert backbone is not None
     spec, engine = load_spec(backbone.path), config.engine
-    numbers = "int8" if engine.int8 and spec.has_int8 else engine.precision
+    numbers = engine.precision + ", compiled" * bool(engine.compile)
+    numbers = "int8" if engine.int8 and spec.has_int8 else numbers
     how = (VERSION, backbone.fingerprint, numbers, engine.decoder)  # So no two kinds ever mix.
     title = f"embed {role}" + (f" ({by})" if by and backbone != splits.backbone else "")
 
@@ -80,8 +82,7 @@ def embed_unprojected(
         listener(Event(len(images) - len(missing), earlier=True))
         work = split_work(missing, context.workers.count, context.trace(title) if missing else None)
         context.workers.map(Embedder(backbone.path, engine, cache), work, listener)
-        rows, chunks = cache.read(images.column("content"))
-        write_features(folder, images, chunks, spec.width, folder.name, rows)
+        store_features(context.workers, folder, images, cache, spec.width)
 
     stage = context.stage(title, "features", VERSION, (how, images.fingerprint), build, len(images))
     return open_features(stage.path)

@@ -7,9 +7,9 @@ import pyarrow as pa
 
 from weakshot.core.errors import some
 from weakshot.core.progress import Event, Listener
+from weakshot.data_pipes.loader.feature_files import check_half
 from weakshot.data_pipes.loader.features import (
     FeatureStore,
-    check_half,
     open_features,
     write_features,
 )

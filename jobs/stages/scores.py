@@ -14,7 +14,7 @@ from weakshot.data_pipes.loader.features import FeatureStore, UnitRows
 from weakshot.data_pipes.samples import IDENTITY, Samples
 from weakshot.data_pipes.storage.files import read_table, write_table
 from weakshot.data_pipes.storage.locations import Location
-from weakshot.distributed.tasks.graphs import NeighbourFiles, find_neighbours
+from weakshot.distributed.tasks.graphs import EXACT_ROWS, NeighbourFiles, find_neighbours
 from weakshot.jobs.config import Config
 from weakshot.jobs.pipeline import RunContext
 
@@ -115,12 +115,16 @@ def unit_rows(config: Config, store: FeatureStore, web: FeatureStore) -> UnitRow
 
 def neighbours_of(context: RunContext, config: Config, web: FeatureStore) -> NeighbourFiles:
     """Find each web image's `relevance.neighbours` nearest neighbours within its class."""
-    k = config.relevance.neighbours
+    k, exact = config.relevance.neighbours, config.relevance.exact
 
     def build(folder: Location, listener: Listener) -> None:
         features, files = unit_rows(config, web, web), NeighbourFiles(folder)
-        find_neighbours(context.workers, features, web.class_rows(), k, files, listener)
+        find_neighbours(
+            context.workers, features, web.class_rows(), k, files, listener, exact=exact
+        )
 
-    depends = (web.fingerprint, config.features.centre, k)
+    depends: tuple[object, ...] = (web.fingerprint, config.features.centre, k)
+    if not exact and max(web.counts) > EXACT_ROWS:
+        depends += ("approximate",)
     stage = context.stage("find neighbours", "neighbours", 1, depends, build, len(web))
     return NeighbourFiles(stage.path)

@@ -238,6 +238,7 @@ def _patch_tensors(patch, simulation):
 
     def factory(real):
         def make(*args, device=None, **kwargs):
+            device = device or torch.get_default_device()
             made = real(*args, device=HOST if _is_cuda(device) else device, **kwargs)
             return simulation.put_on(made, GPU if _is_cuda(device) else HOST)
 
@@ -245,6 +246,8 @@ def _patch_tensors(patch, simulation):
 
     def from_data(real):
         def make(data, dtype=None, device=None, requires_grad=False, **kwargs):
+            if not isinstance(data, torch.Tensor):
+                device, kwargs["device"] = device or torch.get_default_device(), HOST
             made = real(data, dtype=dtype, **kwargs)
             made = made if device is None else made.to(device)
             return made.requires_grad_() if requires_grad else made

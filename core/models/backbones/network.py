@@ -29,6 +29,8 @@ class Backbone(nn.Module):
         self.net = net or _create(spec, ())
         self.autocast = False
         self.batch_statistics = False
+        self.micro_batch: int | None = None
+        """The most images whose activations fit the device in training, if that is known."""
         mean, std = (255 * torch.tensor(values).view(3, 1, 1) for values in (spec.mean, spec.std))
         self.register_buffer("mean", mean, persistent=False)
         self.register_buffer("inverse_std", 1 / std, persistent=False)

@@ -15,27 +15,42 @@ __all__ = ["match_threads", "offer_columns", "offer_rows"]
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def offer_rows(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndarray) -> None:
-    """Offer tile[i, j] to list i, as neighbour `first + j`."""
+def offer_rows(
+    tile: np.ndarray,
+    lists: np.ndarray,
+    ids: np.ndarray,
+    index: np.ndarray,
+    best: np.ndarray,
+    repeats: bool,
+) -> None:
+    """Offer tile[i, j] to list `lists[i]`, as neighbour `ids[j]`."""
     rows, columns = tile.shape
     whole = columns - columns % WIDTH
     for row in prange(rows):
         i = np.int64(row)
+        owner = lists[i]
         for start in range(0, whole, WIDTH):
-            hits = lanes_above(load(tile, i * columns + start, WIDTH), best[i, 0])
+            hits = lanes_above(load(tile, i * columns + start, WIDTH), best[owner, 0])
             while hits:
                 j = start + lowest_bit(hits)
                 hits &= hits - 1
-                _push(index, best, i, first + j, tile[i, j])
+                _push(index, best, owner, ids[j], tile[i, j], repeats)
         for j in range(whole, columns):
-            _push(index, best, i, first + j, tile[i, j])
+            _push(index, best, owner, ids[j], tile[i, j], repeats)
 
 
 @njit(parallel=True, nogil=True, cache=True)
-def offer_columns(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndarray) -> None:
-    """Offer tile[i, j] to list j, as neighbour `first + i`."""
+def offer_columns(
+    tile: np.ndarray,
+    lists: np.ndarray,
+    ids: np.ndarray,
+    index: np.ndarray,
+    best: np.ndarray,
+    repeats: bool,
+) -> None:
+    """Offer tile[i, j] to list `lists[j]`, as neighbour `ids[i]`."""
     rows, columns = tile.shape
-    floors = best[:, 0].copy()
+    floors = best[:, 0][lists]
     for strip in prange(columns // WIDTH):
         start = np.int64(strip) * WIDTH
         for i in range(rows):
@@ -43,17 +58,21 @@ def offer_columns(tile: np.ndarray, first: int, index: np.ndarray, best: np.ndar
             while hits:
                 j = start + lowest_bit(hits)
                 hits &= hits - 1
-                _push(index, best, j, first + i, tile[i, j])
-                floors[j] = best[j, 0]
-    for j in range(columns - columns % WIDTH, columns):
-        for i in range(rows):
-            _push(index, best, j, first + i, tile[i, j])
+                _push(index, best, lists[j], ids[i], tile[i, j], repeats)
+                floors[j] = best[lists[j], 0]
+    for i in range(rows):
+        for j in range(columns - columns % WIDTH, columns):
+            if tile[i, j] > floors[j]:
+                _push(index, best, lists[j], ids[i], tile[i, j], repeats)
+                floors[j] = best[lists[j], 0]
 
 
 @njit(inline="always")
-def _push(index: np.ndarray, best: np.ndarray, row: int, neighbour: int, value: float) -> None:
+def _push(
+    index: np.ndarray, best: np.ndarray, row: int, neighbour: int, value: float, repeats: bool
+) -> None:
     """Insert a neighbour into a row's min-heap, in place of the worst, if it is better."""
-    if value > best[row, 0]:
+    if value > best[row, 0] and not (repeats and _holds(index, row, neighbour)):
         # Unsigned indices spare Numba's check for negative ones.
         i, size, hole = np.uint64(row), np.uint64(best.shape[1]), np.uint64(0)
         child = one = np.uint64(1)
@@ -64,3 +83,11 @@ def _push(index: np.ndarray, best: np.ndarray, row: int, neighbour: int, value: 
             best[i, hole], index[i, hole] = best[i, child], index[i, child]
             hole, child = child, child + child + one
         best[i, hole], index[i, hole] = value, neighbour
+
+
+@njit(inline="always")
+def _holds(index: np.ndarray, row: int, neighbour: int) -> bool:
+    matches = 0
+    for position in range(index.shape[1]):  # Without an early exit, this loop is vectorised.
+        matches += index[np.uint64(row), np.uint64(position)] == neighbour
+    return matches > 0

@@ -27,9 +27,9 @@ class Neighbours(NamedTuple):
     def none(cls, rows: Tensor, k: int) -> "Neighbours":
         """Return lists that hold only padding, one for each of `rows`."""
         index = torch.full((len(rows), k), -1, dtype=torch.int32, device=rows.device)
-        return cls(index, rows.new_full((len(rows), k), -torch.inf))
+        return cls(index, rows.new_full((len(rows), k), -torch.inf, dtype=torch.float32))
 
-    def rows(self, rows: slice) -> "Neighbours":
+    def rows(self, rows: slice | Tensor) -> "Neighbours":
         return Neighbours(self.index[rows], self.similarity[rows])
 
     def shifted(self, by: int) -> "Neighbours":
@@ -43,24 +43,25 @@ def search(x: Tensor, k: int) -> Neighbours:
     A row is excluded from its own list by its index. Dropping the best match instead would fail
     where rows are duplicated.
     """
-    found = Neighbours.none(x, k)
+    found, ids = Neighbours.none(x, k), row_ids(x)
     tiles = list(_tiles(x))
     for number, rows in enumerate(tiles):
         within = linear(x[rows], x[rows]).fill_diagonal_(-torch.inf)
-        _offer(within, found.rows(rows), rows.start, None, 0)
+        offer(within, ids[rows], ids[rows], found)
         for columns in tiles[:number]:
             tile = linear(x[rows], x[columns])
-            _offer(tile, found.rows(rows), columns.start, found.rows(columns), rows.start)
+            offer(tile, ids[rows], ids[columns], found, found)
     return merge([found], k)  # This sorts the lists, which the CPU kernels keep as heaps.
 
 
 def search_between(x: Tensor, y: Tensor, k: int) -> tuple[Neighbours, Neighbours]:
     """For x [N, D] and y [M, D], find x's neighbours in y [N, k] and y's in x [M, k]."""
     of_x, of_y = Neighbours.none(x, k), Neighbours.none(y, k)
+    x_ids, y_ids = row_ids(x), row_ids(y)
     for rows in _tiles(x):
         for columns in _tiles(y):
             tile = linear(x[rows], y[columns])
-            _offer(tile, of_x.rows(rows), columns.start, of_y.rows(columns), rows.start)
+            offer(tile, x_ids[rows], y_ids[columns], of_x, of_y)
     return merge([of_x], k), merge([of_y], k)
 
 
@@ -79,41 +80,53 @@ def _tiles(x: Tensor) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(x), size))
 
 
-def _offer(
-    tile: Tensor, of_rows: Neighbours, column: int, of_columns: Neighbours | None, row: int
-) -> None:
-    """Update neighbour lists in place from one tile of similarities.
+def row_ids(x: Tensor) -> Tensor:
+    """Return the numbers [N] of x's rows, in the int32 that neighbour lists hold."""
+    return torch.arange(len(x), dtype=torch.int32, device=x.device)
 
-    `of_rows` are the lists of the tile's rows, and `of_columns` those of its columns. `column` and
-    `row` are the indices of its first column and its first row.
+
+def offer(
+    tile: Tensor,
+    rows: Tensor,
+    columns: Tensor,
+    of_rows: Neighbours,
+    of_columns: Neighbours | None = None,
+    *,
+    repeats: bool = False,
+) -> None:
+    """Update neighbour lists in place from one tile of similarities. `merge` sorts them later.
+
+    `rows` and `columns` are the distinct numbers of the tile's rows and columns. Each names a list
+    in its own side's `Neighbours`, and a neighbour in the other side's. `repeats` says that a list
+    may already hold a neighbour that it is offered.
     """
-    offer = _offer_by_heap if tile.device.type == "cpu" else _offer_by_topk
-    offer(tile, of_rows, column, of_columns, row)
+    update = _offer_by_heap if tile.device.type == "cpu" else _offer_by_topk
+    update(tile, 1, rows, columns, of_rows, repeats)
+    if of_columns is not None:
+        update(tile, 0, columns, rows, of_columns, repeats)
 
 
 def _offer_by_heap(
-    tile: Tensor, of_rows: Neighbours, column: int, of_columns: Neighbours | None, row: int
+    tile: Tensor, dim: int, lists: Tensor, ids: Tensor, found: Neighbours, repeats: bool
 ) -> None:
     from weakshot.core.ops.graphs import heaps  # A GPU has no need of Numba.
 
     heaps.match_threads()
-    heaps.offer_rows(tile.numpy(), column, of_rows.index.numpy(), of_rows.similarity.numpy())
-    if of_columns is not None:
-        heaps.offer_columns(
-            tile.numpy(), row, of_columns.index.numpy(), of_columns.similarity.numpy()
-        )
+    kernel = heaps.offer_rows if dim else heaps.offer_columns
+    kernel(*(tensor.numpy() for tensor in (tile, lists, ids, *found)), repeats)
 
 
 def _offer_by_topk(
-    tile: Tensor, of_rows: Neighbours, column: int, of_columns: Neighbours | None, row: int
+    tile: Tensor, dim: int, lists: Tensor, ids: Tensor, found: Neighbours, repeats: bool
 ) -> None:
-    for values, found, first in ((tile, of_rows, column), (tile.T, of_columns, row)):
-        if found is not None:
-            k = found.index.shape[1]
-            similarity, index = _contenders(values, k)
-            best = merge([found, Neighbours(index.int() + first, similarity)], k)
-            found.index.copy_(best.index)
-            found.similarity.copy_(best.similarity)
+    k = found.index.shape[1]
+    similarity, positions = _contenders(tile if dim else tile.T, k)
+    held, index = found.rows(lists), ids[positions]
+    if repeats:
+        known = held.index.sort().values
+        at = torch.searchsorted(known, index.contiguous()).clamp_max(k - 1)
+        similarity = similarity.masked_fill(known.gather(1, at) == index, -torch.inf)
+    found.index[lists], found.similarity[lists] = merge([held, Neighbours(index, similarity)], k)
 
 
 def _contenders(values: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ rows get any label. An image's score is P(z = y | x, y).
 `Evidence` in `evidence/` adds to one of those steps. `decisions.decide` turns the last posterior
 into issues and training weights. docs/concepts/auto.md has the full account.
 
+`parts` cuts a large set, so that the model is fitted on a sample and applied to the rest.
 `diagnoses` finds doubtful shots, junk folders, twin classes and bursts.
 `rows` defines the inputs, and `constants` holds the tuning constants.
 

@@ -95,7 +95,9 @@ def principal_axes(sample: Tensor) -> Tensor:
     """
     if sample.shape[1] <= CONSTANTS.width:
         return torch.eye(sample.shape[1])
-    return torch.svd_lowrank(sample, min(CONSTANTS.width, len(sample)))[2].T.contiguous()
+    # The SVD is randomised, and the CPU's generator gives every device the same axes.
+    axes = torch.svd_lowrank(sample.cpu(), min(CONSTANTS.width, len(sample)))[2]
+    return axes.T.contiguous().to(sample.device)
 
 
 def scatter_by_fold(axes: Tensor, features: Tensor, folds: Tensor, weights: Tensor) -> list[Tensor]:
@@ -103,7 +105,7 @@ def scatter_by_fold(axes: Tensor, features: Tensor, folds: Tensor, weights: Tens
 
     With `axes` [P, D] bound, this is a `Work` for `Rows.total`.
     """
-    x = linear(features, axes.to(features)) * weights.sqrt()[:, None]
+    x = linear(features, axes) * weights.sqrt()[:, None]
     parts = (x[folds == fold].T for fold in range(FOLDS))
     return [torch.stack([linear(part, part) for part in parts]).double()]
 
@@ -116,7 +118,7 @@ def sums_by_fold(
     The last column holds Σ w. `shares` are the two tensors of `Responsibilities`. With `axes` and
     `count` bound, this is a `Work` for `Rows.total`.
     """
-    x, (components, weights) = pad(linear(features, axes.to(features)), (0, 1), value=1), shares
+    x, (components, weights) = pad(linear(features, axes), (0, 1), value=1), shares
     sums = x.new_zeros(FOLDS, count, x.shape[1], dtype=torch.float64)
     for fold in range(FOLDS):
         members = (folds == fold).nonzero()[:, 0]
@@ -156,13 +158,16 @@ class Components:
         inverse = torch.linalg.solve_triangular(root, identity, upper=False)
         return cls(inverse.float() @ axes, normalize(means @ inverse.mT, dim=2).float())
 
+    def to(self, device: torch.device) -> "Components":
+        return Components(self.whitening.to(device), self.means.to(device))
+
     def cosines(self, features: Tensor, folds: Tensor) -> Tensor:
         """Return the cosines [n, M] of features [n, D] to the means of each row's fold."""
         result = features.new_empty(len(features), self.means.shape[1])
         for fold, (whitening, means) in enumerate(zip(self.whitening, self.means, strict=True)):
             in_fold = folds == fold
-            whitened = normalize(linear(features[in_fold], whitening.to(features)), dim=1)
-            result[in_fold] = linear(whitened, means.to(features))
+            whitened = normalize(linear(features[in_fold], whitening), dim=1)
+            result[in_fold] = linear(whitened, means)
         return result
 
     def compare(
@@ -172,10 +177,8 @@ class Components:
 
         It works in tiles of rows, because the comparison makes several [n, M] tensors.
         """
-        near = Components(self.whitening.to(features), self.means.to(features))
-        priors = Priors(*(part.to(features) for part in priors))
         parts = [
-            near._compare(priors, sharpness, features[tile], folds[tile], labels[tile])
+            self._compare(priors, sharpness, features[tile], folds[tile], labels[tile])
             for tile in row_tiles(len(features), self.means.shape[1], features.device)
         ]
         return Candidates(*map(torch.cat, zip(*parts, strict=True)))

@@ -51,7 +51,11 @@ class Constants:
     max_sample_values: int = 1 << 26
     """It keeps that sample within 256 MiB, however wide the features are."""
     max_fitted_rows: int = 200_000
-    """The rows that the noise model is fitted on, which bounds the driver's time."""
+    """The rows that the noise model is fitted on, which bounds that fit's time."""
+    part_rows: int = 400_000
+    """The web rows that are scored at once, in about 1 GiB. The model is fitted on as many."""
+    min_part_rows_per_class: int = 200
+    """What each part has of a class, if the class has them. A mean gains little from more."""
 
     # Geometry
     width: int = 384

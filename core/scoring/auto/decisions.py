@@ -14,6 +14,30 @@ ISSUES = ("ok", "mislabeled", "outlier", "ambiguous")
 OK, MISLABELED, OUTLIER, AMBIGUOUS = range(len(ISSUES))
 
 
+class Beliefs(NamedTuple):
+    """What the decisions need of a posterior. Every tensor is [N]."""
+
+    right: Tensor
+    """The probability of the labelled class, in its intended meaning."""
+    unmeant: Tensor
+    """That of another meaning of its name."""
+    flips: Tensor
+    """That of any other class."""
+    rival: Tensor
+    """The likeliest other class."""
+    chance: Tensor
+    """That class's probability."""
+
+    @classmethod
+    def of(cls, candidates: Tensor, posterior: Posterior) -> "Beliefs":
+        """`candidates` [N, T] are the classes that the columns of `posterior` stand for."""
+        others = posterior.meant[:, 1:]
+        chance, best = others.max(1)
+        rival = candidates.gather(1, best[:, None] + 1)[:, 0]
+        flips = others.sum(1) + posterior.stray
+        return cls(posterior.meant[:, 0], posterior.unmeant[:, 0], flips, rival, chance)
+
+
 class Decisions(NamedTuple):
     """The verdict on each web image. Every tensor is [web rows]."""
 
@@ -28,27 +52,20 @@ class Decisions(NamedTuple):
 
 
 def decide(
-    candidates: Tensor,
-    posterior: Posterior,
+    beliefs: Beliefs,
     data: Labelling,
     junk: Tensor | None = None,
     leaders: Tensor | None = None,
 ) -> Decisions:
-    """Turn the result of `fit_auto` into a verdict on each web image.
+    """Turn the model's beliefs into a verdict on each web image.
 
-    `candidates` [N, T] are the classes that the columns of `posterior` stand for. What `data` knows
-    for certain overrules the model. No image of the classes of the mask `junk` [C] is `ok`. Rows
-    with equal `leaders` [web] are a burst, and share the weight of one image.
+    What `data` knows for certain overrules the model. No image of the classes of the mask `junk`
+    [C] is `ok`. Rows with equal `leaders` [web] are a burst, and share the weight of one image.
     """
-    # `flips` is the probability of some other class, and `nothing` that of no class at all. A row
-    # of the catch-all class is right exactly when it is of no class.
-    flips = posterior.meant[:, 1:].sum(1) + posterior.stray
-    nothing = (1 - posterior.meant[:, 0] - flips).clamp(0, 1)
-    score, unsure = _share_among_copies(
-        torch.where(data.is_other, nothing, posterior.meant[:, 0]), data
-    )
-    chance, best = posterior.meant[:, 1:].max(1)
-    rival = candidates.gather(1, best[:, None] + 1)[:, 0].long()
+    right, _, flips, rival, chance = beliefs
+    # `nothing` is the probability of no class at all, which is right for a row of the catch-all.
+    nothing = (1 - right - flips).clamp(0, 1)
+    score, unsure = _share_among_copies(torch.where(data.is_other, nothing, right), data)
     wrong, flipped = score < _threshold(score[data.noisy]), (flips > nothing) | data.is_other
     issue = torch.where(wrong, torch.where(flipped, MISLABELED, OUTLIER), OK)
     suggested = torch.where(issue == MISLABELED, rival, data.labels)

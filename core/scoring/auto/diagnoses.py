@@ -1,6 +1,6 @@
 """Faults of the inputs that no single web image's score shows."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -99,15 +99,14 @@ def confusion(candidates: Candidates, data: Labelling, kept: Tensor) -> float:
     return int((candidates.cosines[: data.web][rows].argmax(1) > 0).sum()) / max(1, int(rows.sum()))
 
 
-def bursts(neighbours: Iterable[Neighbours]) -> Tensor:
-    """Return the first row of each web row's burst, or else itself, given each class's lists.
+def bursts(by_class: Sequence[Tensor]) -> Tensor:
+    """Return the first row of each web row's burst, or else itself, given `tight_clusters`.
 
     A burst is several crops or frames of one picture. They are no copies, but they lie far closer
     together than the class's images usually do, and would vouch for one another. Among
     scattered outliers the right images look just so, which is why a large cluster counts only if
     the other classes have none.
     """
-    by_class = [*map(_tight_clusters, neighbours)]
     large = [rows.bincount()[rows] > max(1, CONSTANTS.large_burst * len(rows)) for rows in by_class]
     are_rare = sum(bool(mask.any()) for mask in large) <= CONSTANTS.rare_bursts * len(large)
     leaders, first = [], 0
@@ -117,7 +116,7 @@ def bursts(neighbours: Iterable[Neighbours]) -> Tensor:
     return torch.cat(leaders)
 
 
-def _tight_clusters(neighbours: Neighbours) -> Tensor:
+def tight_clusters(neighbours: Neighbours) -> Tensor:
     """For each row [n] of one class, the first row of its tight cluster, or else itself."""
     count = len(neighbours.index)
     if count < CONSTANTS.min_diagnosed_rows:

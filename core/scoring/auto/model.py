@@ -1,6 +1,7 @@
 """The rounds of `auto`. Each makes two passes over the features, and keeps a few numbers a row."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn.functional import normalize, pad
 
 from weakshot.core.ops.kmeans import kmeans
 from weakshot.core.ops.matmul import linear
+from weakshot.core.ops.tiles import row_tiles
 from weakshot.core.rng import generator
 from weakshot.core.scoring.auto.components import (
     Candidates,
@@ -28,25 +30,50 @@ PASSES = 3 + 2 * CONSTANTS.rounds
 """The passes that `fit_auto` makes over all the features, for the progress bar."""
 
 
+@dataclass(frozen=True)
+class Model:
+    """What `fit_auto` has learnt, which `apply_auto` needs to judge other rows."""
+
+    first_classes: Components
+    """The classes' means in the first round, which trusts the labels."""
+    components: Components
+    priors: Priors
+    sharpness: float
+    """The one with which the last round chose its candidates."""
+    noise: NoiseModel
+
+    def to(self, device: torch.device) -> "Model":
+        return Model(
+            self.first_classes.to(device),
+            self.components.to(device),
+            Priors(*(part.to(device) for part in self.priors)),
+            self.sharpness,
+            self.noise.to(device),
+        )
+
+
 def fit_auto(
-    rows: Rows, width: int, data: Labelling, evidence: Sequence[Evidence], seed: int
-) -> tuple[Candidates, Posterior]:
+    rows: Rows, width: int, data: Labelling, folds: Tensor, evidence: Sequence[Evidence], seed: int
+) -> tuple[Model, Candidates, Posterior]:
     """Fit the model that this package's docstring states.
+
+    All tensors must be on torch's default device, where the work is done.
 
     Args:
         rows: The unit features [N, width] of the web rows and then the clean ones.
         width: The feature width D.
         data: The rows' labels, and what is known of them.
+        folds: From `Labelling.folds`.
         evidence: What else is known. It may be empty.
-        seed: Decides the folds and the samples. It also seeds torch's global generator.
+        seed: Decides the samples. It also seeds torch's global generator.
 
     Returns:
-        Each row's candidates, of which the first is its label, and its posterior over them.
+        The model; each row's candidates, of which the first is its label; and its posterior.
     """
-    folds, rng = data.folds(generator(seed, "folds")), generator(seed, "samples")
+    rng = generator(seed, "samples")
     # The randomised SVD in `principal_axes` draws from the global generator.
     torch.default_generator.manual_seed(seed)
-    order = torch.from_numpy(rng.permutation(len(folds)))
+    order = torch.from_numpy(rng.permutation(len(folds))).to(folds.device)
     order = order[~data.silent[order]]
     sampled = torch.zeros_like(data.silent)
     sampled[order[: min(CONSTANTS.max_sample_rows, CONSTANTS.max_sample_values // width)]] = True
@@ -87,6 +114,7 @@ def fit_auto(
         posterior = noise.posterior(candidates, priors)
         if number == 0:
             surprising = candidates.cosines.argmax(1) > 0
+            first = Components(components.whitening, components.means[:, : data.classes].clone())
         state = Round(
             number == 0,
             is_last,
@@ -101,7 +129,33 @@ def fit_auto(
             posterior = kind.revise(posterior, state)
         if not is_last:
             shares = _shares(posterior, data, candidates, priors, noise.sharpness)
+    assert noise is not None
+    return Model(first, components, priors, sharpness, noise), candidates, posterior
+
+
+def apply_auto(
+    model: Model, rows: Rows, data: Labelling, folds: Tensor, evidence: Sequence[Evidence]
+) -> tuple[Candidates, Posterior]:
+    """Repeat the last round of `fit_auto` on another sample of the same set, in one pass.
+
+    The means and the noise are the model's. Each kind of evidence sets its gates by these rows.
+    """
+    surprising, *parts = rows.gather(partial(_compared, model), folds, data.labels)
+    candidates, priors, sharpness = Candidates(*parts), model.priors, model.noise.sharpness
+    posterior = model.noise.posterior(candidates, priors)
+    state = Round(
+        False, True, data, candidates, priors, sharpness, surprising, posterior.background
+    )
+    for kind in evidence:
+        posterior = kind.revise(posterior, state)
     return candidates, posterior
+
+
+def _compared(model: Model, features: Tensor, folds: Tensor, labels: Tensor) -> list[Tensor]:
+    tiles = row_tiles(len(features), model.first_classes.means.shape[1], features.device)
+    nearest = [model.first_classes.cosines(features[t], folds[t]).argmax(1) for t in tiles]
+    candidates = model.components.compare(model.priors, model.sharpness, features, folds, labels)
+    return [torch.cat(nearest) != labels, *candidates]
 
 
 def _start(
@@ -128,7 +182,7 @@ def _chosen(features: Tensor, mask: Tensor) -> list[Tensor]:
 
 
 def _nearest(centres: Tensor, features: Tensor, _: Tensor) -> list[Tensor]:
-    return [linear(features, centres.to(features)).argmax(1)]
+    return [linear(features, centres).argmax(1)]
 
 
 def _shares(

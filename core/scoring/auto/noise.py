@@ -5,6 +5,7 @@ how often rows that clearly belong to a class still carry another label.
 """
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -69,10 +70,18 @@ class NoiseModel:
         self._near, self._likeness = _destinations(data, normalize(means, dim=1), candidates)
         shapes: dict[str, tuple[int, ...]] = {"pair": self._near.shape, "cluster": (clusters,)}
         shapes |= dict.fromkeys(("class_flips", "bias", "outlier_label"), (count,))
-        self._values = {
+        self._values: dict[str, Tensor] = {
             name: nn.Parameter(torch.full(shapes.get(name, ()), mean, dtype=torch.float64))
             for name, (mean, _) in CONSTANTS.priors.items()
         }
+
+    def to(self, device: torch.device) -> "NoiseModel":
+        """Return a copy on `device`, which gives posteriors but cannot be fitted further."""
+        moved = copy(self)
+        for name in ("_other", "_sizes", "_near", "_likeness"):
+            setattr(moved, name, getattr(self, name).to(device))
+        moved._values = {name: value.detach().to(device) for name, value in self._values.items()}
+        return moved
 
     @property
     def sharpness(self) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ class Labelling:
 
     @cached_property
     def is_web(self) -> Tensor:
-        return torch.arange(len(self.labels)) < self.web
+        return torch.arange(len(self.labels), device=self.labels.device) < self.web
 
     @cached_property
     def is_other(self) -> Tensor:
@@ -88,6 +88,12 @@ class Labelling:
     def by_class(self, values: Tensor) -> Tensor:
         """[N, ...] -> [C, ...], summed by label."""
         return values.new_zeros(self.classes, *values.shape[1:]).index_add(0, self.labels, values)
+
+    def take(self, rows: Tensor, device: torch.device) -> "Labelling":
+        """Return the labelling of `rows`, which must rise, on `device`."""
+        names = ("labels", "known", "silent", "groups")
+        columns: dict[str, Any] = {name: getattr(self, name)[rows].to(device) for name in names}
+        return replace(self, web=int((rows < self.web).sum()), **columns)
 
     def counting_once(self, leaders: Tensor) -> "Labelling":
         """Return a copy that learns from one row of each burst, and keeps a burst in one fold.

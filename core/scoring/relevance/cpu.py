@@ -12,6 +12,7 @@ from torch import Tensor
 
 from weakshot.core.ops.graphs.reciprocal import Graph, block_diagonal
 from weakshot.core.ops.simd import match_threads
+from weakshot.core.ops.tiles import row_tiles
 from weakshot.core.scoring.relevance import cpu_kernels as kernels
 from weakshot.core.scoring.relevance.cpu_kernels import HIDDEN
 from weakshot.core.scoring.relevance.episodes import Episode
@@ -108,9 +109,14 @@ def _summed_with_neighbours(episode: Episode, affinity: Tensor) -> Tensor:
     Without the spare line, the row stride could map a whole column to one cache set.
     """
     web, width = episode.web.shape
-    rows = episode.web.new_zeros(len(affinity), width + -width % kernels.STRIP + kernels.LINE)
-    rows[:web, :width], rows[web : len(episode), :width] = episode.web, episode.clean
-    return torch.addmm(rows, affinity, rows)
+    sums = episode.web.new_zeros(len(affinity), width + -width % kernels.STRIP + kernels.LINE)
+    # A large class goes a few columns at a time, so that it is not held a third time.
+    for columns in row_tiles(width, len(affinity) // 4):
+        block = episode.web[:, columns]
+        rows = block.new_zeros(len(affinity), block.shape[1])
+        rows[:web], rows[web : len(episode)] = block, episode.clean[:, columns]
+        sums[:, :width][:, columns] = torch.addmm(rows, affinity, rows)
+    return sums
 
 
 class _Adam:

@@ -13,7 +13,7 @@ from torch import Tensor
 from weakshot.core.models.backbones import Backbone
 from weakshot.core.objectives.losses import class_balance
 from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, pooled_mean
-from weakshot.data_pipes.loader.samplers import Epochs, Sampler, steps_for
+from weakshot.data_pipes.loader.samplers import Sampler, Windows, steps_for
 from weakshot.data_pipes.loader.streams import Column, Images, Stream, epochs_over
 from weakshot.data_pipes.manifest import Manifest, join
 from weakshot.data_pipes.storage.store import Artifact
@@ -187,7 +187,7 @@ class BaselineTrainer:
         assert size is not None
         if not config.finetune:
             features = JoinedFeatures([*zip(self._stores(data), data.sets.values(), strict=True)])
-            return [features] * views, Epochs(len(data), size, config.seed)
+            return [features] * views, Windows(len(data), size, config.seed)
         images = join([manifest_of(splits, role) for role in data.sets])
         sampler = epochs_over(images, size, config.seed)
         return [augmented(config, images, f"view {n}") for n in range(views)], sampler

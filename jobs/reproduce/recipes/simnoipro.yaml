@@ -14,6 +14,7 @@ settings:
   train.batch_size: 512
   relevance.rescale: false
   relevance.neighbours: 50
+  relevance.exact: true
   relevance.steps: 100
   relevance.lr: 0.1
   relevance.weight_decay: 0.0005

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from weakshot.core.errors import some
 from weakshot.core.models.text_tower import TextTower
-from weakshot.core.progress import Event, Listener, ignore
+from weakshot.core.progress import Event, Listener
 from weakshot.core.scoring.auto.evidence.membership import NAME
 from weakshot.core.scoring.auto.evidence.names import OTHER_SUBJECTS, Texts, check_names, name_fits
 from weakshot.core.scoring.auto.evidence.typicality import typicality
@@ -25,7 +25,7 @@ from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.store import Artifact
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors, save_tensors
 from weakshot.distributed.runtime.devices import best_precision
-from weakshot.distributed.tasks.auto import ShardedRows
+from weakshot.distributed.tasks.rows import ShardedRows
 from weakshot.jobs.config import Config
 from weakshot.jobs.inputs.class_names import spellings
 from weakshot.jobs.inputs.class_texts import ClassText
@@ -140,7 +140,7 @@ def _views(
 
     def rows(centre: np.ndarray) -> ShardedRows:
         files = [(UnitRows(store.file, centre), len(store)) for store in stores]
-        return ShardedRows(files, context.workers, ignore)
+        return ShardedRows(files, context.workers)
 
     fits = name_fits(rows(0 * web.mean), labels, weights, texts, usable)
     centre = web.balanced_mean(~web.among(splits.withheld))

@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
+from weakshot.core.ops.graphs import approximate
 from weakshot.core.ops.graphs import search as searching
 from weakshot.core.ops.graphs.reciprocal import reciprocal_graph, with_clean
 from weakshot.core.ops.graphs.search import search, search_between
@@ -78,3 +79,23 @@ def test_an_edge_is_kept_if_both_ends_list_it_even_among_ties(jitter, small_tile
     found = search(normalize(copies + jitter * torch.randn_like(copies), dim=1), 20)
     listed = copies.new_zeros(180, 180).scatter(1, found.index.long(), found.similarity) > 0
     assert torch.equal(reciprocal_graph(found).matrix().to_dense() > 0, listed & listed.T)
+
+
+@pytest.mark.parametrize("in_int8", [False, approximate._VNNI])
+def test_approximate_search_finds_most_neighbours_with_their_true_similarities(
+    in_int8, small_tiles, device, monkeypatch
+):
+    monkeypatch.setattr(approximate, "_VNNI", in_int8)
+    monkeypatch.setattr(approximate, "BLOCK_PROBES", 9000)
+    x = normalize(torch.randn(3000, 8) @ torch.randn(8, 24), dim=1).to(device)
+    x[:5] = x[5]
+    found = approximate.search_approximately(x, 10)
+    index, cosines = found.index.long(), (x @ x.T).fill_diagonal_(-torch.inf)
+    torch.testing.assert_close(found.similarity, cosines.gather(1, index))
+    assert (found.similarity.diff() <= 0).all()
+    assert all(len(set(row)) == 10 for row in index.tolist())
+    assert 0.95 < (found.similarity >= cosines.topk(10).values[:, -1:] - 1e-6).float().mean() < 1
+
+
+def test_approximate_search_declines_rows_without_structure():
+    assert approximate.search_approximately(normalize(torch.randn(2000, 256), dim=1), 10) is None

@@ -9,7 +9,7 @@ from weakshot.core.ops.graphs.search import search
 from weakshot.core.scoring.auto import components, noise
 from weakshot.core.scoring.auto.components import Components, Priors, Responsibilities
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.decisions import AMBIGUOUS, OK, decide
+from weakshot.core.scoring.auto.decisions import AMBIGUOUS, OK, Beliefs, decide
 from weakshot.core.scoring.auto.evidence.base import Sample
 from weakshot.core.scoring.auto.evidence.closeness import closeness
 from weakshot.core.scoring.auto.evidence.probe import Probe
@@ -153,7 +153,7 @@ def test_a_close_call_is_flagged_only_among_other_close_calls_and_is_not_trained
     right[:50], right[0] = others, 0.6
     meant = torch.stack([right, 1 - right], 1)
     found = Posterior(meant, 0 * meant, 0 * right)
-    decided = decide(torch.stack([labels, 1 - labels], 1), found, labelling(labels, 2))
+    decided = decide(Beliefs.of(torch.stack([labels, 1 - labels], 1), found), labelling(labels, 2))
     assert (decided.issue[0] != OK, decided.weight[0]) == (flagged, 0 if flagged else 0.6)
 
 
@@ -165,7 +165,9 @@ def test_one_picture_under_two_labels_has_one_class():
     right[2], right[3] = 0.99, 0.6
     meant = torch.stack([right, 1 - right], 1)
     found = Posterior(meant, 0 * meant, 0 * right)
-    decided = decide(torch.stack([labels, 1 - labels], 1), found, labelling(labels, 2, groups))
+    decided = decide(
+        Beliefs.of(torch.stack([labels, 1 - labels], 1), found), labelling(labels, 2, groups)
+    )
     assert decided.issue[:3].tolist() == [AMBIGUOUS, AMBIGUOUS, OK]
     assert decided.score[:4].tolist() == pytest.approx(
         [4 / 9, 4 / 9, 99 / 101.5, 1.5 / 101.5], 1e-3

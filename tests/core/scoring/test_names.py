@@ -7,7 +7,8 @@ from sklearn.metrics import f1_score, roc_auc_score
 from torch.nn.functional import normalize
 
 from weakshot.core.models.kernel_ridge import KernelRidge
-from weakshot.core.scoring.auto.decisions import OK, decide
+from weakshot.core.rng import generator
+from weakshot.core.scoring.auto.decisions import OK, Beliefs, decide
 from weakshot.core.scoring.auto.evidence.captions import Captions, caption_words
 from weakshot.core.scoring.auto.evidence.membership import NAME, Membership
 from weakshot.core.scoring.auto.evidence.names import Texts, check_names, name_fits
@@ -57,8 +58,9 @@ def decided(images, labels, evidence):
     unknown, silent = torch.full((count,), UNKNOWN), torch.zeros(count, dtype=torch.bool)
     data = Labelling(classes, count, labels, unknown, silent, torch.arange(count))
     rows = InMemory(normalize(images - images.mean(0)))
-    candidates, posterior = fit_auto(rows, WIDTH, data, evidence, 0)
-    return decide(candidates.classes, posterior, data)
+    folds = data.folds(generator(0, "folds"))
+    _, candidates, posterior = fit_auto(rows, WIDTH, data, folds, evidence, 0)
+    return decide(Beliefs.of(candidates.classes, posterior), data)
 
 
 def by_names(images, labels):

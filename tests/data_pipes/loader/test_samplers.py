@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from weakshot.core.world import World
+from weakshot.data_pipes.loader import samplers, streams
 from weakshot.data_pipes.loader.samplers import ClassBatches, Epochs, Lanes, block_starts, steps_for
 
 CASES = [
@@ -57,3 +58,26 @@ def test_class_batches_hold_c_m_classes_in_equal_shares():
 def test_small_sets_fill_a_class_batch_by_repeating():
     rows = ClassBatches(np.array([0, 0, 1]), 8, 10, 0, "base").rows(0)
     assert Counter(rows.tolist()) == {0: 2, 1: 2, 2: 4}
+
+
+@pytest.mark.parametrize("count", [500, 5003])
+def test_windows_show_each_row_once_an_epoch_and_are_read_in_runs(count, monkeypatch):
+    for module in (samplers, streams):
+        monkeypatch.setattr(module, "WINDOW_ROWS", 1024)
+    reads = []
+
+    class Column:
+        def __getitem__(self, rows):
+            reads.append(1 + (np.diff(rows) != 1).sum())
+            return rows[:, None]
+
+    sampler = samplers.Windows(count, 64, 0)
+    stream = streams.Stream(Column(), np.arange(count), sampler)
+    batches = [*stream.batches(range(steps_for(3, sampler)), World())]
+    seen = np.concatenate([batch.inputs[:, 0] for batch in batches])
+    assert np.array_equal(seen, np.concatenate([batch.labels for batch in batches]))
+    assert (np.sort(seen[: 3 * count].reshape(3, -1)) == np.arange(count)).all()
+    assert np.mean(np.abs(np.diff(seen)) < samplers.RUN_ROWS) < 0.08
+    assert sum(reads) < len(seen) / 14
+    later = next(stream.batches(range(21, 22), World(rank=1, size=2)))
+    assert np.array_equal(later.inputs, batches[21].inputs[32:])

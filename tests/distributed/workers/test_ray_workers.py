@@ -8,12 +8,15 @@ import time
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 import torch
 
+import weakshot
 from weakshot.core.errors import UsageError
 from weakshot.core.models.backbones import Backbone, BackboneSpec
 from weakshot.core.models.classifier import ClassifierHead, Network
@@ -22,14 +25,19 @@ from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.progress import Event
 from weakshot.core.settings import SimNetSettings, TrainSettings
+from weakshot.data_pipes.loader import feature_files
+from weakshot.data_pipes.loader.feature_cache import FeatureCache
+from weakshot.data_pipes.loader.features import write_features
 from weakshot.data_pipes.loader.samplers import ClassBatches, Lanes
 from weakshot.data_pipes.loader.streams import Images, Stream
 from weakshot.data_pipes.settings import AugmentSettings
 from weakshot.data_pipes.storage.weights import WEIGHTS, load_tensors
 from weakshot.distributed.settings import EngineSettings
+from weakshot.distributed.tasks.features import store_features
 from weakshot.distributed.training.loop import Trainer, Training, train
 from weakshot.distributed.workers.base import IN_PROCESS
 from weakshot.distributed.workers.launch import open_workers
+from weakshot.jobs.inference import predict
 
 pytestmark = [
     pytest.mark.ray,
@@ -418,3 +426,55 @@ def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
         workers.together(partial(write_on_rank_one, folder))
     assert not ray.is_initialized()
     assert "RAY_AUTH_TOKEN" not in os.environ
+
+
+def without_pairs(name, settings):
+    return Classification(classification(name, settings).classifier, settings)
+
+
+@pytest.mark.parametrize(("zero", "pairs"), [(0, False), (1, False), (2, False), (2, True)])
+def test_micro_batches_give_the_whole_batchs_gradient(workers, packed, tmp_path, zero, pairs):
+    """The ranks have 3 and 4 images, so only one of them accumulates."""
+
+    def make(name, **engine):
+        made = make_training(
+            "classifier", "test_resnet", packed, tmp_path / name, 2, options, **engine
+        )
+        alone = partial(without_pairs, "test_resnet", TrainSettings(**options))
+        return made if pairs else replace(made, build=alone)
+
+    options = GRADIENT | {"lr": 0.01, "backbone_lr": 0.01}
+    wanted = change(make("whole"), IN_PROCESS)
+    assert_same_change(change(make("one", micro_batch=2), IN_PROCESS), wanted, 0.01)
+    assert_same_change(change(make("two", micro_batch=3, zero=zero), workers), wanted, 0.01)
+
+
+def test_workers_write_the_features_that_one_process_would(workers, packed, tmp_path, monkeypatch):
+    monkeypatch.setattr(feature_files, "PART_VALUES", 3 * 40)
+    keys, cache = packed.column("content"), FeatureCache(tmp_path / "cache")
+    values = np.random.default_rng(0).normal(size=(len(keys), 3)).astype(np.float16)
+    for rows in np.array_split(np.random.default_rng(0).permutation(len(keys)), 5):
+        cache.add(keys[rows], values[rows])
+    store_features(workers, tmp_path / "a" / "name", packed, cache, 3)
+    write_features(tmp_path / "b", packed, [values], 3, "name")
+    files = [sorted(folder.iterdir()) for folder in (tmp_path / "a" / "name", tmp_path / "b")]
+    assert len(files[0]) == 5
+    assert [*map(Path.read_bytes, files[0])] == [*map(Path.read_bytes, files[1])]
+
+
+def test_workers_predict_what_one_process_does(workers, command, task, tmp_path, monkeypatch):
+    tiny = {"backbone": "test_resnet", "image_size": 32, "network.pretrained": False, "workers": 1}
+    finished = weakshot.run(
+        web=task / "web", out=tmp_path / "run", method="plain", epochs=2, settings=tiny
+    )
+    assert command("predict", finished.out, task / "test", "--out", tmp_path / "one.csv")[0] == 0
+    monkeypatch.setattr(predict, "TASK_IMAGES", 3)
+    monkeypatch.setattr(predict, "TASKS_AT_ONCE", 2)
+    monkeypatch.setattr(predict, "open_workers", lambda *_: workers)
+    monkeypatch.setattr(workers, "close", lambda: None)  # Other tests share them.
+    assert command("predict", finished.out, task / "test", "--out", tmp_path / "two.csv")[0] == 0
+    one, two = (
+        pyarrow.csv.read_csv(tmp_path / name).to_pydict() for name in ("one.csv", "two.csv")
+    )
+    assert (two["source"], two["label"]) == (one["source"], one["label"])
+    assert two["probability"] == pytest.approx(one["probability"], abs=1e-4)

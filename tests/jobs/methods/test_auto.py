@@ -10,9 +10,10 @@ from sklearn.metrics import roc_auc_score
 
 import weakshot
 from weakshot.core.objectives.metrics import wilson_interval
+from weakshot.core.scoring.auto import parts
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.evidence import look_alikes
-from weakshot.distributed.tasks import auto
+from weakshot.distributed.tasks import rows as passes
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.auto import AUTO
 from weakshot.jobs.run.arrays import score_arrays
@@ -157,7 +158,7 @@ def test_degenerate_sets_get_scores(features):
 def test_chunks_do_not_change_the_scores(monkeypatch):
     arguments = (*pools(5, 100, flips=0.2, outliers=0.2), np.arange(10) % 5)
     whole = scored(*arguments)["score"]
-    monkeypatch.setitem(auto.CHUNK_ROWS, "cpu", 37)
+    monkeypatch.setitem(passes.CHUNK_ROWS, "cpu", 37)
     assert scored(*arguments)["score"] == pytest.approx(whole, abs=0.01)
 
 
@@ -279,3 +280,17 @@ def test_tight_right_images_among_scattered_outliers_are_no_burst():
     spread = np.where(true == given, 0.2, 1)[:, None]
     table = weakshot.score(draw(true, 0, spread), given).to_pydict()
     assert np.mean(np.array(table["weight"])[true == given] > 0.5) > 0.95
+
+
+def test_a_set_in_parts_is_judged_as_well_as_whole(monkeypatch, device):
+    true, given = pools(8, 700, flips=0.2, outliers=0.15)
+    kept = (given > 0) | (np.arange(len(given)) < 60)  # This class is in every part.
+    true, given, shots = true[kept], given[kept], np.repeat(np.arange(8), 3)
+    whole = scored(true, given, shots, spread=1.6)
+    small = replace(CONSTANTS, part_rows=1300, min_part_rows_per_class=100)
+    monkeypatch.setattr(parts, "CONSTANTS", small)
+    cut = scored(true, given, shots, spread=1.6)
+    aurocs = [roc_auc_score(true == given, found["score"]) for found in (cut, whole)]
+    assert aurocs[0] == pytest.approx(aurocs[1], abs=0.004)
+    assert 0.94 < np.mean(cut["issue"] == whole["issue"]) < 1
+    assert np.mean((cut["issue"] == whole["issue"])[:60]) > 0.9

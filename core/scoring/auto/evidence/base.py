@@ -1,4 +1,4 @@
-"""The three points at which a kind of evidence can add to `auto`'s model."""
+"""The points at which a kind of evidence can add to `auto`'s model."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from weakshot.core.scoring.auto.rows import Labelling
 
 
 class Sample(NamedTuple):
-    """The rows whose features the driver holds."""
+    """The rows whose features are held in memory."""
 
     features: Tensor
     """[n, D]."""
@@ -33,12 +33,25 @@ class Round(NamedTuple):
     """[N]: the probability of being of no class by the noise model alone."""
 
 
+def rows_of(column: Tensor, rows: Tensor) -> Tensor:
+    """Return column[rows] on the device of `rows`."""
+    return column[rows.to(column.device)].to(rows.device)
+
+
 class Evidence:
     """Hooks into `fit_auto` that do nothing by default.
 
     A kind overrides those that apply. At each hook, the kinds are called in the order in which
     `fit_auto` was given them.
     """
+
+    def take(self, rows: Tensor) -> "Evidence":
+        """Return this evidence for a part's rows. Any tensors that it holds go to their device."""
+        return self
+
+    def findings(self) -> dict[str, float]:
+        """After the rounds: figures for the user to see."""
+        return {}
 
     def clean_components(self, axes: Tensor, web_rows: int) -> tuple[Tensor, Tensor] | None:
         """Before the rounds: further background components, from rows of no web class.

@@ -21,6 +21,9 @@ class BaseClasses(Evidence):
     foreign: Tensor
     """A mask over the base classes: those that are not web classes too. Only these are used."""
 
+    def take(self, rows: Tensor) -> Evidence:
+        return BaseClasses(self.rows, self.labels.to(rows.device), self.foreign.to(rows.device))
+
     def clean_components(self, axes: Tensor, web_rows: int) -> tuple[Tensor, Tensor]:
         """Return the sums and the scatter of the foreign classes, weighed against the web rows."""
         weight = CONSTANTS.base_weight * min(1, web_rows / len(self.labels))

@@ -14,6 +14,7 @@ import torch
 from scipy.sparse import csr_matrix, vstack
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.linear_model import LogisticRegression
+from torch import Tensor
 
 from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.scoring.auto.evidence.base import Evidence, Round
@@ -56,15 +57,19 @@ class Captions(Evidence):
     words: csr_matrix
     """From `caption_words`, for every row."""
 
+    def take(self, rows: Tensor) -> Evidence:
+        return Captions(self.words[rows.cpu().numpy()])
+
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """In the last round, add each caption's log-odds to those of its label being right."""
         data, right = state.data, posterior.meant[:, 0]
-        has_words = torch.from_numpy(self.words.getnnz(1) > 0)
-        rows = (data.noisy & has_words).nonzero()[:, 0].numpy()
+        has_words = torch.from_numpy(self.words.getnnz(1) > 0).to(right.device)
+        rows = (data.noisy & has_words).nonzero()[:, 0].cpu().numpy()
         if not state.is_last or len(rows) < CONSTANTS.min_captions:
             return posterior
         rows = rows[:: -(-len(rows) // CONSTANTS.max_captions)]
-        folds, chances = deal(data.groups.numpy(), FOLDS), right.numpy().clip(1e-3, 1 - 1e-3)
+        folds = deal(data.groups.cpu().numpy(), FOLDS)
+        chances = right.cpu().numpy().clip(1e-3, 1 - 1e-3)
         shifts = np.zeros(len(right), np.float32)
         for fold in range(FOLDS):
             seen = rows[folds[rows] != fold]
@@ -77,7 +82,7 @@ class Captions(Evidence):
             usual = chances[seen].mean()
             logits = model.decision_function(self.words[folds == fold])
             shifts[folds == fold] = logits - np.log(usual / (1 - usual))
-        revised = (right.logit(1e-6) + torch.from_numpy(shifts) * has_words).sigmoid()
+        revised = (right.logit(1e-6) + torch.from_numpy(shifts).to(right) * has_words).sigmoid()
         # The other origins keep their proportions. Any gain of theirs goes to the background.
         scale = ((1 - revised) / (1 - right).clamp_min(1e-6)).clamp_max(1)
         meant = torch.cat([revised[:, None], posterior.meant[:, 1:] * scale[:, None]], 1)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
 from weakshot.core.ops.graphs.search import Neighbours, search_between
+from weakshot.core.ops.tiles import row_tiles
 from weakshot.core.scoring.auto.constants import CONSTANTS
 
 
@@ -32,10 +33,14 @@ def closeness(web: Tensor, neighbours: Neighbours, clean: Tensor, verified: Tens
     lists = [neighbours, search_between(clean, web, k)[0]]
     index = torch.cat([found.index[:, :k] for found in lists]).clamp_min(0)
     weights = normalize(torch.cat([found.similarity[:, :k] for found in lists]).clamp_min(0), 1, 1)
-    smooth = rows = torch.cat([web, clean])
-    for _ in range(CONSTANTS.hops):
-        around = embedding_bag(index, smooth[:count], mode="sum", per_sample_weights=weights)
-        smooth = around.lerp_(rows, 1 - CONSTANTS.spread)
+    smooth = web.new_empty(len(index), web.shape[1])
+    # A large class goes a few columns at a time, so that it is held only twice.
+    for columns in row_tiles(web.shape[1], len(index) // 4, web.device):
+        block = rows = torch.cat([web[:, columns], clean[:, columns]])
+        for _ in range(CONSTANTS.hops):
+            around = embedding_bag(index, block[:count], mode="sum", per_sample_weights=weights)
+            block = around.lerp_(rows, 1 - CONSTANTS.spread)
+        smooth[:, columns] = block
     smooth = normalize(smooth, dim=1, out=smooth)
     is_shot = torch.cat([verified, verified.new_ones(len(clean))])
 

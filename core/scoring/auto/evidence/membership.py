@@ -13,7 +13,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.evidence.base import Evidence, Round
+from weakshot.core.scoring.auto.evidence.base import Evidence, Round, rows_of
 from weakshot.core.scoring.auto.evidence.gates import TINY, ramp
 from weakshot.core.scoring.auto.evidence.mixture import fit_mixture
 from weakshot.core.scoring.auto.noise import Posterior
@@ -31,6 +31,12 @@ class Membership(Evidence):
     The model's own cosine is always a further view, called `classes`."""
     shares: dict[str, float] = field(default_factory=dict)
     """Receives each view's share of the weight, for the user to see."""
+
+    def take(self, rows: Tensor) -> Evidence:
+        return Membership({name: rows_of(view, rows) for name, view in self.views.items()})
+
+    def findings(self) -> dict[str, float]:
+        return self.shares
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Move the rows that fit their class badly to the background."""
@@ -106,8 +112,9 @@ def _weigh(views: Tensor, right: Tensor, pool: Tensor) -> tuple[Tensor, Tensor]:
         within = within.lerp(within.diag().diag(), CONSTANTS.view_shrinkage).double()
         variances, axes = torch.linalg.eigh(within)
         roots = variances.clamp_min(TINY**2).sqrt()
-        shares = nnls((axes * roots).T.numpy(), ((1 - low).double() @ axes / roots).numpy())[0]
-        shares = torch.from_numpy(shares / (shares.sum() + TINY)).float() + TINY
+        system = (axes * roots).T, (1 - low).double() @ axes / roots
+        shares = nnls(*(side.cpu().numpy() for side in system))[0]
+        shares = torch.from_numpy(shares / (shares.sum() + TINY)).to(views) + TINY
         scaled = torch.where(views.isfinite(), scaled, torch.nan)
         fit = _combine(scaled, shares)
         fits = (CONSTANTS.core_slope * (fit - CONSTANTS.core_fit)).sigmoid()

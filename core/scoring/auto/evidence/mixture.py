@@ -38,7 +38,7 @@ def fit_mixture(fit: Tensor, weights: Tensor, data: Labelling, *, related: bool)
             told from the right images' tail, so that tail's length is then fixed. Otherwise the
             tail is fitted, and only a second peak near 0 counts as wrong.
     """
-    priors, count = CONSTANTS.mixture_priors, data.classes
+    priors, count, grid = CONSTANTS.mixture_priors, data.classes, _GRID.to(fit.device)
     shapes = dict.fromkeys(("class_peaks", "class_rates"), (count,))
     # Each parameter is held in deviations of its prior, which evens out L-BFGS's steps.
     free = {name: torch.zeros(shapes.get(name, ()), requires_grad=True) for name in priors}
@@ -54,7 +54,7 @@ def fit_mixture(fit: Tensor, weights: Tensor, data: Labelling, *, related: bool)
         """The log densities of right and of wrong images, and the prior log-odds of right."""
         tail = torch.tensor(CONSTANTS.right_tail) if related else v["log_tail"].exp()
         z = (at - v["peak"] - v["class_peaks"][labels]) / v["log_spread"].exp()
-        total = (_log_right(_GRID, tail).exp().sum() * (_GRID[1] - _GRID[0])).log()
+        total = (_log_right(grid, tail).exp().sum() * (grid[1] - grid[0])).log()
         wrong = torch.distributions.Normal(
             highest - softplus(v["wrong_mean"]) / 2, v["log_wrong_spread"].exp(), False
         )

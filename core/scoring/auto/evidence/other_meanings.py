@@ -3,14 +3,14 @@
 If a class's shots crowd into one part of its pool, the rest of the pool gets a mean of its own.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.evidence.base import Evidence, Round
+from weakshot.core.scoring.auto.evidence.base import Evidence, Round, rows_of
 from weakshot.core.scoring.auto.evidence.gates import TINY, expected_share, log_likelihood, ramp
 from weakshot.core.scoring.auto.noise import Posterior, minimise
 
@@ -23,6 +23,9 @@ class OtherMeanings(Evidence):
     """[N]: each row's `closeness` to its class's shots, or NaN if the class has none."""
     named: bool = False
     """Whether the class names are used. They explain weak signs, which then do not add up."""
+
+    def take(self, rows: Tensor) -> Evidence:
+        return replace(self, closeness=rows_of(self.closeness, rows))
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """Split each class from what else its name means, if its shots call for that."""

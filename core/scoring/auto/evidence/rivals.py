@@ -7,9 +7,10 @@ little like that class. It would then train under a wrong label, so the names mu
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from weakshot.core.scoring.auto.constants import CONSTANTS
-from weakshot.core.scoring.auto.evidence.base import Evidence, Round
+from weakshot.core.scoring.auto.evidence.base import Evidence, Round, rows_of
 from weakshot.core.scoring.auto.evidence.gates import TINY
 from weakshot.core.scoring.auto.evidence.names import NameFits
 from weakshot.core.scoring.auto.noise import Posterior
@@ -20,6 +21,9 @@ class Rivals(Evidence):
     """Evidence on which other class a row shows. It changes no row's score."""
 
     names: NameFits
+
+    def take(self, rows: Tensor) -> Evidence:
+        return Rivals(NameFits(*(rows_of(column, rows) for column in self.names)))
 
     def revise(self, posterior: Posterior, state: Round) -> Posterior:
         """In the last round, keep a flip only as far as that class's name fits the row."""
