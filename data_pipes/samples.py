@@ -60,6 +60,10 @@ class Samples:
         known = pa.array(classes, self.table["label"].type)
         return pc.index_in(self.table["label"], known).fill_null(-1).to_numpy().astype(np.int64)
 
+    def equals(self, name: str, value: str) -> np.ndarray:
+        """Return a mask [N] of the samples with that text in a column, making no Python strings."""
+        return pc.equal(self.table[name], value).to_numpy()
+
     def among(self, ids: np.ndarray) -> np.ndarray:
         """Return a mask [N] of the samples whose id is in `ids`."""
         return np.isin(self.column("id"), ids)

@@ -27,7 +27,9 @@ def scale(
     classes: int = 365,
     largest: int = 400_000,
     workers: int = 1,
-    methods: Annotated[str, typer.Option(help="With commas between.")] = "auto,simnoipro",
+    method: Annotated[
+        str, typer.Option(help="One, or several with commas between.")
+    ] = "auto,simnoipro",
     estimate: bool = False,
     exact: bool = False,
     keep: Annotated[Path | None, typer.Option(help="A folder to work in, and resume from.")] = None,
@@ -46,12 +48,12 @@ def scale(
         options = ["run", "--web=web.npz", "--clean=clean.npz", "--store=store"]
         options += [f"--workers={workers}", f"--set=report.estimate={estimate}"]
         options += [f"--set=relevance.exact={exact}"]
-        for method in methods.split(","):
-            run = Path(tempfile.mkdtemp(prefix=method, dir=scratch))
-            seconds, peak = watch([*options, f"--method={method}", f"--out={run}"], folder)
+        for name in method.split(","):
+            run = Path(tempfile.mkdtemp(prefix=name, dir=scratch))
+            seconds, peak = watch([*options, f"--method={name}", f"--out={run}"], folder)
             stages = read_json(run / "metrics.json", 1)["stages"]
             auroc = _auroc(run, mixer.truth(sizes, RELEVANT, 0))
-            rows.append([method, *_costs(stages, seconds, peak / 2**30), f"{auroc:.4f}"])
+            rows.append([name, *_costs(stages, seconds, peak / 2**30), f"{auroc:.4f}"])
         recall = _recall(folder / "store", total)
     print_machine()
     print(f"{total:,} features in {classes} classes, the largest of {largest:,}.", end=" ")

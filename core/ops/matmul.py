@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 BOTH_LIBRARIES = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
 _ONEDNN = BOTH_LIBRARIES and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MIN_ONEDNN_PRODUCTS = 1 << 22
+"""A smaller product takes less time than oneDNN's call, which is over 0.1 ms."""
 
 
 def linear(x: Tensor, weight: Tensor, *, in_bfloat16: bool = False) -> Tensor:
@@ -23,8 +25,9 @@ def linear(x: Tensor, weight: Tensor, *, in_bfloat16: bool = False) -> Tensor:
     # An exported graph must hold standard operators only, not oneDNN's private one.
     if torch.compiler.is_exporting():
         return nn.functional.linear(x, weight)
-    suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32 and x.numel() > 0
-    if _ONEDNN and suits and not torch.is_autocast_enabled("cpu"):
+    suits = x.device.type == "cpu" and x.dtype == weight.dtype == torch.float32
+    is_large = x.numel() * len(weight) >= _MIN_ONEDNN_PRODUCTS
+    if _ONEDNN and suits and is_large and not torch.is_autocast_enabled("cpu"):
         return _Linear.apply(x, weight)
     return nn.functional.linear(x, weight)
 

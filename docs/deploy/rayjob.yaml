@@ -9,7 +9,6 @@ spec:
   entrypoint: >-
     weakshot run --address auto --workers 16 --finetune
     --web s3://BUCKET/web-shards --clean s3://BUCKET/clean-shards --out s3://BUCKET/runs/first
-    --set train.batch_size=1024 --set train.lr=0.008 --set train.backbone_lr=4e-5
   # Only workers offer this, so the command's own process stays off the head.
   entrypointResources: '{"lead": 1}'
   runtimeEnvYAML: |

@@ -3,6 +3,7 @@
 - `schema.py`: `Config`, with every setting and its default.
 - `loading.py`: reading it from YAML, flags and overrides, and writing it back.
 - `copied.py`: keeping a copied config.yaml from overwriting the run that it came from.
+- `identity.py`: how it enters the digests of stored searches and recipes.
 """
 
 from weakshot.jobs.config.loading import (

@@ -13,6 +13,7 @@ from weakshot.core.rng import generator
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config import ROLES, Config, checked, load_config, with_settings
+from weakshot.jobs.config.identity import identifying
 from weakshot.jobs.inputs.class_names import folded
 from weakshot.jobs.methods import METHODS, method_named
 from weakshot.jobs.methods.baselines import BASELINES, needs_base
@@ -74,7 +75,16 @@ class Run:
     @cached_property
     def key(self) -> str:
         """The fingerprint under which results.json holds this run."""
-        return fingerprint(asdict(self))
+        return fingerprint(self._identity())
+
+    def _identity(self) -> dict[str, Any]:
+        fields = asdict(self) | {"config": identifying(self.config)}
+        if self.search is not None:
+            fields["search"]["run"] = self.search.run._identity()
+        if method_named(self.config.method).reads_words:
+            # Version 1 read no names, so its results for such a method are not today's.
+            fields["reads_words"] = True
+        return fields
 
     def at(self, point: Point) -> "Run":
         """Return this run with a point's settings, and no search left to do."""

@@ -89,9 +89,8 @@ def class_figures(scores: Samples, *others: Mapping[str, Any]) -> dict[str, dict
     images = np.bincount(labels)
     columns = {"images": images, "mean_score": np.bincount(labels, scores.column("score")) / images}
     if "issue" in scores.table.column_names:
-        issues = scores.column("issue")
         for name, issue in (("mislabeled", "mislabeled"), ("outliers", "outlier")):
-            columns[name] = np.bincount(labels[issues == issue], minlength=count)
+            columns[name] = np.bincount(labels[scores.equals("issue", issue)], minlength=count)
         columns["noise"] = 100 * (1 - columns["mean_score"])
     figures = {
         name: {key: values[at].item() for key, values in columns.items()}

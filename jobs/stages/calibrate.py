@@ -108,7 +108,7 @@ def _describe(
     if role == "web" and scores is not None:
         labels, weights = scores.labels_of(samples, classes), scores.weights_of(samples)
         if "issue" in scores.table.column_names:
-            outliers = (scores.column("issue") == "outlier")[scores.rows_of(samples)]
+            outliers = scores.equals("issue", "outlier")[scores.rows_of(samples)]
     outliers |= (labels == other) & (weights > 0)
     # A withheld image may be a copy of a test image, so it is not even an outlier.
     usable = ~guidance.barred(splits, role, samples)

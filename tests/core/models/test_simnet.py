@@ -138,6 +138,7 @@ def test_a_step_makes_no_tensor_with_three_large_sides():
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 5, 3), (33, 17, 65)])
 def test_the_onednn_linear_layer(shape, monkeypatch):
     monkeypatch.setattr(matmul, "_ONEDNN", matmul.BOTH_LIBRARIES)
+    monkeypatch.setattr(matmul, "_MIN_ONEDNN_PRODUCTS", 1)
     rows, width, hidden = shape
     x = torch.randn(rows, 2 * width)[:, ::2].requires_grad_()
     weight = torch.randn(hidden, width, requires_grad=True)

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,9 +10,10 @@ from weakshot.benchmarks.fixtures.miniatures import SMALL
 from weakshot.jobs.config.schema import Config
 from weakshot.jobs.methods.baselines import BASELINES
 from weakshot.jobs.reproduce.datasets import Library
-from weakshot.jobs.reproduce.plan import Request, plan_table
+from weakshot.jobs.reproduce.plan import Request, Run, Search, plan_table
 from weakshot.jobs.reproduce.recipe import PAPERS, find_recipes
 from weakshot.jobs.reproduce.results import Mean
+from weakshot.jobs.reproduce.variations import Variation
 
 TINY = (*SMALL, "--backbone=test_resnet", "--trials=1")
 
@@ -272,3 +274,9 @@ def test_a_table_of_the_users_stays(command, miniatures, tmp_path):
     options = ["--data", miniatures / "features", "--out", tmp_path]
     status, _, said = command("reproduce", "simnoipro/imagenet", *options)
     assert (status, "would overwrite its table.md" in said, mine.read_text()) == (2, True, "mine")
+
+
+def test_results_keep_the_keys_under_which_the_first_release_stored_them():
+    run = Run("d", "simnoipro", ("web",), Variation(), Config(method="simnoipro"))
+    searched = replace(run, search=Search(run, ({"simnoipro.alpha": 0.1},), "top1", ()))
+    assert (run.key, searched.key) == ("634b5a617b9707b29351", "2588bba44c3a3108cb62")
