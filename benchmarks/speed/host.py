@@ -34,11 +34,12 @@ from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.tasks.embed import MAX_BATCH, MAX_TASK_SEGMENTS, ImagesToEmbed, embed_into
 from weakshot.distributed.tasks.features import store_features
 from weakshot.distributed.workers.base import Workers
-from weakshot.jobs.pipeline.schedules import MAX_BATCH as HEAD_BATCH
 
 IMAGE_BYTES = 35_000
 """A typical photo, packed at a short side of 256."""
 WIDTH, CLASSES = 512, 1000
+HEAD_BATCH = 4096
+"""That of a head on millions of features."""
 _CPU = torch.device("cpu")
 _DECODER = DecoderSpec("torchvision", 1, _CPU, 1)
 _READING = "reading the bytes alone"

@@ -27,7 +27,8 @@ class Neighbours(NamedTuple):
     def none(cls, rows: Tensor, k: int) -> "Neighbours":
         """Return lists that hold only padding, one for each of `rows`."""
         index = torch.full((len(rows), k), -1, dtype=torch.int32, device=rows.device)
-        return cls(index, rows.new_full((len(rows), k), -torch.inf, dtype=torch.float32))
+        dtype = torch.promote_types(rows.dtype, torch.float32)
+        return cls(index, rows.new_full((len(rows), k), -torch.inf, dtype=dtype))
 
     def rows(self, rows: slice | Tensor) -> "Neighbours":
         return Neighbours(self.index[rows], self.similarity[rows])

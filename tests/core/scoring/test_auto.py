@@ -38,15 +38,15 @@ def points():
 
 def fitted(x, folds, parts, weights):
     axes = torch.eye(WIDTH)
-    (sums,) = components.sums_by_fold(axes, COUNT, x, folds, parts, weights)
-    (scatter,) = components.scatter_by_fold(axes, x, folds, x.new_ones(len(x)))
+    (sums,) = components.sums_by_fold(axes.to(x), COUNT, x, folds, parts, weights)
+    (scatter,) = components.scatter_by_fold(axes.to(x), x, folds, x.new_ones(len(x)))
     return Components.fit(axes, (sums.sum(0) - sums).cpu(), (scatter.sum(0) - scatter).cpu())
 
 
 def test_cosines_equal_a_literal_fit_on_the_other_folds(points, device):
     x, _, folds, parts, weights = points
     on = [part.to(device) for part in (x, folds, parts, weights)]
-    got = fitted(*on).cosines(*on[:2]).cpu()
+    got = fitted(*on).to(device).cosines(*on[:2]).cpu()
     for fold in range(FOLDS):
         rows, shares = x[folds != fold].double(), (one_hot(parts) * weights[..., None]).sum(1)
         shares = shares[folds != fold].double()
@@ -185,8 +185,9 @@ def test_a_chunk_takes_a_few_tiles_of_memory_however_many_classes(cuda, monkeypa
     labels, shares = torch.randint(classes, (rows,)), torch.rand(rows, 1)
 
     def passes(x, folds, labels, shares):
-        sums = components.sums_by_fold(torch.eye(8), count, x, folds, labels[:, None], shares)
-        return [*sums, *model.compare(priors, 15.0, x, folds, labels)]
+        axes, near = torch.eye(8, device=x.device), Priors(*(p.to(x.device) for p in priors))
+        sums = components.sums_by_fold(axes, count, x, folds, labels[:, None], shares)
+        return [*sums, *model.to(x.device).compare(near, 15.0, x, folds, labels)]
 
     wanted = passes(x, folds, labels, shares)
     monkeypatch.setattr("weakshot.core.ops.tiles.CUDA_TILE_VALUES", tile)

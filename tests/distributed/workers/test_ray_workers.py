@@ -24,6 +24,7 @@ from weakshot.core.models.simnet import SimNetHead
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.similarity import Similarity
 from weakshot.core.progress import Event
+from weakshot.core.scoring.auto.constants import CONSTANTS
 from weakshot.core.settings import SimNetSettings, TrainSettings
 from weakshot.data_pipes.loader import feature_files
 from weakshot.data_pipes.loader.feature_cache import FeatureCache
@@ -355,7 +356,9 @@ def test_auto_on_two_workers_agrees_with_one(workers, tmp_path, monkeypatch):
     from weakshot.jobs.run.plan import plan_run
     from weakshot.jobs.run.run import execute
 
-    monkeypatch.setattr("weakshot.distributed.tasks.auto.MIN_TASK_ROWS", 100)
+    monkeypatch.setattr("weakshot.distributed.tasks.rows.MIN_TASK_ROWS", 100)
+    in_parts = replace(CONSTANTS, part_rows=200, min_part_rows_per_class=30)
+    monkeypatch.setattr("weakshot.core.scoring.auto.parts.CONSTANTS", in_parts)
     rng, sets = np.random.default_rng(0), {}
     centres = rng.normal(size=(9, 16))
     for role, count, wrong in (("web", 500, 0.3), ("clean", 15, 0)):

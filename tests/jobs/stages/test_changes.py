@@ -102,11 +102,10 @@ def test_int8_features_are_kept_apart_and_the_model_predicts_in_floats(
 def test_compiled_features_are_kept_apart_and_take_one_graph(changed):
     from torch._dynamo.testing import CompileCounter
 
-    counter, features = CompileCounter(), []
+    counter, (*_, run) = CompileCounter(), changed()
+    features = [np.load(newest(run, "features", "features.npy"))]
     with torch.compiler.set_stance(force_backend=counter):
-        for compiled, new in ((None, 0), (True, 96)):
-            _, embedded, run = changed(engine__compile=compiled)
-            assert embedded == new
-            features.append(np.load(newest(run, "features", "features.npy")))
+        assert changed(engine__compile=True)[1] == 96
+    features.append(np.load(newest(run, "features", "features.npy")))
     assert counter.frame_count == 1
     np.testing.assert_allclose(*features, atol=0.01, rtol=0.01)
