@@ -25,7 +25,7 @@ from weakshot.data_pipes.threads import prefetch_map
 FIRST_PART = "features.npy"
 PART_VALUES = 1 << 27
 """256 MiB, which a writer sorts in memory."""
-_PIECE_ROWS = 256
+_PIECE_ROWS = 512
 """Pieces that fit the cache make the passes over them several times as fast."""
 _MAX_READ_ROWS = 1 << 15
 """Linux cuts a read short at 2 GiB."""
@@ -58,7 +58,7 @@ class FeatureFile:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         """Read scattered rows as float16 [n, D]. A remote file is first copied to this node."""
-        return self._fetch(rows, self._from_disk)
+        return self._fetch(*self._locate(rows), self._from_disk)
 
     def read(self, rows: range) -> np.ndarray:
         """Read consecutive rows as float32 [n, D]."""
@@ -66,34 +66,31 @@ class FeatureFile:
 
     def read_half(self, rows: range) -> np.ndarray:
         """Read consecutive rows as float16 [n, D], fetching only those of a remote file."""
-        fill = self._from_ranges if isinstance(self.path, Remote) else self._from_disk
-        return self._fetch(np.arange(rows.start, rows.stop), fill)
+        parts, offsets = self._locate(np.arange(rows.start, rows.stop))
+        if not isinstance(self.path, Remote):
+            return self._fetch(parts, offsets, self._from_disk)
+        order = np.argsort(parts, kind="stable")  # Then each part takes one request.
+        return self._fetch(parts[order], offsets[order], self._from_ranges)[order.argsort()]
 
-    def _fetch(self, rows: np.ndarray, fill: Callable[[_Reads], int]) -> np.ndarray:
-        """Rows that are stored side by side take one read, wherever they are among `rows`."""
-        (start, width), (parts, offsets) = self._layout, self._locate(rows)
-        values, size = np.empty((len(rows), width), np.float16), 2 * width
-        if not len(rows):
+    def _fetch(
+        self, parts: np.ndarray, offsets: np.ndarray, fill: Callable[[_Reads], int]
+    ) -> np.ndarray:
+        """Rows that follow one another, both here and in a file, take one read."""
+        (start, width), count = self._layout, len(parts)
+        values, size = np.empty((count, width), np.float16), 2 * width
+        if not count:
             return values
-        places = (parts << 40) + offsets
-        order = None if (np.diff(places) >= 0).all() else np.argsort(places, kind="stable")
-        if order is not None:
-            parts, offsets, places = parts[order], offsets[order], places[order]
-        begins = np.diff(places, prepend=-2) != 1
+        begins = np.diff((parts << 40) + offsets, prepend=-2) != 1
         begins[::_MAX_READ_ROWS] = True
         firsts, memory = np.flatnonzero(begins), values.data.cast("B")
-        bounds = (np.append(firsts, len(rows)) * size).tolist()
+        bounds = (np.append(firsts, count) * size).tolist()
         targets = [memory[a:b] for a, b in pairwise(bounds)]
         positions = (start + offsets[firsts] * size).tolist()
         if fill([*zip(parts[firsts].tolist(), positions, targets, strict=True)]) < values.nbytes:
             raise UsageError(
                 f"The features in {self.path.parent} are cut short. Delete that folder."
             )
-        if order is None:
-            return values
-        arrival = np.empty_like(order)
-        arrival[order] = np.arange(len(order))
-        return values.take(arrival, 0)
+        return values
 
     def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's part, and its row in that part's file."""
@@ -171,14 +168,14 @@ def write_part(
     positions[np.argsort(labels, kind="stable")] = np.arange(len(labels))
     positions = positions if arrival is None else positions[arrival]
     values, done = np.empty((len(labels), width), np.float16), 0
-    total = torch.zeros(width, dtype=torch.float64)
     for chunk in chunks:
         for piece in np.split(chunk, range(_PIECE_ROWS, len(chunk), _PIECE_ROWS)):
-            half = check_half(piece, names[done:])
-            total += torch.from_numpy(half).float().double().sum(0)
-            values[positions[done : done + len(half)]] = half
-            done += len(half)
+            values[positions[done : done + len(piece)]] = check_half(piece, names[done:])
+            done += len(piece)
     assert done == len(labels)
+    total = torch.zeros(width, dtype=torch.float64)
+    for rows in torch.from_numpy(values).split(_PIECE_ROWS):
+        total += rows.sum(0, dtype=torch.float32)
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.save(file, values)
     return total.numpy()
@@ -191,7 +188,7 @@ def check_half(chunk: np.ndarray, names: Sequence[object], where: str = "") -> n
     in `names`, after the prefix `where`.
     """
     is_half = chunk.dtype == np.float16
-    given = np.array(chunk, np.float16 if is_half else np.float32)
+    given = chunk if is_half else np.array(chunk, np.float32)
     half = given if is_half else torch.from_numpy(given).half().numpy()
     # Without their sign, floats sort as their bits do, and from 0x7C00 up they are not finite.
     largest = (half.view(np.uint16) & 0x7FFF).max(1)
