@@ -23,8 +23,9 @@ class EngineSettings:
     decoder: Literal["auto", "dali", "torchvision"] = "auto"
     """`dali` if it is installed, else `torchvision`. On a CPU either one only decodes, and both
     share one resize and rotation."""
-    zero: int = 1
-    """DeepSpeed's ZeRO stage, 0 to 2."""
+    zero: int | None = None
+    """DeepSpeed's ZeRO stage, 0 to 2. By default it is 1 on GPUs, and 0 on CPUs, where nothing
+    overlaps ZeRO's second exchange."""
     compile: bool | None = None
     """Pass the backbones through `torch.compile`. By default that is done on a GPU, for a run of a
     million images or more."""

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from typing import BinaryIO
 
@@ -30,8 +30,9 @@ _PIECE_ROWS = 512
 _MAX_READ_ROWS = 1 << 15
 """Linux cuts a read short at 2 GiB."""
 
-_Reads = list[tuple[int, int, memoryview]]
-"""Each is a part's number, an offset in its file, and the bytes to fill."""
+_Reads = Iterable[tuple[int, int, memoryview]]
+"""Each is a part's number, an offset in its file, and the bytes to fill. They are made one at a
+time, since a list of thousands would set off the garbage collector."""
 
 
 def part_path(first: Location, number: int) -> Location:
@@ -84,9 +85,9 @@ class FeatureFile:
         begins[::_MAX_READ_ROWS] = True
         firsts, memory = np.flatnonzero(begins), values.data.cast("B")
         bounds = (np.append(firsts, count) * size).tolist()
-        targets = [memory[a:b] for a, b in pairwise(bounds)]
+        targets = (memory[a:b] for a, b in pairwise(bounds))
         positions = (start + offsets[firsts] * size).tolist()
-        if fill([*zip(parts[firsts].tolist(), positions, targets, strict=True)]) < values.nbytes:
+        if fill(zip(parts[firsts].tolist(), positions, targets, strict=True)) < values.nbytes:
             raise UsageError(
                 f"The features in {self.path.parent} are cut short. Delete that folder."
             )
@@ -111,16 +112,16 @@ class FeatureFile:
 
     def _from_disk(self, reads: _Reads) -> int:
         with ExitStack() as stack:
-            numbers = {}
-            for part in {read[0] for read in reads}:
+
+            @cache
+            def descriptor(part: int) -> int:
                 path = part_path(self.path, part)
-                if isinstance(path, Remote):
-                    held = _held(self)
-                    file = held.get(part) or held.setdefault(part, open_whole(path))
-                else:
-                    file = stack.enter_context(path.open("rb", 0))
-                numbers[part] = file.fileno()
-            return sum(os.preadv(numbers[part], [target], at) for part, at, target in reads)
+                if not isinstance(path, Remote):
+                    return stack.enter_context(path.open("rb", 0)).fileno()
+                held = _held(self)
+                return (held.get(part) or held.setdefault(part, open_whole(path))).fileno()
+
+            return sum(os.preadv(descriptor(part), [target], at) for part, at, target in reads)
 
     def _from_ranges(self, reads: _Reads) -> int:
         def fill(read: tuple[int, int, memoryview]) -> int:

@@ -265,4 +265,5 @@ def _engine(
         return Engine(module, optimizer)
     from weakshot.distributed.training.deepspeed_engine import DeepSpeedEngine
 
-    return DeepSpeedEngine(module, optimizer, worker.world, settings.zero)
+    zero = int(worker.world.device.type == "cuda") if settings.zero is None else settings.zero
+    return DeepSpeedEngine(module, optimizer, worker.world, zero)

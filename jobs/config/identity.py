@@ -19,6 +19,7 @@ _UNSET = {
     ("simnet", "warmup_lr"): 3e-4,
     ("augment", "flip"): True,
     ("engine", "compile"): False,
+    ("engine", "zero"): 1,
 }
 """How version 1 spelt the settings that are now left unset."""
 

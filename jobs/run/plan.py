@@ -241,7 +241,7 @@ def describe_placement(config: Config, has_images: bool) -> str:
     engine = config.engine
     where = f"in process on the {'GPU' if local_gpus() else 'CPU'}"
     if config.workers != 1 or config.address:
-        trainer = f" with DeepSpeed ZeRO-{engine.zero}" if config.finetune else ""
+        trainer = " with DeepSpeed" if config.finetune else ""
         where = f"on {config.workers} Ray workers{trainer}"
     how = f"decoder {engine.decoder}, precision {engine.precision}" if has_images else "no backbone"
     how += ", int8 where the network allows" if has_images and engine.int8 else ""
