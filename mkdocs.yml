@@ -25,6 +25,7 @@ nav:
   - tutorial.md
   - Guides:
       - guides/clean.md
+      - guides/review.md
       - guides/finetune.md
       - guides/cluster.md
       - guides/sizing.md

@@ -29,6 +29,10 @@ BENCHMARKS = {
         "quality.tasks:write_features",
         "Write a source's features, for planted and scale.",
     ),
+    "review": (
+        "quality.review:main",
+        "The F1 of a review by its answers, beside going down the list.",
+    ),
     "duplicates": ("quality.duplicates:main", "How many resized copies are found, and how fast."),
     "edits": ("quality.edits:main", "How many edited copies of test images stay out of training."),
     "pair-f1": ("quality.simtrans:pair_f1", "What sampling the discriminator's pairs costs."),
@@ -40,6 +44,7 @@ BENCHMARKS = {
     "bucket": ("system.ingest:bucket", "The requests and bytes of an epoch that is read from S3."),
     "formats": ("system.formats:main", "Whether odd image files come out as viewers show them."),
     "report-size": ("system.report_size:main", "The size of the report of many classes."),
+    "review-scale": ("system.review_scale:main", "The review app's times on a million images."),
     "tuning": ("system.tuning:main", "The cost of a search beside that of one run."),
     "faults": ("system.faults:main", "Lost nodes and links, on separate hosts."),
     "agreement": ("system.agreement:main", "The main jobs in one process and on separate hosts."),

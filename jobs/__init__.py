@@ -2,7 +2,7 @@
 
 - `cli`, `api`: the command line and the Python functions.
 - `submit`: running any command on a Ray cluster.
-- `tune`, `reproduce`, `tools`: the commands beside the main job.
+- `review`, `tune`, `reproduce`, `tools`: the commands beside the main job.
 - `run`: the main job. Start reading at `run/run.py`.
 - `methods`, `inference`, `report`: scoring methods, using a trained model, and report.html.
 - `stages`: the resumable steps that runs and methods are made of.

@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from weakshot.core import __version__
-from weakshot.jobs.cli import (
+from weakshot.jobs.cli.commands import (
     demo,
     doctor,
     export,
     pack,
     predict,
     reproduce,
+    review,
     run,
     settings,
     simulate,
@@ -24,6 +25,7 @@ from weakshot.jobs.cli.options import ManyWebSources
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
+    "review": review.review,
     "predict": predict.predict,
     "export": export.export,
     "pack": pack.pack,

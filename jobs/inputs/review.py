@@ -16,10 +16,14 @@ from weakshot.jobs.inputs.class_names import class_named, folded, spellings
 COLUMNS = ("source", "label", "verdict", "new_label", "input")
 _VERDICTS = {"right": "right", "wrong": "wrong", "relabel": "relabel"}
 _VERDICTS |= {"relabelled": "relabel", "relabeled": "relabel", "none": "none"}
+_VERDICTS |= {"merge": "merge", "drop": "drop"}
 
 
 class Mark(NamedTuple):
-    """One row of a review: an image, and the verdict `right`, `wrong`, `relabel` or `none`."""
+    """One row of a review: an image, and the verdict `right`, `wrong`, `relabel` or `none`.
+
+    A row without a `source` is about the class `label`: `merge`, `drop` or `none`.
+    """
 
     source: str
     label: str
@@ -30,6 +34,10 @@ class Mark(NamedTuple):
     """The file and the line."""
     thumbnail: str | None = None
     """What the image looked like, if a run has kept this mark. A row of features has ""."""
+
+    @property
+    def is_on_class(self) -> bool:
+        return not self.source and self.verdict in ("merge", "drop", "none")
 
     @property
     def true_label(self) -> str | None:
@@ -63,6 +71,13 @@ def _checked(mark: Mark) -> Mark:
     verdict = _VERDICTS.get(mark.verdict.casefold() or "relabel")
     if verdict is None:
         raise UsageError(f"{mark.where}: {mark.verdict!r} is not right, wrong, relabel or none.")
+    if verdict in ("merge", "drop") and (mark.source or not mark.label):
+        raise UsageError(
+            f"{mark.where}: {verdict} is for a whole class, so it needs a `label` and no `source`. "
+            "The verdict on an image is right, wrong, relabel or none."
+        )
+    if verdict in ("merge", "drop") and bool(mark.new_label) != (verdict == "merge"):
+        raise UsageError(f"{mark.where}: merge needs a class in `new_label`, and drop takes none.")
     if verdict == "relabel" and not mark.new_label:
         raise UsageError(f"{mark.where}: a relabelled image needs its class in `new_label`.")
     if verdict == "right" and folded(mark.new_label) not in ("", folded(mark.label)):

@@ -1,5 +1,4 @@
-"use strict";
-const $ = (id) => document.getElementById(id);
+// report.html's own part: sorting, filtering, and keeping the marks in the browser.
 const state = JSON.parse($("state").textContent);
 
 // Sorting the class table.
@@ -21,173 +20,167 @@ for (const heading of $("class-table").tHead.rows[0].cells) {
   });
 }
 
-// The marks, as rows of the CSV by image. A browser may refuse to store them between visits.
+// The browser keeps the marks for all tabs, and each tab's place and undo history. It may refuse.
 
-const storageKey = `weakshot-${state.key}`;
+let isKept = true;
+
+function load(storage, name, otherwise) {
+  try {
+    return JSON.parse(window[storage].getItem(`weakshot-${state.key}${name}`)) ?? otherwise;
+  } catch {
+    return otherwise;
+  }
+}
+
+function keep(storage, name, value) {
+  try {
+    window[storage].setItem(`weakshot-${state.key}${name}`, JSON.stringify(value));
+  } catch {
+    isKept = false;
+  }
+}
+
+// A mark is a row of the CSV. Once it is downloaded, it gains the verdict that its run then had.
+
 const keyOf = ([source, label, , , input]) => JSON.stringify([source, label, input]);
-const figures = [...document.querySelectorAll("section figure")];
-let unsaved = false;
-
-function restored() {
-  try {
-    return JSON.parse(localStorage.getItem(storageKey)) ?? [];
-  } catch {
-    return [];
-  }
-}
-
-let marks;
-
-function restore() {
-  marks = new Map(restored().map((row) => [keyOf(row), row]));
-  draw(figures);
-}
-
-function remember() {
-  try {
-    localStorage.setItem(storageKey, JSON.stringify([...marks.values()]));
-  } catch {
-    unsaved = true;
-  }
-}
+const verdictOf = (row) => JSON.stringify(row?.slice(2, 4) ?? ["none", ""]);
+const isDownloaded = (row) => row.length > state.columns.length;
+const earlier = new Map(state.earlier.map((row) => [keyOf(row), row]));
+const sections = [...document.querySelectorAll("section")];
+const actions = load("sessionStorage", "-undo", []);
+let marks = new Map();
 
 function rowOf(figure, verdict, newLabel = "") {
-  const label = figure.closest("section").dataset.label;
+  const label = figure.dataset.given ?? figure.dataset.label;
   return [figure.title, label, verdict, newLabel, state.inputs[figure.dataset.input ?? 0]];
 }
 
-function draw(changed) {
-  for (const figure of changed) {
-    const [, , verdict, newLabel] = marks.get(keyOf(rowOf(figure))) ?? [];
-    for (const name of ["right", "wrong", "relabel"]) figure.classList.toggle(name, name === verdict);
-    if (verdict) figure.dataset.mark = newLabel ? `→ ${newLabel}` : verdict;
-    else delete figure.dataset.mark;
+const figures = new Map();
+for (const section of sections) {
+  for (const figure of section.querySelectorAll("figure")) {
+    figure.dataset.label = section.dataset.label;
+    const suggested = figure.querySelector("bdi")?.textContent;
+    if (suggested) figure.dataset.suggested = suggested;
+    figures.set(keyOf(rowOf(figure)), figure);
   }
-  $("count").textContent = marks.size + state.earlier.length;
+}
+
+/** Whether a mark still has to reach the run. A downloaded one is spent once that changes. */
+function isNews(row) {
+  const known = verdictOf(earlier.get(keyOf(row)));
+  return verdictOf(row) !== known && (!isDownloaded(row) || row.at(-1) === known);
+}
+
+function current(key) {
+  return marks.has(key) && isNews(marks.get(key)) ? marks.get(key) : earlier.get(key);
+}
+
+const allRows = () => [...new Set([...earlier.keys(), ...marks.keys()])].map(current).filter(Boolean);
+
+function draw(keys) {
+  for (const key of keys) {
+    if (figures.has(key)) drawMark(figures.get(key), ...(current(key)?.slice(2, 4) ?? []));
+  }
+  const waiting = [...marks.values()].filter((row) => isNews(row) && !isDownloaded(row)).length;
+  $("count").textContent = allRows().length;
+  $("waiting").textContent = waiting ? `${counted(waiting, "mark")} not downloaded` : "";
+}
+
+function restore() {
+  const before = [...marks.keys()];
+  marks = new Map(load("localStorage", "", []).map((row) => [keyOf(row), row]));
+  draw([...before, ...marks.keys(), ...earlier.keys()]);
+}
+
+function store(rows) {
+  if (isKept) restore(); // Another tab's event may not have arrived yet.
+  for (const row of rows) marks.set(keyOf(row), row);
+  keep("localStorage", "", [...marks.values()]);
+  keep("sessionStorage", "-undo", actions);
+  draw(rows.map(keyOf));
+}
+
+function mark(parts) {
+  const rows = parts.flatMap((part) => part.figures.map((figure) => rowOf(figure, part.verdict, part.newLabel)));
+  actions.push(rows.map((row) => ({ row, before: verdictOf(current(keyOf(row))) })));
+  store(rows);
+}
+
+function undo() {
+  if (!actions.length) return marking.say("This tab has nothing to undo. C clears an image's verdict");
+  const mine = actions.pop().filter(({ row }) => verdictOf(current(keyOf(row))) === verdictOf(row));
+  const rows = mine.map(({ row, before }) => row.toSpliced(2, 2, ...JSON.parse(before)));
+  store(rows);
+  const figure = rows.length && figures.get(keyOf(rows[0]));
+  if (marking.figures.includes(figure)) marking.choose(figure);
+  marking.say(rows.length ? `Undid the mark on ${counted(rows.length, "image")}` : "That mark has been replaced since");
 }
 
 function download() {
   // As in weakshot's own CSVs, an apostrophe keeps a spreadsheet from running text as a formula.
   const cell = (text) => `"${text.replace(/^(?= *[-=+@\t\r\n'])/, "'").replaceAll('"', '""')}"`;
-  const rows = [state.columns, ...state.earlier, ...marks.values()];
-  const lines = rows.map((row) => `${row.map(cell).join(",")}\r\n`);
-  const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
-  link.download = "review.csv";
-  link.click();
-  unsaved = false;
+  const rows = [state.columns, ...allRows()].map((row) => row.slice(0, state.columns.length));
+  const text = rows.map((row) => `${row.map(cell).join(",")}\r\n`);
+  const href = URL.createObjectURL(new Blob(["\ufeff", ...text], { type: "text/csv" }));
+  element("a", { href, download: "review.csv" }).click();
+  const fresh = [...marks.values()].filter((row) => !isDownloaded(row));
+  store(fresh.map((row) => [...row, verdictOf(earlier.get(keyOf(row)))]));
 }
 
-// Choosing and marking an image.
+// Finding images.
 
-let chosen = null;
-let lastMarked = null;
-const suggestion = () => chosen.querySelector("bdi")?.textContent;
-
-function choose(figure) {
-  if (!figure) return;
-  chosen?.classList.remove("chosen");
-  chosen = figure;
-  lastMarked = null;
-  figure.classList.add("chosen");
-  figure.scrollIntoView({ block: "nearest" });
-  $("status").textContent = `${figure.lastChild.textContent} · ${figure.title}`;
-  for (const control of document.querySelectorAll("[data-key], #new-label")) {
-    control.disabled = control.dataset.key === "s" && !suggestion();
+function filter() {
+  const typed = plain($("find").value);
+  for (const figure of figures.values()) {
+    figure.hidden = !plain(figure.title).includes(typed) || ($("only-flagged").checked && !figure.matches(".flagged"));
   }
-}
-
-function move(by) {
-  choose(chosen ? figures[figures.indexOf(chosen) + by] : figures[0]);
-}
-
-function moveByLine(direction) {
-  const peers = [...chosen.parentNode.children];
-  const width = getComputedStyle(chosen.parentNode).gridTemplateColumns.split(" ").length;
-  const at = peers.indexOf(chosen);
-  const outside = direction > 0 ? peers.length - at : -at - 1;
-  move(peers[at + direction * width] ? direction * width : outside);
-}
-
-function mark(verdict, newLabel) {
-  const figure = chosen;
-  const row = newLabel === rowOf(figure)[1] ? rowOf(figure, "right") : rowOf(figure, verdict, newLabel);
-  const replaced = marks.get(keyOf(row));
-  marks.set(keyOf(row), row);
-  remember();
-  draw([figure]);
-  move(1);
-  lastMarked = { figure, replaced };
-}
-
-function undo() {
-  const { figure, replaced } = lastMarked ?? {};
-  choose(figure);
-  if (replaced) marks.set(keyOf(replaced), replaced);
-  else marks.delete(keyOf(rowOf(chosen)));
-  remember();
-  draw([chosen]);
-}
-
-const plain = (name) => name.normalize("NFKD").replace(/[\p{M}\s_]/gu, "").toLowerCase();
-
-function relabel() {
-  const box = $("new-label");
-  const typed = box.value.trim().toLowerCase();
-  const fitting = [
-    (name) => name === box.value,
-    (name) => name.toLowerCase() === typed,
-    (name) => plain(name) === plain(typed),
-    (name) => name.toLowerCase().includes(typed),
-    (name) => plain(name).includes(plain(typed)),
-  ].map((fits) => state.classes.filter(fits)).find((names) => names.length) ?? [];
-  if (fitting.length !== 1) {
-    $("status").textContent = `${fitting.length || "No"} classes match “${box.value}”`;
-    return;
+  for (const block of document.querySelectorAll("section, section .block")) {
+    block.hidden = !block.querySelector("figure:not([hidden])");
   }
-  box.value = "";
-  box.blur();
-  mark("relabel", fitting[0]);
+  $("nothing-found").hidden = sections.some((section) => !section.hidden);
+  marking.reset();
 }
 
-const actions = {
-  r: () => mark("right"),
-  w: () => mark("wrong"),
-  s: () => suggestion() && mark("relabel", suggestion()),
-  l: () => {
-    $("new-label").value = "";
-    $("new-label").focus();
+function goTo(label) {
+  const section = sections.find((section) => section.dataset.label === label);
+  marking.enlarge(false);
+  section.scrollIntoView();
+  marking.choose(section.querySelector("figure:not([hidden])"));
+}
+
+function details(figure) {
+  const examples = (label) => {
+    const section = sections.find((section) => section.dataset.label === label);
+    const others = (selector) => [...(section?.querySelectorAll(selector) ?? [])].filter((image) => image.parentNode !== figure);
+    const urls = (selector) => others(selector).slice(0, 6).map((image) => image.src);
+    return { label, verified: urls(".verified img, .right img"), best: urls(".best figure:not([data-mark]) img") };
+  };
+  return { files: [], classes: [figure.dataset.label, figure.dataset.suggested].filter(Boolean).map(examples) };
+}
+
+const marking = new Marking({
+  root: $("sheets"),
+  classes: () => state.classes,
+  mark,
+  undo,
+  details,
+  moved: (figure) => keep("sessionStorage", "-place", keyOf(rowOf(figure))),
+  ended: (step) => marking.say(`That was the ${step > 0 ? "last" : "first"} image`),
+  keys: {
+    g: () => pickClass("Go to", sections.filter((s) => !s.hidden).map((s) => s.dataset.label), goTo),
+    "/": () => $("find").focus(),
+    download,
   },
-  u: undo,
-  arrowleft: () => move(-1),
-  arrowright: () => move(1),
-  arrowup: () => moveByLine(-1),
-  arrowdown: () => moveByLine(1),
-};
+});
+$("find").addEventListener("input", filter);
+$("only-flagged").addEventListener("change", filter);
+window.addEventListener("storage", (event) => event.storageArea === localStorage && restore());
+window.addEventListener("beforeunload", (event) => !isKept && $("waiting").textContent && event.preventDefault());
 
-document.addEventListener("keydown", (event) => {
-  const key = event.key?.toLowerCase();
-  if (event.target === $("new-label")) {
-    if (key === "enter") relabel();
-    if (key === "escape") event.target.blur();
-  } else if (Object.hasOwn(actions, key) && !(event.ctrlKey || event.metaKey || event.altKey)) {
-    if (!chosen && key !== "arrowright") return;
-    event.preventDefault();
-    actions[key]();
-  }
-});
-document.addEventListener("click", (event) => {
-  choose(event.target.closest("section figure"));
-  actions[event.target.closest("[data-key]")?.dataset.key]?.();
-});
-$("new-label").addEventListener("input", (event) => {
-  if (!event.inputType || event.inputType === "insertReplacementText") relabel(); // From the list.
-});
-$("download").addEventListener("click", download);
-// Otherwise, two tabs of one report would each store their marks over the other's.
-window.addEventListener("storage", (event) => event.key === storageKey && restore());
-window.addEventListener("beforeunload", (event) => unsaved && event.preventDefault());
-
-for (const name of state.classes) $("class-names").append(new Option("", name));
 restore();
-$("review").hidden = false;
+const place = figures.get(load("sessionStorage", "-place"));
+if (place) {
+  history.scrollRestoration = "manual";
+  marking.choose(place);
+  window.addEventListener("load", () => place.scrollIntoView({ block: "center" }));
+}

@@ -13,50 +13,54 @@ from weakshot.data_pipes.samples import Samples
 from weakshot.data_pipes.storage.files import fingerprint, write_text
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.jobs.config import Config
-from weakshot.jobs.inputs.review import COLUMNS, Mark
+from weakshot.jobs.inputs.review import COLUMNS
 from weakshot.jobs.pipeline import RunContext, Splits, trained_classes
 from weakshot.jobs.report import charts
-from weakshot.jobs.report.sheets import add_thumbnails, class_sheets, duplicate_sheets
-from weakshot.jobs.stages.copies import Copies
+from weakshot.jobs.report.sheets import class_sheets, duplicate_sheets
+from weakshot.jobs.report.thumbnails import add_thumbnails
+from weakshot.jobs.stages.copies import COPIES_NOTE, Copies
+from weakshot.jobs.stages.review.verdicts import Review
 
 MAX_BYTES = 24_000_000
 """The page's size limit. The thumbnails share what the rest of the page leaves."""
 MAX_SKIPPED = 200
+_SCRIPTS = ("marking.js", "page.js")
 
 
 def write_report(
     context: RunContext,
-    splits: Splits,
+    packed: Splits,
     config: Config,
     folder: Location,
     scores: Samples,
     copies: Copies,
-    marks: list[Mark],
+    review: Review,
     metrics: Mapping[str, Any],
 ) -> None:
     """Write report.html.
 
     Args:
         context: Gives the training curves, and runs the thumbnail stage.
-        splits: The sets after `remove_copies`.
+        packed: The sets as they were packed, with all that the run has skipped.
         config: The complete config.
         folder: Gets the file.
-        scores: A row for one copy of each web image, with its `input`.
+        scores: A row for each web image, with its `input`.
         copies: Gives the groups of duplicates.
-        marks: The verdicts that the run applied.
+        review: The verdicts that the run applied.
         metrics: The content of metrics.json.
     """
-    inputs = {name: at for at, name in enumerate(np.unique(scores.column("input")))}
-    sheets = class_sheets(splits, scores, metrics["per_class"])
-    groups = duplicate_sheets(splits, copies)
-    script = files(__package__).joinpath("page.js").read_text("utf-8")
+    inputs = {name: at for at, name in enumerate(scores.table["input"].unique().to_pylist())}
+    sheets, unshown = class_sheets(packed, scores, copies, review.applied, metrics["per_class"])
+    groups, has_images = duplicate_sheets(packed, copies), packed.backbone is not None
+    script = "".join(files(__package__).joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     state = {
-        # Marks outlive a rerun on the same sources, until a review has been handed in.
-        "key": fingerprint(config.web, [mark[: len(COLUMNS)] for mark in marks]),
+        "key": fingerprint(config.web, []),  # So the browser's marks outlive every later run.
         "columns": COLUMNS,
         "inputs": list(inputs),
-        "classes": trained_classes(config, splits),
-        "earlier": [mark[: len(COLUMNS)] for mark in marks],
+        "classes": [name for name in trained_classes(config, packed) if name not in review.fates],
+        "earlier": [
+            mark[: len(COLUMNS)] for mark in (*review.on_classes, *review.applied.values())
+        ],
     }
     templates = Environment(
         loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
@@ -66,7 +70,10 @@ def write_report(
     def render() -> str:
         return templates.get_template("page.html").render(
             config=config,
-            has_images=splits.backbone is not None,
+            has_images=has_images,
+            expected=float((1 - scores.column("score")).sum(dtype=np.float64)),
+            unshown=unshown,
+            copies_note=COPIES_NOTE,
             metrics=metrics,
             accuracy=charts.accuracy_bars(metrics),
             curves=charts.training_curves(context.curves.points),
@@ -74,14 +81,15 @@ def write_report(
             sheets=sheets,
             groups=groups,
             inputs=inputs,
-            skipped=splits.skipped[:MAX_SKIPPED],
+            skipped=packed.skipped[:MAX_SKIPPED],
             state=state,
             script=script,
             script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
 
-    if splits.backbone is not None:
+    if has_images:
         pictures = [p for sheet in sheets.values() for row in sheet.rows.values() for p in row]
-        pictures += [group.picture for group in groups]
-        add_thumbnails(context, splits, pictures, MAX_BYTES - len(render().encode()))
+        pictures += [picture for sheet in sheets.values() for picture in sheet.verified]
+        pictures += [picture for group in groups for picture in group.members]
+        add_thumbnails(context, packed, pictures, MAX_BYTES - len(render().encode()))
     write_text(folder / "report.html", render())

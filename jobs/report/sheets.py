@@ -1,45 +1,37 @@
-"""Choosing the report's pictures, and making each as sharp as the page's size allows."""
+"""Choosing the report's pictures."""
 
-import base64
-import io
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
+import pyarrow.compute as pc
 
-from weakshot.core.progress import Event, Listener
-from weakshot.data_pipes.loader.reader import ShardReader
 from weakshot.data_pipes.manifest import Manifest
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.storage.files import read_table, write_table
-from weakshot.data_pipes.storage.locations import Location
-from weakshot.data_pipes.threads import available_cores, prefetch_map
-from weakshot.jobs.pipeline import RunContext, Splits
+from weakshot.jobs.pipeline import Splits
 from weakshot.jobs.report.charts import Histogram, histogram
-from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, Copies
+from weakshot.jobs.stages.copies import Copies
 
 MAX_PER_ROW = 16
 MAX_PICTURES = 9000
-MAX_GROUPS, MAX_MEMBERS = 50, 5
+MAX_GROUPS, MAX_MEMBERS = 50, 7
+MAX_VERIFIED, MAX_ALL_VERIFIED = 3, 1000
+"""The clean images that the large view shows of a class, and of all classes."""
 ROWS = ("best", "doubtful", "worst")
-PREFIX = "data:image/webp;base64,"
-_STEPS = ((160, 70), (128, 60), (96, 50), (72, 40), (48, 40), (32, 30), (16, 20))
-"""The long sides and WebP qualities to try, in order, until a thumbnail is small enough."""
-_MIN_BYTES_PER_PIXEL = 0.13  # A step that leaves less than this is not worth trying.
-_MAX_BYTES, _ROUNDING, _BATCH = 12_000, 50, 64
 
 
 @dataclass
 class Picture:
-    """A web image on the page. `add_thumbnails` fills in its `uri`."""
+    """An image on the page. `add_thumbnails` fills in its `uri`."""
 
     id: int
     source: str
-    input: str
+    given: str
+    """Its label before any merging, by which a verdict names it."""
+    input: str = ""
+    role: str = "web"
     score: float = 0
     issue: str | None = None
     suggested_label: str | None = None
@@ -47,43 +39,95 @@ class Picture:
 
 
 class Sheet(NamedTuple):
-    """One class on the page: its histogram of scores, and its pictures under each of ROWS."""
+    """One class on the page: its scores, its pictures by ROWS and `reviewed`, and clean images."""
 
     number: int
     histogram: Histogram
     rows: dict[str, list[Picture]]
+    verified: list[Picture]
 
 
 class Group(NamedTuple):
-    """A group of duplicates on the page: one picture, its size and its first members."""
+    """A group of duplicates on the page: its size, and its first members."""
 
-    picture: Picture
     size: int
-    members: list[dict[str, Any]]
+    members: list[Picture]
 
 
-def class_sheets(splits: Splits, scores: Samples, figures: Mapping[str, Any]) -> dict[str, Sheet]:
-    """Choose each class's best, most doubtful and worst images, leaving out reviewed ones.
+def class_sheets(
+    packed: Splits,
+    scores: Samples,
+    copies: Copies,
+    reviewed: Collection[int],
+    figures: Mapping[str, Any],
+) -> tuple[dict[str, Sheet], int]:
+    """Choose each class's best, doubtful and worst images, and count the flagged ones left out.
 
-    If there are too many classes, those with the lowest `mean_score` in `figures` are shown.
+    What remains of MAX_PICTURES goes to further flagged images, and then to reviewed ones. If there
+    are too many classes, those with the lowest `mean_score` in `figures` are shown.
+
+    Args:
+        packed: The sets as they were packed.
+        scores: A row for each web image, in the order of `packed`.
+        copies: Only one copy of a picture is shown in each class.
+        reviewed: The ids of the images that have verdicts.
+        figures: The entry `per_class` of metrics.json.
     """
     values, labels = scores.column("score"), scores.labels(scores.classes)
-    unseen = ~scores.among(np.array(list(splits.verified), np.int64))
+    judged, seen = copies.stand_ins == scores.column("id"), scores.among(np.array([*reviewed], int))
+    unseen = judged & ~np.isin(copies.stand_ins, copies.stand_ins[seen])
+    flagged = np.zeros(len(scores), bool)
+    if "issue" in scores.table.column_names:
+        flagged = unseen & (
+            scores.equals("issue", "mislabeled") | scores.equals("issue", "outlier")
+        )
     ranked = sorted(scores.classes, key=lambda name: figures[name]["mean_score"])
     shown = set(ranked[: MAX_PICTURES // len(ROWS)])
     maximum = min(MAX_PER_ROW, MAX_PICTURES // (len(ROWS) * len(shown)))
+    order = np.split(np.lexsort((-values, labels)), np.cumsum(np.bincount(labels))[:-1])
+    by_class = {
+        name: rows for name, rows in zip(scores.classes, order, strict=True) if name in shown
+    }
+    chosen = [_choose(rows[unseen[rows]], values, maximum) for rows in by_class.values()]
+    usual = np.concatenate([part for parts in chosen for part in parts])
+    flagged[usual] = False
+    room = MAX_PICTURES - len(usual)
+    more = _shared([rows[flagged[rows]][::-1] for rows in by_class.values()], room)
+    room -= sum(map(len, more))
+    marked = _shared([rows[seen[rows]] for rows in by_class.values()], room)
+
     fields = [name for name in Picture.__annotations__ if name in scores.table.column_names]
-    table, sheets = scores.table.select(fields).combine_chunks(), dict[str, Sheet]()
-    by_class = np.split(np.lexsort((-values, labels)), np.cumsum(np.bincount(labels))[:-1])
-    for name, rows in zip(scores.classes, by_class, strict=True):
-        if name in shown:
-            chosen = zip(ROWS, _choose(rows[unseen[rows]], values, maximum), strict=True)
-            pictures = {
-                title: [Picture(**row) for row in table.take(chosen_rows).to_pylist()]
-                for title, chosen_rows in chosen
-            }
-            sheets[name] = Sheet(len(sheets), histogram(values[rows], 20), pictures)
-    return sheets
+    table = scores.table.select(fields).append_column("given", packed["web"].table["label"])
+    table, verified, sheets = table.combine_chunks(), _verified(packed, shown), dict[str, Sheet]()
+    for at, (name, rows) in enumerate(by_class.items()):
+        best, doubtful, worst = chosen[at]
+        parts = (best, doubtful, np.append(worst, more[at]), marked[at])
+        pictures = {
+            title: [Picture(**row) for row in table.take(part).to_pylist()]
+            for title, part in zip((*ROWS, "reviewed"), parts, strict=True)
+        }
+        bars = histogram(values[rows[judged[rows]]], 20)
+        sheets[name] = Sheet(at, bars, pictures, verified.get(name, []))
+    return sheets, int(flagged.sum()) - sum(map(len, more))
+
+
+def _shared(wanted: list[np.ndarray], room: int) -> list[np.ndarray]:
+    """Cut the longest lists, until all together fit in `room`."""
+    parts = [*wanted]
+    for done, at in enumerate(np.argsort([*map(len, wanted)])):
+        parts[at] = wanted[at][: room // (len(wanted) - done)]
+        room -= len(parts[at])
+    return parts
+
+
+def _verified(packed: Splits, classes: Collection[str]) -> dict[str, list[Picture]]:
+    if not isinstance(clean := packed.get("clean"), Manifest):
+        return {}
+    count, found = min(MAX_VERIFIED, MAX_ALL_VERIFIED // len(classes)), {}
+    for name in classes if count else ():
+        rows = clean.table.filter(clean.equals("label", name))[:count].to_pylist()
+        found[name] = [Picture(row["id"], row["source"], name, role="clean") for row in rows]
+    return found
 
 
 def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndarray, ...]:
@@ -94,63 +138,17 @@ def _choose(rows: np.ndarray, values: np.ndarray, maximum: int) -> tuple[np.ndar
     return rows[:best], rest[np.sort(nearest)], rows[::-1][:worst]
 
 
-def duplicate_sheets(splits: Splits, copies: Copies) -> list[Group]:
+def duplicate_sheets(packed: Splits, copies: Copies) -> list[Group]:
     """Return the largest groups of duplicates that hold a web image."""
-    web = copies.sets["web"]
-    group_numbers = web.table["duplicate_group"].fill_null(0).to_numpy()
-    numbers, firsts, sizes = np.unique(group_numbers, return_index=True, return_counts=True)
-    largest = [at for at in np.argsort(-sizes, kind="stable") if numbers[at]][:MAX_GROUPS]
-    members: dict[int, list[dict[str, Any]]] = {int(numbers[at]): [] for at in largest}
-    for row in copies.rows(splits.origins, list(members)):
-        member = dict(zip(DUPLICATE_COLUMNS, row, strict=True))
-        members[member["duplicate_group"]].append(member)
-    return [
-        Group(
-            Picture(int(copies.stand_ins[firsts[at]]), found[0]["source"], found[0]["input"]),
-            len(found),
-            found[:MAX_MEMBERS],
-        )
-        for at, found in zip(largest, members.values(), strict=True)
-    ]
-
-
-def add_thumbnails(context: RunContext, splits: Splits, pictures: list[Picture], room: int) -> None:
-    """Fill in each picture's `uri`, with no more than `room` bytes in all."""
-    web = splits["web"]
-    assert isinstance(web, Manifest)
-    ids = sorted({picture.id for picture in pictures})
-    each = (room // max(1, len(pictures)) - len(PREFIX) - 4) * 3 // 4
-    maximum = min(_MAX_BYTES, each // _ROUNDING * _ROUNDING)
-
-    def build(folder: Location, listener: Listener) -> None:
-        reader = ShardReader(web, blocks=False)
-        rows = web.rows_at(ids)
-        batches, made = np.split(rows, range(_BATCH, len(rows), _BATCH)), []
-        shrink, threads = partial(_thumbnails, reader, maximum), available_cores()
-        for batch in prefetch_map(shrink, batches, threads=threads, depth=2 * threads):
-            made += batch
-            listener(Event(len(batch)))
-        write_table(folder / "thumbnails.parquet", pa.table({"webp": pa.array(made, pa.binary())}))
-
-    stage = context.stage(
-        "draw thumbnails", "thumbnails", 1, (web.fingerprint, ids, maximum), build, len(ids)
+    numbers, sizes = np.unique(
+        copies.sets["web"].table["duplicate_group"].drop_null().to_numpy(), return_counts=True
     )
-    stored = read_table(stage.path / "thumbnails.parquet")["webp"].to_pylist()
-    by_id = dict(zip(ids, stored, strict=True))
-    for picture in pictures:
-        picture.uri = PREFIX + base64.b64encode(by_id[picture.id]).decode()
-
-
-def _thumbnails(reader: ShardReader, maximum: int, rows: np.ndarray) -> list[bytes]:
-    return [_thumbnail(data.tobytes(), maximum) for data in reader.read(rows)]
-
-
-def _thumbnail(data: bytes, maximum: int) -> bytes:
-    steps = [step for step in _STEPS if step[0] ** 2 * _MIN_BYTES_PER_PIXEL <= maximum]
-    with Image.open(io.BytesIO(data)) as image:
-        for side, quality in steps or _STEPS[-1:]:
-            image.thumbnail((side, side))
-            image.save(buffer := io.BytesIO(), "WEBP", quality=quality, method=2, icc_profile=b"")
-            if buffer.tell() <= maximum:
-                break
-    return buffer.getvalue()
+    largest = numbers[np.argsort(-sizes, kind="stable")[:MAX_GROUPS]]
+    members: dict[int, list[Picture]] = {number: [] for number in largest.tolist()}
+    # The few clean and test images come first, since they are why a group matters most.
+    for role, samples in sorted(copies.sets.items(), key=lambda item: item[0] == "web"):
+        is_shown = pc.is_in(samples.table["duplicate_group"], pa.array(largest))
+        for row in samples.table.filter(is_shown).to_pylist():
+            picture = Picture(row["id"], row["source"], row["label"], role=role)
+            members[row["duplicate_group"]].append(picture)
+    return [Group(len(found), found[:MAX_MEMBERS]) for found in members.values()]

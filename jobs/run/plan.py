@@ -35,7 +35,7 @@ from weakshot.jobs.output.targets import check_target
 from weakshot.jobs.pipeline import EVALUATION_ROLES, training_roles
 from weakshot.jobs.pipeline.schedules import MAX_BATCH
 from weakshot.jobs.stages.backbone import locate_backbone
-from weakshot.jobs.stages.verdicts import Marks, open_marks
+from weakshot.jobs.stages.review.verdicts import Marks, open_marks
 from weakshot.jobs.stages.words.text_model import NO_MODEL, choose_text_model, is_worth_reading
 
 _MAX_LONE_SHARE, _MIN_LONE = 0.9, 100

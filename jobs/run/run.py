@@ -23,6 +23,7 @@ from weakshot.jobs.methods import method_named
 from weakshot.jobs.output import run_files
 from weakshot.jobs.output.curves import open_curves
 from weakshot.jobs.output.display import Display
+from weakshot.jobs.output.gallery_files import link_gallery
 from weakshot.jobs.output.logs import logging_to_folder
 from weakshot.jobs.output.run_files import Run, new_results
 from weakshot.jobs.output.tables import write_csv
@@ -39,7 +40,9 @@ from weakshot.jobs.stages.classifier import TrainedClassifier
 from weakshot.jobs.stages.copies import DUPLICATE_COLUMNS, remove_copies, with_inputs
 from weakshot.jobs.stages.evaluate import evaluate_classifier
 from weakshot.jobs.stages.pack import pack_sources, read_sources
-from weakshot.jobs.stages.verdicts import keep_verdicts, match_review
+from weakshot.jobs.stages.review.classes import with_class_verdicts, with_dropped
+from weakshot.jobs.stages.review.gallery import build_gallery
+from weakshot.jobs.stages.review.verdicts import keep_verdicts, match_review
 from weakshot.jobs.stages.words.captions import with_captions
 from weakshot.jobs.stages.words.names import view_by_names
 from weakshot.jobs.stages.words.text_model import NO_MODEL, locate_text_tower
@@ -60,22 +63,28 @@ def execute(
         when_written: Called once the results are in place, while the directory is still locked.
     """
     began, out = time.monotonic(), plan.out
-    with open_run(plan, display, workers) as (context, splits, config), open_curves(out) as curves:
+    with open_run(plan, display, workers) as (context, packed, config), open_curves(out) as curves:
         context = replace(context, curves=curves)
-        review = match_review(context, splits, config, plan.marks)
-        splits, copies = remove_copies(context, splits, config, review.applied)
+        review = match_review(context, packed, config, plan.marks)
+        distinct, copies = remove_copies(context, packed, config, review.applied)
+        splits = with_class_verdicts(context, distinct, review.fates)
         splits = with_words(context, splits, config, plan)
         config, scoring, classifier = fit(context, splits, config)
         calibration = calibrate(context, splits, config, classifier, scoring.guidance)
         accuracy, by_class = _evaluate(context, splits, config, classifier, calibration)
+        # A run that only fine-tuned has no frozen features, and leaves them to `weakshot review`.
+        gallery = None
+        if "embed web" in context.record.timings:
+            gallery = build_gallery(context.silent(), packed, distinct, config, copies)
         if workers is None:  # The rest needs none, so a cluster gets them back now.
             context.workers.close()
         if config.profile and not context.record.traces:
             context.note("--profile had no embedding or training to trace. Give it a new --store.")
 
         # The method judged one copy of each picture. scores.parquet has a row for every file.
-        judged, origins = copies.overruled(scoring.scores), splits.origins["web"]
-        scores = Samples(with_inputs(copies.everyone(judged), origins))
+        judged, copies = with_dropped(scoring.scores, copies, review.fates)
+        judged = copies.overruled(judged)
+        scores = Samples(with_inputs(copies.everyone(judged), splits.origins["web"]))
         metrics = {
             "method": config.method,
             **accuracy,
@@ -92,14 +101,16 @@ def execute(
         with new_results(out) as folder:
             curves.save(folder / "tensorboard")
             write_csv(folder / "duplicates.csv", DUPLICATE_COLUMNS, copies.rows(splits.origins))
-            shown, marks = Samples(with_inputs(judged.table, origins)), [*review.applied.values()]
-            write_report(context, splits, config, folder, shown, copies, marks, metrics)
+            shown = replace(packed, skipped=splits.skipped)
+            write_report(context, shown, config, folder, scores, copies, review, metrics)
             # After the slow report, since it refuses to overwrite a verdicts.csv edited meanwhile.
             keep_verdicts(folder, out, plan.marks, review)
             metrics["seconds"] = time.monotonic() - began
             write_results(
                 splits, config, folder, out, scores.table, classifier, calibration, metrics
             )
+        if gallery:
+            link_gallery(context.store, out, gallery)
         when_written()
         return Run.open(out)
 

@@ -1,7 +1,7 @@
 """Stages: each turns stored artifacts and its slice of the config into one new artifact.
 
 - `backbone.py`, `pack.py`: bringing the weights and the sources into the store.
-- `verdicts.py`: matching the user's review to the web images, and keeping it.
+- `review/`: applying the user's verdicts, and indexing the images for the review app.
 - `duplicates.py`, `copies.py`: finding copies, and what a run does about them.
 - `embed.py`: features and their PCA.
 - `words/`: what the class names and the captions say about the images.

@@ -22,6 +22,8 @@ from weakshot.jobs.stages.scores import Scores, train_labels
 from weakshot.jobs.stages.subsets import keep_rows
 
 DUPLICATE_COLUMNS = ("duplicate_group", "set", "input", "source", "label")
+COPIES_NOTE = "See duplicates.csv."
+"""Ends the note on copies. The report leaves that note out, since it has a count of its own."""
 
 
 @dataclass(frozen=True)
@@ -66,19 +68,14 @@ class Copies:
         table = table.append_column("duplicate_group", web.table["duplicate_group"])
         return table.append_column("train_label", train_labels(table))
 
-    def rows(
-        self, origins: Mapping[str, Samples], only: list[int] | None = None
-    ) -> Iterator[tuple[Any, ...]]:
+    def rows(self, origins: Mapping[str, Samples]) -> Iterator[tuple[Any, ...]]:
         """Yield DUPLICATE_COLUMNS for every image that has a copy, group by group.
 
-        `origins` is `Splits.origins`. `only` limits the rows to the groups with those numbers.
+        `origins` is `Splits.origins`.
         """
         parts = []
         for role, samples in self.sets.items():
-            groups = samples.table["duplicate_group"]
-            kept = (
-                groups.is_valid() if only is None else pc.is_in(groups, pa.array(only, groups.type))
-            )
+            kept = samples.table["duplicate_group"].is_valid()
             copied = Samples(samples.table.filter(kept))
             roles = pa.repeat(role, len(copied))
             parts.append(with_inputs(copied.table, origins[role]).append_column("set", roles))
@@ -263,9 +260,7 @@ def _note(
     settings = config.duplicates
     if counts["copies"]:
         fate = ", and count once in their class" * settings.collapse
-        context.note(
-            f"{counts['copies']:,} web images are copies of others{fate}. See duplicates.csv."
-        )
+        context.note(f"{counts['copies']:,} web images are copies of others{fate}. {COPIES_NOTE}")
     if counts["test_copies"]:
         fate = "inflate the accuracy" if settings.keep_test_copies else "stay out of training"
         context.note(f"{counts['test_copies']:,} copies of test or validation images {fate}.")

@@ -12,6 +12,7 @@ from weakshot.jobs.inputs.path_use import PathUse
 from weakshot.jobs.submit.shipping import SHIPPED
 
 _WITHOUT_GPUS = ("pack", "yfcc", "export", "simulate", "settings")
+_LOCAL_ONLY = ("submit", "submitted", "review")
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def parse(root: Any, words: Sequence[str]) -> Request:
     """Parse the words after `--` with the `weakshot` command group `root`, running nothing."""
     command, names, words = root, [], list(words[1:] if words[:1] == ["weakshot"] else words)
     while hasattr(command, "list_commands"):
-        known = [name for name in command.list_commands(None) if not name.startswith("submit")]
+        known = [name for name in command.list_commands(None) if name not in _LOCAL_ONLY]
         if not words or words[0] not in known:
             raise UsageError(f"Give a command to submit after `--`, one of {', '.join(known)}.")
         names.append(words.pop(0))

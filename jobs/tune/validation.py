@@ -22,8 +22,9 @@ from weakshot.jobs.run.plan import Plan
 from weakshot.jobs.run.run import with_words
 from weakshot.jobs.stages.copies import remove_copies
 from weakshot.jobs.stages.embed import embed_unprojected
+from weakshot.jobs.stages.review.classes import with_class_verdicts
+from weakshot.jobs.stages.review.verdicts import match_review
 from weakshot.jobs.stages.subsets import Part, assemble, hold_out_shots, keep_rows
-from weakshot.jobs.stages.verdicts import match_review
 
 FOLDS = 3
 FLIPS = OUTLIERS = 0.2
@@ -100,6 +101,7 @@ def folds_of(
     """
     review = match_review(context, splits, config, plan.marks)
     splits, _ = remove_copies(context, splits, config, review.applied)
+    splits = with_class_verdicts(context, splits, review.fates)
     splits = with_words(context, splits, config, plan) if way != "base" else splits
     splits = replace(splits, origins={}, skipped=())  # Folds are sent to workers, without these.
     if way == "base":

@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import pytest
 
@@ -52,6 +53,14 @@ def run_task(task):
 @pytest.fixture(scope="module")
 def finished(run_task, tmp_path_factory):
     return run_task(tmp_path_factory.mktemp("finished"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api")
+    path = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="session")

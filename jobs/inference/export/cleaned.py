@@ -57,15 +57,18 @@ class Cleaned:
         return f"{len(self):,} of {self.total:,} web images, {moved:,} of them relabelled"
 
 
-def open_cleaned(run: Location, min_score: float, web: list[str] | None) -> Cleaned:
+def open_cleaned(
+    run: Location, min_score: float, web: list[str] | None, scores: pa.Table | None = None
+) -> Cleaned:
     """Select a run's web images that have weight and score at least `min_score`.
 
     A relabelled image's weight is the probability of its new label, and stands for its score. `web`
-    says where the run's web sources are now, if they have moved.
+    says where the run's web sources are now, if they have moved. `scores` stands in for the run's
+    scores.parquet.
     """
     if not (run / "scores.parquet").is_file() or not (run / "config.yaml").is_file():
         raise UsageError(f"{run} is not a finished run. Give the --out folder of one.")
-    scores = read_table(run / "scores.parquet")
+    scores = read_table(run / "scores.parquet") if scores is None else scores
     given, labels = scores["label"], train_labels(scores)
     trust = pc.if_else(pc.equal(labels, given), scores["score"], scores["weight"])
     kept = pc.and_(pc.greater(scores["weight"], 0), pc.greater_equal(trust, min_score))

@@ -1,5 +1,7 @@
 """Choosing what to export, and checking where it goes."""
 
+import pyarrow as pa
+
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.storage.locations import Location, children
 from weakshot.jobs.inference.export import writers
@@ -22,6 +24,7 @@ def export(
     display: Display,
     web: list[str] | None = None,
     none_of_these: bool = False,
+    scores: pa.Table | None = None,
 ) -> str:
     """Write a run's cleaned set or its model to a new `out`, and return a summary.
 
@@ -33,6 +36,7 @@ def export(
         display: Gets the progress bar.
         web: Where the run's web sources are now, if they have moved.
         none_of_these: Whether an ONNX model has that as a second output.
+        scores: Stands in for scores.parquet. The review app gives what it has learnt since the run.
     """
     implied = SUFFIXES.get(out.suffix.lower())
     form = form or implied or "folders"
@@ -45,7 +49,7 @@ def export(
     if not 0 <= min_score <= 1:
         raise UsageError(f"--min-score must be from 0 to 1, not {min_score}.")
     complete_results(run)
-    cleaned = open_cleaned(run, min_score, web)
+    cleaned = open_cleaned(run, min_score, web, scores)
     sources = [spec.location for specs in cleaned.config.sources().values() for spec in specs]
     check_target("--out", out, sources)
     with display.bar("export", len(cleaned)) as report:

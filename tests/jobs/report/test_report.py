@@ -31,14 +31,6 @@ def run(run_task, settings):
     return run_task(settings["web"].parent / "run", **settings)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    path = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
 @pytest.fixture
 def page(browser, run):
     """Any dialog, error or request to the outside fails the test."""
@@ -111,15 +103,19 @@ def test_a_review_by_mouse_and_keyboard_reaches_the_next_run(page, run_task, set
         [second, "kind1", "right", ""],
         [third, "kind1", "relabel", f"'{ODD}"],
     ]
+    late = page.locator("figure").last.get_attribute("title")
+    page.locator("figure").last.click()
+    page.keyboard.press("w")
     again = run_task(tmp_path / "run", reviewed=tmp_path / "review.csv", **settings)
     scores = {r["source"]: r for r in pq.read_table(again.out / "scores.parquet").to_pylist()}
     assert [scores[s]["suggested_label"] for s in (first, second, third)] == [None, "kind1", ODD]
     page.goto((again.out / "report.html").as_uri())
-    assert page.locator(f"figure[title='{first}']").count() == 0
-    for key in ("ArrowRight", "ArrowDown", "ArrowLeft", "r"):
-        page.keyboard.press(key)
-    *earlier, latest = download(page, tmp_path / "more.csv")
-    assert (earlier, latest[2]) == (rows, "right")
+    assert page.text_content("#waiting") == "1 mark not downloaded"
+    page.click(f".reviewed figure.wrong[title='{first}']")
+    page.keyboard.press("c")
+    rows[1][2] = "none"
+    assert download(page, tmp_path / "more.csv") == [*rows, [late, "kind3", "wrong", ""]]
+    assert page.text_content("#waiting") == ""
 
 
 def test_two_tabs_keep_each_others_marks(page):
@@ -139,8 +135,47 @@ def test_undo_brings_back_the_verdict_that_was_replaced(page):
     for key in ("ArrowRight", "r", "ArrowLeft", "w", "u"):
         page.keyboard.press(key)
     assert page.locator("figure").first.get_attribute("data-mark") == "right"
+    page.reload()
     page.keyboard.press("u")
     assert page.text_content("#count") == "0"
+
+
+def test_no_slip_marks_an_image_that_was_not_chosen(page):
+    page.keyboard.type("gkind2\n")
+    first = page.get_attribute(".chosen", "title")
+    page.dblclick("[data-key=w]")
+    for _ in range(4):
+        page.keyboard.down("r")  # After the first, these are repeats.
+    page.keyboard.up("r")
+    page.keyboard.press("Space")
+    assert page.text_content("#question") == "Is this “kind2”?"
+    assert page.locator("#examples img").count() == 6
+    page.keyboard.press("Escape")
+    page.evaluate("scrollTo(0, 0)")
+    page.keyboard.press("w")
+    assert (page.text_content("#count"), page.get_attribute(".wrong", "title")) == ("2", first)
+    chosen = page.get_attribute(".chosen", "title")
+    page.reload()
+    assert page.get_attribute(".chosen", "title") == chosen
+
+
+def test_every_flagged_image_and_every_copy_is_shown(
+    page, run_task, settings, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sheets, "MAX_PER_ROW", 1)
+    run = run_task(tmp_path, **settings)
+    flagged = sum(run.metrics["issues"].get(issue, 0) for issue in ("mislabeled", "outlier"))
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto((run.out / "report.html").as_uri())
+    assert page.text_content("h1").startswith(f"{flagged} of 97 web images look wrong")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    page.check("#only-flagged")
+    assert page.locator("figure:not([hidden])").count() == flagged > 12
+    page.fill("#find", "FLIP")
+    assert (page.locator("figure:not([hidden])").count(), page.locator(".group img").count()) == (
+        1,
+        2,
+    )
 
 
 def test_a_class_is_found_whatever_its_accents_and_spacing_and_after_a_typo(page):

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from weakshot.jobs.cli.commands.submit import submit
 from weakshot.jobs.cli.options import Many, VerboseOption, option, path_of
-from weakshot.jobs.cli.submit import submit
 
 
 def doctor(

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from weakshot.jobs.cli.commands.run import run
 from weakshot.jobs.cli.options import Many, config_of, option, path_of, source_of
-from weakshot.jobs.cli.run import run
 from weakshot.jobs.inputs.path_use import INPUT, NAME_OR_INPUT, SOURCE
 
 
