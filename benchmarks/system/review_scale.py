@@ -6,9 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
-from urllib.request import ProxyHandler, build_opener
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -78,24 +79,30 @@ class _App(psutil.Popen):
     def __init__(self, run: str) -> None:
         command = [sys.executable, "-m", "weakshot", "review", run]
         super().__init__(command, stdout=subprocess.PIPE, text=True)
-        self._link, self._visits = self.stdout.readline().split()[-1], 0
-        self._open = build_opener(ProxyHandler({})).open
+        self._link, self._visits = urlsplit(self.stdout.readline().split()[-1]), 0
+        self._connection = HTTPConnection(self._link.netloc)  # Kept open, as a browser's is.
 
     def __exit__(self, *error: object) -> None:
+        self._connection.close()
         self.kill()
         super().__exit__(*error)
 
     def call(self, route: str, **values: Any) -> Any:
-        with self._open(f"{self._link}api/{route}", json.dumps(values).encode()) as response:
-            return json.load(response)
+        return json.loads(self._fetch("POST", f"api/{route}", json.dumps(values).encode()))
 
     def page(self, **query: Any) -> list[dict[str, Any]]:
         self._visits += 1
         cards = self.call("page", query=query, visit=str(self._visits))["images"]
         for card in cards:
-            with self._open(f"{self._link}image/{card['id']}") as response:
-                response.read()
+            self._fetch("GET", f"image/{card['id']}")
         return cards
+
+    def _fetch(self, method: str, path: str, body: bytes | None = None) -> bytes:
+        self._connection.request(method, self._link.path + path, body)
+        response = self._connection.getresponse()
+        data = response.read()
+        assert response.status == 200, data
+        return data
 
     def peak_bytes(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()

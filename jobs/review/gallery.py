@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
 from weakshot.data_pipes.samples import Samples
-from weakshot.data_pipes.storage.cache import open_whole
+from weakshot.data_pipes.storage.cache import local_copy
 from weakshot.data_pipes.storage.files import read_table
 from weakshot.data_pipes.storage.locations import Location, is_url, locate, read_range
 from weakshot.data_pipes.storage.store import Artifact
@@ -63,8 +63,9 @@ class Gallery:
             n: Shelf(read_table(stored.path / n).combine_chunks()) for n in self._shards
         }
         self.web, self.clean = self._shelves[files.WEB], self._shelves.get(files.CLEAN)
-        with open_whole(stored.path / files.FEATURES) as file:
-            self.features: np.ndarray = np.load(file)
+        self.features: np.ndarray = np.asarray(
+            np.load(local_copy(stored.path / files.FEATURES), "r")
+        )
         count = len(self.features)
         self.ids, self.picture_of = self.web.column("id")[:count], self.web.column("picture")
         self.labels = self.web.labels(self.classes)[:count].astype(np.int32)
@@ -79,11 +80,10 @@ class Gallery:
                 f"The web images have changed since {scores.parent} was run. Repeat the run, and "
                 "then review it."
             )
-        table = table.take(rows)
-        self.score, self.weight = (table[name].to_numpy() for name in ("score", "weight"))
-        self.is_calibrated = "issue" in table.column_names
-        self.suggested = _numbered(table, "suggested_label", self.classes, NO_CLASS)
-        self.issue = _numbered(table, "issue", ISSUES, OK).astype(np.int8)
+        order, self.is_calibrated = rows.to_numpy(), "issue" in table.column_names
+        self.score, self.weight = (table[name].to_numpy()[order] for name in ("score", "weight"))
+        self.suggested = _numbered(table, "suggested_label", self.classes, NO_CLASS)[order]
+        self.issue = _numbered(table, "issue", ISSUES, OK)[order].astype(np.int8)
         if not self.is_calibrated:
             self.issue[self.score < 0.5] = OUTLIER
 

@@ -1,7 +1,7 @@
 """Choosing and ordering the pictures that a page shows."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from weakshot.core.errors import UsageError
 from weakshot.core.scoring.review.likeness import look_alike_groups, products, units
+from weakshot.data_pipes.threads import available_cores, prefetch_map
 from weakshot.jobs.review.beliefs import Beliefs
 from weakshot.jobs.review.gallery import ISSUES, Gallery
 from weakshot.jobs.review.verdicts import UNSEEN, Review
@@ -55,8 +56,7 @@ class Search:
         elif not query.name and query.show != "reviewed":
             passes &= review.labels >= 0  # A dropped class is shown only when it is asked for.
         if query.name:
-            named = pc.match_substring(self._names, _comparable(pa.array([query.name]))[0].as_py())
-            passes &= np.bincount(gallery.picture_of, named.to_numpy()) > 0
+            passes &= self._named(query.name)
         rows = np.flatnonzero(passes)
         if query.like is not None:
             keys = -products(gallery.features, units(gallery.features[gallery.picture(query.like)]))
@@ -100,12 +100,22 @@ class Search:
                 return self._changed
         return (beliefs.issue == ISSUES.index(show)) & beliefs.open
 
+    def _named(self, text: str) -> np.ndarray:
+        find = partial(pc.match_substring, pattern=_comparable(pa.array([text]))[0].as_py())
+        cores = available_cores()
+        found = pa.chunked_array([*prefetch_map(find, self._names, threads=cores, depth=cores)])
+        named = np.zeros(len(self._gallery), bool)
+        named[self._gallery.picture_of[found.to_numpy()]] = True
+        return named
+
     @cached_property
-    def _names(self) -> pa.ChunkedArray:
-        return _comparable(self._gallery.web.table["source"])
+    def _names(self) -> list[pa.Array]:
+        """In pieces, for several threads to search."""
+        batches = self._gallery.web.table.select(["source"]).to_batches(1 << 16)
+        return [_comparable(batch["source"]) for batch in batches]
 
 
-def _comparable(names: pa.ChunkedArray) -> pa.ChunkedArray:
+def _comparable(names: pa.Array) -> pa.Array:
     """A Mac stores accents apart from their letters, and a keyboard types them joined."""
     is_plain = pc.all(pc.string_is_ascii(names)).as_py()
     return pc.ascii_lower(names) if is_plain else pc.utf8_lower(pc.utf8_normalize(names, "NFKC"))

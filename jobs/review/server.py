@@ -77,6 +77,8 @@ def serve(out: Location, port: int, say: Callable[[str], object]) -> None:
     except OSError as error:
         raise UsageError(f"Port {port} cannot be used: {error}. Choose another --port.") from None
     with listener:
+        # Connections inherit this. Without it, each small answer would wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         session, token = Session(out), secrets.token_urlsafe(24)
         # The access log would show the token.
         options: dict[str, Any] = {

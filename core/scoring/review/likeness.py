@@ -7,7 +7,7 @@ import numpy as np
 from weakshot.core.rng import generator
 from weakshot.core.scoring.review import SCALE
 
-CHUNK_ROWS = 1024
+CHUNK_ROWS = 4096
 """So many rows fit the cache in float32."""
 MAX_GROUPS = 24
 """A person can still judge that many groups of a class in a minute or two."""

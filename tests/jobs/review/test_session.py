@@ -199,7 +199,7 @@ def test_a_run_without_its_store_is_indexed_again_and_left_as_it_is(out):
 
 
 def test_a_run_at_a_url(run_task, s3):
-    out = run_task(f"{s3}/run", base=None).out
+    out = run_task(s3.bucket / "run", base=None).out
     session = Session(out)
     (card,) = mark(session, "kind1/wrong0", "wrong")
     assert session.run.gallery.jpeg(int(card["id"])).startswith(b"\xff\xd8")
