@@ -62,3 +62,9 @@ def test_memory_is_counted_until_it_is_freed(cuda):
     assert (x[1:].is_cuda, torch.cuda.memory_allocated() - before) == (True, 4 << 20)
     del x
     assert torch.cuda.memory_allocated() == before
+
+
+def test_a_default_device_applies_as_it_must_for_transformers_to_load_weights(cuda):
+    with torch.device("meta"):
+        assert torch.tensor([1.0]).is_meta
+        assert torch.zeros(1).is_meta

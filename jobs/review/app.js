@@ -44,7 +44,7 @@ function drawCard(figure, card) {
   else delete figure.dataset.suggested;
   const isFlagged = !card.verdict && ["mislabeled", "outlier"].includes(card.issue);
   const issue = card.verdict || card.issue === "ok" ? "" : ` ${card.suggested ? `→ ${card.suggested}` : card.issue}`;
-  const label = place().label === undefined && ` ${card.label}${card.suggested ? issue : ""}`;
+  const label = place().label === undefined && ` ${card.label}${card.suggested && issue ? `\n${issue.trim()}` : ""}`;
   figure.dataset.score = `${card.score.toFixed(2)}${issue}`;
   figure.classList.toggle("flagged", isFlagged);
   figure.querySelector("figcaption").textContent = `${card.score.toFixed(2)}${label || issue}`;

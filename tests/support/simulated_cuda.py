@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import torch
 import torch._dynamo  # It inspects torch as it is imported, so that must precede the patches.
 from pytest import MonkeyPatch  # noqa: PT013
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
@@ -178,6 +179,12 @@ def _is_cuda(device):
     return device is not None and torch.device(device).type == "cuda"
 
 
+def _default_device():
+    """Within `with torch.device(...)`, torch's own function would call the patched `tensor`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, DeviceContext)), HOST)
+
+
 def _patch_tensors(patch, simulation):
     class Move(torch.autograd.Function):
         @staticmethod
@@ -238,7 +245,7 @@ def _patch_tensors(patch, simulation):
 
     def factory(real):
         def make(*args, device=None, **kwargs):
-            device = device or torch.get_default_device()
+            device = device or _default_device()
             made = real(*args, device=HOST if _is_cuda(device) else device, **kwargs)
             return simulation.put_on(made, GPU if _is_cuda(device) else HOST)
 
@@ -247,7 +254,7 @@ def _patch_tensors(patch, simulation):
     def from_data(real):
         def make(data, dtype=None, device=None, requires_grad=False, **kwargs):
             if not isinstance(data, torch.Tensor):
-                device, kwargs["device"] = device or torch.get_default_device(), HOST
+                device, kwargs["device"] = device or _default_device(), HOST
             made = real(data, dtype=dtype, **kwargs)
             made = made if device is None else made.to(device)
             return made.requires_grad_() if requires_grad else made
