@@ -1,7 +1,7 @@
 """A reviewer's verdicts: reading the file, and finding the web images that it means."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -34,6 +34,8 @@ class Mark(NamedTuple):
     """The file and the line."""
     thumbnail: str | None = None
     """What the image looked like, if a run has kept this mark. A row of features has ""."""
+    is_passed_on: bool = False
+    """Whether a report only repeats it from its run, and nobody has edited it since."""
 
     @property
     def is_on_class(self) -> bool:
@@ -63,7 +65,8 @@ def read_marks(file: Location) -> list[Mark]:
             where=where, thumbnail=named.get("thumbnail", "") if "thumbnail" in keys else None
         )
         if mark.verdict or mark.new_label:
-            marks.append(_checked(mark))
+            is_passed_on = named.get("earlier") == f"{mark.verdict} {mark.new_label}".strip()
+            marks.append(_checked(mark)._replace(is_passed_on=is_passed_on))
     return marks
 
 
@@ -86,9 +89,20 @@ def _checked(mark: Mark) -> Mark:
 
 
 class WebImages:
-    """Finds the images that marks mean. `web` has the column `input`."""
+    """Finds the images that marks mean.
 
-    def __init__(self, web: Samples, classes: Collection[str], marks: list[Mark]) -> None:
+    `web` has the column `input`. A mark may give a merged class by its name in `fates`, as
+    scores.parquet does.
+    """
+
+    def __init__(
+        self,
+        web: Samples,
+        classes: Collection[str],
+        marks: list[Mark],
+        fates: Mapping[str, str | None] = {},
+    ) -> None:
+        self._fates = fates
         named = pa.array([mark.source.strip() for mark in marks], pa.large_string())
         trimmed = pc.utf8_trim_whitespace(web.table["source"])  # As a table's cells are.
         self._classes, self._rows = classes, defaultdict(list)
@@ -102,6 +116,9 @@ class WebImages:
         """
         if not (rows := self._rows.get(mark.source.strip())):
             return None
+        merged = [row for row in rows if self._fates.get(row["label"]) == mark.label]
+        if merged and all(row["label"] != mark.label for row in rows):
+            rows, mark = merged, mark._replace(label="")
         row, is_moved = _image_of(mark, rows), mark.verdict == "relabel"
         new = class_named(mark.new_label, self._classes, mark.where) if is_moved else ""
         return row["id"], mark._replace(

@@ -76,6 +76,7 @@ function pickClass(title, names, picked) {
  */
 class Marking {
   chosen = null;
+  clicked = null; // The cursor, if the user put it there, so that a click with Ctrl may add to it.
   selected = new Set();
 
   constructor(page) {
@@ -150,10 +151,12 @@ class Marking {
     if (!figure) return;
     if (event.shiftKey && this.chosen) this.selectUpTo(figure);
     else if (event.ctrlKey || event.metaKey) {
-      if (!this.selected.size && this.chosen) this.select([this.chosen], true);
-      this.select([figure], figure === this.chosen || !this.selected.has(figure));
+      const isSelected = !this.selected.has(figure);
+      if (this.clicked && this.isOnScreen(this.clicked)) this.select([this.clicked], true);
+      this.select([figure], isSelected);
     } else this.select([...this.selected], false);
     this.choose(figure, false);
+    if (!(event.shiftKey || event.ctrlKey || event.metaKey)) this.clicked = figure;
   }
 
   isOnScreen(figure) {
@@ -166,6 +169,7 @@ class Marking {
   choose(figure, scroll = true) {
     this.chosen?.classList.remove("chosen");
     this.chosen = figure ?? null;
+    this.clicked = null;
     if (figure) {
       document.activeElement?.closest("a, button")?.blur();
       figure.classList.add("chosen");

@@ -119,7 +119,9 @@ function undo() {
 function download() {
   // As in weakshot's own CSVs, an apostrophe keeps a spreadsheet from running text as a formula.
   const cell = (text) => `"${text.replace(/^(?= *[-=+@\t\r\n'])/, "'").replaceAll('"', '""')}"`;
-  const rows = [state.columns, ...allRows()].map((row) => row.slice(0, state.columns.length));
+  // `earlier` repeats a verdict that this page only passes on, so that it overrules no newer one.
+  const passedOn = (row) => (row === earlier.get(keyOf(row)) ? `${row[2]} ${row[3]}`.trim() : "");
+  const rows = [[...state.columns, "earlier"], ...allRows().map((row) => [...row.slice(0, state.columns.length), passedOn(row)])];
   const text = rows.map((row) => `${row.map(cell).join(",")}\r\n`);
   const href = URL.createObjectURL(new Blob(["\ufeff", ...text], { type: "text/csv" }));
   element("a", { href, download: "review.csv" }).click();

@@ -253,7 +253,9 @@ function markGroup(group, verdict) {
   else send();
 }
 
-function withGroup(action) {
+/** Act on the cursor's group. Shift may still be down from selecting, and then the selection is meant. */
+function withGroup(action, key) {
+  if (marking.selected.size) return key ? marking.actions[key]() : toast("Press Esc first, to end the selection.");
   const section = marking.targets().length && !marking.isLarge && marking.chosen?.closest("section");
   if (section) action(cards.get(section));
   else if (place().view !== "groups") toast("That key is for groups. Open a class, and press V.");
@@ -261,9 +263,9 @@ function withGroup(action) {
 
 const openGroup = ({ group }) => go({ label: place().label, group });
 
-async function markClass(into, then) {
+async function markClass(shown, into, then) {
   const { label } = place();
-  await change(() => call("mark_class", { tab, label, into }));
+  await change(() => call("mark_class", { tab, label, into, shown }));
   await drawSummary();
   toast(`${into === null ? "Restored" : into ? "Merged" : "Dropped"} ${label}. U undoes it.`);
   go(then);
@@ -274,7 +276,7 @@ function undo(entry) {
     const undone = await call("undo", { tab, entry });
     if (!undone) return toast("This tab has nothing to undo. H shows the history of all tabs.");
     const isSpent = !undone.ids.length && !undone.classes.length;
-    toast(isSpent ? `“${undone.title}” had been replaced since, so nothing changed.` : `Undone: ${undone.title}`);
+    toast(isSpent ? `Undoing “${undone.title}” changed nothing, since other verdicts stand.` : `Undone: ${undone.title}`);
     if (undone.classes.length) return void drawSummary().then(() => go({ ...place(), visit: undefined }));
     const images = await call("images", { ids: undone.ids });
     const find = () => marking.figures.find((figure) => undone.ids.includes(cards.get(figure).id));
@@ -324,11 +326,11 @@ const marking = new Marking({
     h: () => showHistory(),
     v: inClass((label) => go(place().view === "groups" ? { label } : { label, view: "groups" })),
     o: () => withGroup(openGroup),
-    "shift+r": () => withGroup((group) => markGroup(group, "right")),
-    "shift+w": () => withGroup((group) => markGroup(group, "wrong")),
-    "shift+l": () => withGroup((group) => markGroup(group, "relabel")),
-    "shift+m": inClass((label) => pickClass(`Merge ${label} into`, liveClasses().filter((name) => name !== label), (into) => markClass(into, { label: into, view: "groups" }))),
-    "shift+d": inClass((label) => markClass(fateOf(label) === null ? "" : null, { label })),
+    "shift+r": () => withGroup((group) => markGroup(group, "right"), "r"),
+    "shift+w": () => withGroup((group) => markGroup(group, "wrong"), "w"),
+    "shift+l": () => withGroup((group) => markGroup(group, "relabel"), "l"),
+    "shift+m": inClass((label) => pickClass(`Merge ${label} into`, liveClasses().filter((name) => name !== label), (into) => markClass(null, into, { label: into, view: "groups" }))),
+    "shift+d": inClass((label) => markClass(fateOf(label), fateOf(label) === null ? "" : null, { label })),
     "[": () => turnPage(-1),
     "]": () => turnPage(1),
     train: () => start("train"),

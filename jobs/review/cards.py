@@ -27,6 +27,9 @@ def image_cards(rows: Iterable[int], beliefs: Beliefs, review: Review) -> list[C
     for row in map(int, rows):
         label, truth = review.labels[row], review.truth[row]
         kind = {label: "right", NO_CLASS: "wrong", UNSEEN: None}.get(truth, "relabel")
+        if truth == NO_CLASS and (said := review.verdict(row)):  # That class has been dropped.
+            truth = gallery.numbers[said]
+            kind = "right" if truth == gallery.labels[row] else "relabel"
         cards.append(
             {
                 "id": str(gallery.ids[row]),

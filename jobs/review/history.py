@@ -6,7 +6,9 @@ without an entry.
 """
 
 import re
+import secrets
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 from weakshot.data_pipes.storage.files import read_json, write_json
@@ -14,7 +16,7 @@ from weakshot.data_pipes.storage.locations import Location, children
 
 HISTORY_VERSION = 1
 TAB = "[0-9a-f]{1,32}"
-_NAME = re.compile(rf"(\d{{8}})-({TAB})\.json")
+_NAME = re.compile(rf"(\d{{8}})-({TAB})-[0-9a-f]+\.json")
 
 Verdict = str | None
 """The class that an image or a class belongs to, "" if it is unwanted, or None for no verdict."""
@@ -43,12 +45,23 @@ class History:
 
     def add(self, tab: str, action: Action) -> str:
         """Record an action, and return its entry's name."""
-        name = f"{int(next(self.names(), '0')[:8]) + 1:08}-{tab}.json"
+        number = int(next(self.names(), "0")[:8]) + 1
+        name = f"{number:08}-{tab}-{secrets.token_hex(4)}.json"  # A number may be used again.
         write_json(self._folder / name, HISTORY_VERSION, action._asdict())
         return name
 
     def read(self, name: str) -> Action:
         return Action(**read_json(self._folder / name, HISTORY_VERSION))
+
+    def standing(self, name: str) -> Action:
+        """Read an action, without the images and classes that later ones have touched."""
+        action = self.read(name)
+        for later in map(self.read, takewhile(name.__ne__, self.names())):
+            for key in later.images.keys() & action.images.keys():
+                del action.images[key]
+            for label in later.classes.keys() & action.classes.keys():
+                del action.classes[label]
+        return action
 
     def remove(self, name: str) -> None:
         (self._folder / name).unlink()

@@ -22,11 +22,11 @@ from weakshot.jobs.review import cards
 from weakshot.jobs.review.beliefs import as_scores
 from weakshot.jobs.review.cards import Card
 from weakshot.jobs.review.commands import Command
-from weakshot.jobs.review.gallery import Gallery
+from weakshot.jobs.review.gallery import NO_CLASS
 from weakshot.jobs.review.history import TAB, Verdict
 from weakshot.jobs.review.open_run import OpenRun
 from weakshot.jobs.review.search import Query
-from weakshot.jobs.review.verdicts import UNSEEN
+from weakshot.jobs.review.verdicts import UNSEEN, Review
 
 ROUTES = (
     *("status", "summary", "page", "images", "groups", "details", "ask", "history"),
@@ -116,10 +116,10 @@ class Session:
         run = self._writable()
         gallery, first = run.gallery, marks[0]
         by_row = {gallery.picture(mark.id): mark for mark in marks}
-        verdicts = {r: _verdict(gallery, r, m.verdict, m.new_label) for r, m in by_row.items()}
         what = f"{len(marks):,} images" if marks[1:] else gallery.web.cell("source", min(by_row))
-        new_label = first.new_label if len({*verdicts.values()}) == 1 else None
+        new_label = first.new_label if len({mark.new_label for mark in marks}) == 1 else None
         with run.verdicts.changing() as now:
+            verdicts = {r: _verdict(now, r, m.verdict, m.new_label) for r, m in by_row.items()}
             if any(now.verdict(row) != mark.shown for row, mark in by_row.items()):
                 raise UsageError(
                     "Nothing was saved, since one of these images has just been given another "
@@ -144,19 +144,20 @@ class Session:
             if len(rows) != count:
                 raise UsageError("Nothing was saved, since the groups have changed. Look again.")
             rows = rows[now.truth[rows] == UNSEEN]
-            verdicts = {r: _verdict(run.gallery, r, verdict, new_label) for r in rows.tolist()}
+            verdicts = {r: _verdict(now, r, verdict, new_label) for r in rows.tolist()}
             title = _title(verdict, f"a group of {len(rows):,} in {label}", new_label)
             run.verdicts.do(tab, title, verdicts, {})
         return len(rows)
 
-    def mark_class(self, tab: Tab, label: str, into: Verdict) -> None:
+    def mark_class(self, tab: Tab, label: str, into: Verdict, shown: Verdict = None) -> None:
         """Merge a class `into` another, drop it with "", or restore it with None."""
         verdicts = self._writable().verdicts
         verb = "Restored" if into is None else "Merged" if into else "Dropped"
-        with verdicts.changing():
-            verdicts.do(
-                tab, f"{verb} the class {label}" + f" into {into}" * bool(into), {}, {label: into}
-            )
+        title = f"{verb} the class {label}" + f" into {into}" * bool(into)
+        with verdicts.changing() as now:
+            if now.class_verdict(label) != shown:
+                raise UsageError(f"Nothing was saved, since {label} has just been changed.")
+            verdicts.do(tab, title, {}, {label: into})
 
     def undo(self, tab: Tab, entry: str | None = None) -> Card | None:
         action = self._writable().verdicts.undo(tab, entry)
@@ -198,11 +199,13 @@ class Session:
         return self.run
 
 
-def _verdict(gallery: Gallery, row: int, kind: Kind, new_label: str | None) -> Verdict:
+def _verdict(now: Review, row: int, kind: Kind, new_label: str | None) -> Verdict:
     if (kind == "relabel") != bool(new_label):
         raise UsageError("A new label goes with the verdict relabel, and with no other.")
-    given = gallery.classes[gallery.labels[row]]
-    return {"right": given, "wrong": "", "relabel": new_label, "none": None}[kind]
+    if kind == "right" and now.labels[row] == NO_CLASS:
+        raise UsageError("Its class is dropped. Restore the class, or relabel the image.")
+    shown = now.gallery.classes[now.labels[row]]  # After a merge, the user vouches for that class.
+    return {"right": shown, "wrong": "", "relabel": new_label, "none": None}[kind]
 
 
 def _title(kind: Kind, what: str, new_label: str | None) -> str:

@@ -29,6 +29,8 @@ from weakshot.jobs.review.gallery import NO_CLASS, Gallery
 from weakshot.jobs.review.history import Action, History, Verdict
 
 UNSEEN = -2
+UNKNOWN_SCORE = 0.5
+"""The first score of an image whose verdict a run had applied before the app saw it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +44,8 @@ class Review:
     waiting: list[Mark] = field(default_factory=list)
     """Those that fit no image now. They are written back as they are."""
     first_scores: Mapping[int, float] = field(default_factory=dict)
-    """By id: an image's score when it was first judged. A later run makes that 0 or 1, from which
-    nothing could be learnt about the scores' mistakes."""
+    """By id: an image's score before its first verdict. A later run makes that 0 or 1, which
+    would teach nothing about the scores' mistakes, and would outlast the verdict's undoing."""
     revision: str = field(default_factory=lambda: secrets.token_hex(4))
 
     def verdict(self, picture: int) -> Verdict:
@@ -106,61 +108,52 @@ class Verdicts:
     def do(
         self, tab: str, title: str, images: Mapping[int, Verdict], classes: Mapping[str, Verdict]
     ) -> None:
-        """Give verdicts on pictures and on classes, as one action. Call this within `changing`."""
-        now, ids = self.now, self._gallery.ids
-        images = {row: new for row, new in images.items() if new != now.verdict(row)}
-        classes = {name: new for name, new in classes.items() if new != now.class_verdict(name)}
-        if images or classes:
-            review = self._changed(images, classes)
-            action = Action(
-                title,
-                {str(ids[row]): (now.verdict(row), new) for row, new in images.items()},
-                {name: (now.class_verdict(name), new) for name, new in classes.items()},
-            )
-            entry = self.history.add(tab, action)
-            try:
-                self._write(review)
-            except (UsageError, OSError):
-                self.history.remove(entry)
-                raise
+        """Give verdicts on pictures and on classes, as one action. Call this within `changing`.
+
+        An action that changes nothing is recorded too, or undoing it would undo the one before.
+        """
+        now, ids, review = self.now, self._gallery.ids, self._changed(images, classes)
+        action = Action(
+            title,
+            {str(ids[row]): (now.verdict(row), new) for row, new in images.items()},
+            {name: (now.class_verdict(name), new) for name, new in classes.items()},
+        )
+        entry = self.history.add(tab, action)
+        try:
+            self._write(review)
+        except (UsageError, OSError):
+            self.history.remove(entry)
+            raise
 
     def undo(self, tab: str, entry: str | None = None) -> Action | None:
-        """Undo an entry of the history, or else the tab's last action, and return what changed.
+        """Undo an entry of the history, or else the tab's last action, and return what it undid.
 
-        A verdict that has been replaced since then stays.
+        A verdict that a later action, or an editor, has given since then stays.
         """
         gallery = self._gallery
         with self.changing() as now:
-            for name in [
-                n for n in self.history.names(None if entry else tab) if entry in (None, n)
-            ]:
-                action = self.history.read(name)
-                rows = ((gallery.web.row_of(int(key)), pair) for key, pair in action.images.items())
-                pairs = {
-                    int(gallery.picture_of[row]): pair for row, pair in rows if row is not None
-                }
-                images = {row: old for row, (old, new) in pairs.items() if now.verdict(row) == new}
-                classes = {
-                    c: v[0] for c, v in action.classes.items() if now.class_verdict(c) == v[1]
-                }
-                if images or classes:
-                    self._write(self._changed(images, classes))
-                self.history.remove(name)
-                # The next undo must not reach further back than the user expects.
-                return Action(
-                    action.title,
-                    {str(gallery.ids[row]): (now.verdict(row), old) for row, old in images.items()},
-                    {name: action.classes[name] for name in classes},
-                )
-        return None
+            names = self.history.names(None if entry else tab)
+            if (name := next((name for name in names if entry in (None, name)), None)) is None:
+                return None
+            action, images = self.history.standing(name), {}
+            for key, (old, new) in [*action.images.items()]:
+                row = gallery.web.row_of(int(key))
+                if row is not None and now.verdict(gallery.picture(int(key))) == new:
+                    images[gallery.picture(int(key))] = old
+                else:
+                    del action.images[key]
+            for label, (_, new) in [*action.classes.items()]:
+                if label not in gallery.numbers or now.class_verdict(label) != new:
+                    del action.classes[label]
+            classes = {label: old for label, (old, _) in action.classes.items()}
+            self._write(self._changed(images, classes))
+            self.history.remove(name)
+            return action
 
     def _changed(self, images: Mapping[int, Verdict], classes: Mapping[str, Verdict]) -> Review:
         now, gallery = self.now, self._gallery
-        if unknown := {*images.values(), *classes, *classes.values()} - {
-            None,
-            "",
-            *gallery.classes,
-        }:
+        named = {*images.values(), *classes, *classes.values()} - {None, ""}
+        if unknown := named - {*gallery.classes}:
             raise UsageError(f"The run has no class {unknown.pop()!r}.")
         marks, on_classes, first = dict(now.marks), dict(now.on_classes), dict(now.first_scores)
         files = gallery.web.table.take(np.array([*images], int)).to_pylist()
@@ -171,13 +164,18 @@ class Verdicts:
                 cells = (file["source"], file["label"], verdict, new * (verdict == "relabel"))
                 thumbnail = kept.thumbnail_text(file["thumbnail"])
                 marks[row] = [Mark(*cells, file["input"], thumbnail=thumbnail)]
-                first.setdefault(file["id"], float(gallery.score[row]))
         for name, new in classes.items():
             on_classes.pop(name, None)
             if new is not None:
                 on_classes[name] = Mark("", name, "merge" if new else "drop", new, "", thumbnail="")
-        class_fates(on_classes, gallery.classes)  # It refuses what a run would.
-        return Review(gallery, marks, on_classes, now.waiting, first)
+        review = Review(gallery, marks, on_classes, now.waiting, first)
+        was_dropped = now.labels == NO_CLASS
+        # `labels` also refuses the verdicts on classes that a run would.
+        for row in [*images, *np.flatnonzero((review.labels == NO_CLASS) != was_dropped).tolist()]:
+            score = float(gallery.score[row])
+            is_lost = score in (0, 1) and (row in now.marks or was_dropped[row])
+            first.setdefault(int(gallery.ids[row]), UNKNOWN_SCORE if is_lost else score)
+        return review
 
     def _write(self, review: Review) -> None:
         kept.check_rewritable(self._out)

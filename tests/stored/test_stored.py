@@ -59,6 +59,15 @@ def test_a_model_gives_the_same_predictions(stored, name):
     assert_same_predictions(f"{name}/model", name, 2e-3)
 
 
+def test_a_run_opens_for_review_with_its_verdicts(stored):
+    from weakshot.jobs.review.session import Session
+
+    counts = Session(stored / "frozen").summary()["counts"]
+    scores = read_table(stored / "frozen/scores.parquet")
+    assert counts["all"] == scores.num_rows
+    assert counts["reviewed"] == len(rows("review.csv"))
+
+
 def test_a_model_without_a_calibration_leaves_none_of_these_empty(stored, command):
     assert command("predict", "frozen", "test", "--out", "p.csv")[0] == 0
     assert {row["none_of_these"] for row in rows("p.csv")} == {""}

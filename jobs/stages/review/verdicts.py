@@ -55,7 +55,10 @@ def open_marks(out: Location, reviewed: str | None) -> Marks:
     kept = kept_marks(out)
     if is_other and not locate(str(reviewed)).exists() and kept and reviewed == reviewed_of(out):
         return Marks(kept, [])
-    return Marks(kept, read_marks(locate(str(reviewed))) if is_other else [])
+    given = read_marks(locate(str(reviewed))) if is_other else []
+    if (out / VERDICTS).is_file():  # It knows better than an older report what was said before.
+        given = [mark for mark in given if not mark.is_passed_on]
+    return Marks(kept, given)
 
 
 def match_review(context: RunContext, splits: Splits, config: Config, marks: Marks) -> Review:
@@ -70,7 +73,8 @@ def match_review(context: RunContext, splits: Splits, config: Config, marks: Mar
     classes = trained_classes(config, splits)
     on_classes, gone = match_class_marks((m for m in everything if m.is_on_class), classes)
     marks = Marks(*([mark for mark in group if not mark.is_on_class] for group in marks))
-    images = WebImages(splits.origins["web"], classes, everything)
+    fates = class_fates(on_classes, classes)
+    images = WebImages(splits.origins["web"], classes, everything, fates)
     thumbnails = _Thumbnails(splits["web"])
     applied: dict[int, Mark] = {}
     waiting: dict[tuple[str, str, str], tuple[Mark, str]] = {
@@ -94,7 +98,7 @@ def match_review(context: RunContext, splits: Splits, config: Config, marks: Mar
         {key: mark for key, mark in applied.items() if mark.verdict != "none"},
         [mark for mark, _ in waiting.values() if mark.verdict != "none"],
         [*on_classes.values()],
-        class_fates(on_classes, classes),
+        fates,
     )
     earlier = {mark.where for mark in marks.kept}
     if count := sum(mark.where in earlier for mark in review.applied.values()):

@@ -6,6 +6,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from weakshot.jobs.inputs.review import read_marks
 from weakshot.jobs.report import page as report_page
 from weakshot.jobs.report import sheets
 
@@ -116,6 +117,8 @@ def test_a_review_by_mouse_and_keyboard_reaches_the_next_run(page, run_task, set
     rows[1][2] = "none"
     assert download(page, tmp_path / "more.csv") == [*rows, [late, "kind3", "wrong", ""]]
     assert page.text_content("#waiting") == ""
+    passed_on = [mark.is_passed_on for mark in read_marks(tmp_path / "more.csv")]
+    assert passed_on == [True, False, True, True, False]
 
 
 def test_two_tabs_keep_each_others_marks(page):

@@ -129,6 +129,17 @@ def test_only_chosen_images_are_marked_and_the_place_is_kept(page, saved):
     expect(page.locator("#estimate")).to_contain_text("1 reviewed")
 
 
+def test_a_selection_holds_only_what_the_user_put_in_it(page, saved):
+    page.keyboard.type("gkind1\n")
+    expect(page.locator("section .chosen")).to_be_visible()
+    last = page.locator("section:last-child figure")
+    for figure in (last.nth(0), last.nth(1), last.nth(1)):
+        figure.click(modifiers=["Control"])
+    press(page, "Shift+W")
+    expect(page.locator("#estimate")).to_contain_text("1 reviewed")
+    assert saved() == {last.first.get_attribute("title"): "wrong"}
+
+
 def test_two_tabs_see_each_other_and_undo_their_own(page, saved):
     other = page.context.new_page()
     other.goto(page.url)

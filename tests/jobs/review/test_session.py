@@ -80,12 +80,16 @@ def test_any_actions_are_undone_in_turn_across_restarts(out, saved):
             group = rng.choice(session.groups("kind1"))
             session.mark_group("a", "kind1", group["group"], group["count"], "wrong")
         elif kind == "class":
-            session.mark_class("a", "kind3", rng.choice([None, "", "kind1"]))
+            session.mark_class(
+                "a",
+                "kind3",
+                rng.choice([None, "", "kind1"]),
+                session.run.verdicts.now.class_verdict("kind3"),
+            )
         else:
             name = rng.choice(["kind1/wrong", "wrong1", "kind1/right1"])
             mark(session, name, str(kind), "kind2" if kind == "relabel" else None)
-        if len(session.history()) == len(states):
-            states.append(saved())
+        states.append(saved())
     for state in states[-2::-1]:
         Session(out).undo("a")
         assert saved() == state
@@ -104,6 +108,39 @@ def test_two_apps_keep_each_others_work(out, saved):
         one.mark_group("a", "kind1", group["group"], group["count"], "relabel", "kind2")
     assert (saved()["kind1/wrong0.jpg"], saved()["kind1/wrong1.jpg"]) == ("right", "wrong")
     assert len(saved()) == 39
+
+
+def test_undo_takes_back_only_what_was_meant(out, saved):
+    session = Session(out)
+    mark(session, "kind1/wrong0", "wrong")
+    mark(session, "kind1/wrong1", "none")  # It changes nothing, but is the last action.
+    stale = session.history()[0]["entry"]
+    session.undo("a")
+    mark(session, "kind1/wrong2", "wrong")
+    assert session.undo("b", stale) is None
+    mark(session, "kind1/wrong2", "wrong", tab="b")
+    session.undo("a")
+    assert saved() == {"kind1/wrong0.jpg": "wrong", "kind1/wrong2.jpg": "wrong"}
+
+
+def test_a_verdict_is_on_the_class_that_was_shown(out):
+    session = Session(out)
+    session.mark_class("a", "kind3", "kind2")
+    assert mark(session, "kind3/right20", "right")[0]["verdict"] == "right"
+    with pytest.raises(UsageError, match="just been changed"):
+        session.mark_class("b", "kind3", "")
+    session.mark_class("a", "kind3", "", shown="kind2")
+    assert found(session, name="kind3/right20")[0]["newLabel"] == "kind2"
+    with pytest.raises(UsageError, match="is dropped"):
+        mark(session, "kind3/right21", "right")
+
+
+def test_an_older_report_overrules_no_verdict_that_it_only_passes_on(out, saved, tmp_path):
+    mark(Session(out), "kind1/wrong0", "right")
+    rows = [f"kind1/wrong{n}.jpg,wrong,{was}" for n, was in enumerate(("wrong", "right", ""))]
+    (tmp_path / "review.csv").write_text("\n".join(["source,verdict,earlier", *rows]))
+    weakshot.run(config=out / "config.yaml", reviewed=tmp_path / "review.csv", quiet=True)
+    assert [*saved().values()] == ["right", "wrong", "wrong"]
 
 
 def test_a_verdict_that_cannot_be_saved_does_not_show(out, monkeypatch):
@@ -157,7 +194,12 @@ def test_a_run_applies_verdicts_on_images_copies_and_classes(out, odd, run_task,
     assert scores["kind3/right20.jpg"]["label"] == "kind1"
     session.status()
     assert session.summary()["changes"]["after"]["classes"] == 2
+    (tmp_path / "more.csv").write_text("source,label,verdict\nkind3/right20.jpg,kind1,wrong\n")
+    weakshot.run(config=out / "config.yaml", reviewed=tmp_path / "more.csv", quiet=True)
+    assert scores_of(out)["kind3/right20.jpg"]["weight"] == 0
+    session.status()
     session.undo("a"), session.undo("a")
+    assert found(session, name=f"{odd}/right20")[0]["issue"] == "ok"
     assert train(out).metrics["classes"] == 4
 
 
