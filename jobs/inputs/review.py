@@ -61,7 +61,8 @@ def read_marks(file: Location) -> list[Mark]:
             )
     marks = []
     for where, named in by_name(file, table):
-        mark = Mark(*(str(named.get(column_key(name), "")) for name in COLUMNS))._replace(
+        cells: list[Any] = [str(named.get(column_key(name), "")) for name in COLUMNS]
+        mark = Mark(*cells)._replace(
             where=where, thumbnail=named.get("thumbnail", "") if "thumbnail" in keys else None
         )
         if mark.verdict or mark.new_label:
