@@ -24,6 +24,11 @@ from weakshot.distributed.tasks.packing import write_pack
 CUDA = "cuda" if torch.cuda.is_available() else "simulated-cuda"
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest file early. Last in its turn, it would leave the other core idle."""
+    items.sort(key=lambda item: item.path.name != "test_submit.py")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("ray"):
         pytest.importorskip("ray")

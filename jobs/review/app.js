@@ -14,7 +14,7 @@ const FILTERS = {
 const POLL_MS = 1500;
 const cards = new WeakMap(); // From a figure to what the server last said of it.
 const skipped = new Set(); // The questions that this tab has seen, by id.
-let summary, known = {}, pageCount = 1, drawing = 0;
+let summary, known = {}, listed = {}, pageCount = 1, drawing = 0;
 let changes = Promise.resolve(); // Changes go to the server one by one, in the user's order.
 let unsent = 0;
 
@@ -149,6 +149,10 @@ function drawControls() {
   $("filters").replaceChildren(...Object.entries(FILTERS).filter(([show]) => counts[show] || ["flagged", "reviewed"].includes(show)).map(([show, [text, title]]) => Object.assign(
     link(filtered({ show }), at.view !== "teach" && show === (at.show ?? "all"), text, number(counts[show])), { title },
   )));
+  // Drawing a thousand classes takes longer than the page's images, so turning a page skips it.
+  const links = linkTo(filtered({}));
+  if (listed.summary === summary && listed.links === links) return;
+  listed = { summary, links };
   $("classes").replaceChildren(
     link(filtered({ label: undefined }), at.label === undefined, "All classes"),
     ...summary.classes.map(({ name, count, flagged, fate }) => Object.assign(

@@ -228,7 +228,7 @@ def time_limit_of_gradients(training, worker):
 
 
 def test_deepspeeds_collectives_have_our_time_limit(workers, packed, tmp_path):
-    training = make_training("classifier", "test_resnet", packed, tmp_path, 1, {})
+    training = make_training("classifier", "test_resnet", packed, tmp_path, 1, {}, zero=1)
     assert workers.together(partial(time_limit_of_gradients, training)).total_seconds() == 600
 
 
