@@ -72,20 +72,19 @@ class _Loss(torch.autograd.Function):
         weights: Tensor,
         in_bfloat16: bool,
     ) -> Tensor:
-        (classes, count, _), at = (
-            weight.shape,
-            labels[:, None, None].expand(-1, 1, weights.shape[1]),
-        )
+        classes, count, _ = weight.shape
         inverse = 1 / torch.linalg.vector_norm(weight, dim=2).clamp_min_(1e-12)
         logits = linear(x, weight.flatten(0, 1), in_bfloat16=in_bfloat16).view(-1, classes, count)
-        slopes = logits.mul_(inverse).softmax(1)
-        chances = slopes.gather(1, at)
-        slopes.scatter_(1, at, chances - 1).mul_(weights[:, None])
+        # The cosines bound the logits, so this softmax need not subtract their maximum.
+        slopes = logits.mul_(inverse).exp()
+        totals, labelled = slopes.sum(1), (torch.arange(len(x), device=x.device), labels)
+        loss = (weights * (totals.log() - logits[labelled])).sum()
+        slopes.mul_((weights / totals)[:, None])[labelled] -= weights
         # Scaling a head's weights changes nothing, so the gradient loses its part along them.
-        along = (slopes * logits).sum(0) * inverse
+        along = logits.mul_(slopes).sum(0) * inverse
         gradient = linear(slopes.flatten(1).T, x.T, in_bfloat16=in_bfloat16).view_as(weight)
         ctx.save_for_backward(gradient.addcmul_(weight, -along[..., None]).mul_(inverse[..., None]))
-        return -(weights * chances[:, 0].clamp_min_(1e-30).log_()).sum()
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

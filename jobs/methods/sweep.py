@@ -1,7 +1,6 @@
 """SimNoiPro under many pairs of α and β at once, for searches. Only the classifiers come out."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,7 @@ from weakshot.core.ops.tiles import TILE_VALUES
 from weakshot.core.progress import Listener
 from weakshot.core.scoring.relevance.losses import loss_weights
 from weakshot.core.settings import SimNoiProSettings
-from weakshot.data_pipes.loader.features import FeatureStore, JoinedFeatures, pooled_mean
-from weakshot.data_pipes.loader.samplers import Windows, steps_for
-from weakshot.data_pipes.loader.streams import Stream
+from weakshot.data_pipes.loader.features import FeatureStore, pooled_mean
 from weakshot.data_pipes.storage.locations import Location
 from weakshot.data_pipes.storage.weights import load_head
 from weakshot.distributed.runtime.memory import keeping_freed_memory
@@ -26,11 +23,10 @@ from weakshot.distributed.tasks.relevance import StackedRelevanceTask
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods.relevance import relevance_task
 from weakshot.jobs.pipeline import RunContext, Splits, trained_classes, training_roles
-from weakshot.jobs.stages.classifier import chunks_with
+from weakshot.jobs.stages.classifier import Guidance, Recipe, chunks_with
 from weakshot.jobs.stages.embed import embed
-from weakshot.jobs.stages.training import training_stage
 
-VERSION = 1
+VERSION = 2
 PAIRS = ("simnoipro.alpha", "simnoipro.beta")
 STACK = 64
 """The pairs that train together. More would leave the caches, and keep fewer workers busy."""
@@ -94,36 +90,22 @@ def train_stacked(
 
     `depends` must cover the relevance, the features and the settings of training.
     """
-    stores = [embed(context, splits, config, role) for role in training_roles(config, splits)]
-    classes, count = trained_classes(config, splits), relevance.shape[1]
-    labels = np.concatenate([store.labels(classes) for store in stores])
-    weights = np.ones((len(labels), count), np.float32)
-    weights[: len(relevance)] = relevance * ~stores[0].among(splits.withheld)[:, None]
+    recipe, count = Recipe.of(config, splits, Guidance()), relevance.shape[1]
+    stores = [embed(context, splits, config, role) for role in recipe.roles]
+    classes, labels, unguided = recipe.targets(splits, stores)
+    weights = unguided[:, None].repeat(count, 1)
+    weights[: len(relevance)] *= relevance
     for column in torch.from_numpy(weights).T:
         column.copy_(class_balance(torch.from_numpy(labels), column.double()))
     centre = torch.from_numpy(pooled_mean(stores) * config.features.centre)
-    assert config.train.batch_size is not None
-    assert config.epochs is not None
-    sampler = Windows(len(labels), config.train.batch_size, config.seed)
 
     def build() -> StackedClassification:
         head = StackedHead(len(classes), count, centre)
         head.start_from_prototypes(chunks_with(stores, labels, weights))
-        settings = replace(config.train, backbone_lr=0)
-        return StackedClassification(head, settings, config.engine.precision == "bfloat16")
+        return StackedClassification(head, recipe.settings, config.engine.precision == "bfloat16")
 
-    features = JoinedFeatures([(store, store) for store in stores])
-    trained = training_stage(
-        context,
-        config,
-        "train classifiers",
-        depends,
-        build=build,
-        keep="classifier",
-        streams={"train": Stream(features, labels, sampler, {"weights": weights})},
-        samples={"train": stores},
-        steps=0 if config.train.classifier == "prototype" else steps_for(config.epochs, sampler),
-        backbone=None,
+    trained = recipe.train_on_features(
+        context, config, "train classifiers", depends, build, stores, (labels, weights)
     )
     head = StackedHead(len(classes), count, centre)
     head.load_state_dict(load_head(trained.path))

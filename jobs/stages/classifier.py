@@ -1,6 +1,6 @@
 """The classifier stage: a head on stored features or, with --finetune, the whole network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from weakshot.core.models.classifier import ClassifierHead, Network
 from weakshot.core.models.simnet import SimNetHead
+from weakshot.core.objectives.base import Objective
 from weakshot.core.objectives.classification import Classification
 from weakshot.core.objectives.losses import class_balance
 from weakshot.core.settings import TrainSettings
@@ -74,10 +75,7 @@ def train_classifier(
 
     `config` must be complete. Without `guidance`, every image that is not withheld has weight 1.
     """
-    assert config.epochs is not None
-    roles = training_roles(config, splits)
-    settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
-    recipe = _Recipe(roles, settings, config.epochs, config.generalized, guidance or Guidance())
+    recipe = Recipe.of(config, splits, guidance or Guidance())
     train = _finetune if config.finetune else _fit_head
     return train(context, splits, config, "train classifier", recipe)
 
@@ -87,12 +85,12 @@ def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> A
     simnet = config.simnet
     # Its own rate, so that tuning the classifier's does not redo SimNet.
     settings = replace(config.train, backbone_lr=simnet.warmup_lr)
-    recipe = _Recipe([role], settings, simnet.warmup_epochs, False, Guidance())
+    recipe = Recipe([role], settings, simnet.warmup_epochs, False, Guidance())
     return _finetune(context, splits, config, "warm up", recipe).backbone
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class Recipe:
     """What one classifier trains on, and how. `balanced` gives every class the same weight."""
 
     roles: list[str]
@@ -100,6 +98,14 @@ class _Recipe:
     epochs: int
     balanced: bool
     guidance: Guidance
+
+    @classmethod
+    def of(cls, config: Config, splits: Splits, guidance: Guidance) -> "Recipe":
+        """Return the recipe of a run's own classifier."""
+        assert config.epochs is not None
+        settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
+        roles = training_roles(config, splits)
+        return cls(roles, settings, config.epochs, config.generalized, guidance)
 
     def targets(
         self, splits: Splits, sets: Sequence[Samples]
@@ -128,16 +134,41 @@ class _Recipe:
         weights = (self.balanced, self.guidance.by_class, scores and scores.fingerprint)
         return self.settings, weights, splits.withheld.tolist()
 
+    def train_on_features(
+        self,
+        context: RunContext,
+        config: Config,
+        title: str,
+        depends: object,
+        build: Callable[[], Objective],
+        stores: list[FeatureStore],
+        targets: tuple[np.ndarray, np.ndarray],
+    ) -> Artifact:
+        """Train the head that `build` makes on the stores' rows, with their labels and weights."""
+        (labels, weights), settings = targets, self.settings
+        assert settings.batch_size is not None
+        sampler = Windows(len(labels), settings.batch_size, config.seed)
+        features = JoinedFeatures([(store, store) for store in stores])
+        return training_stage(
+            context,
+            config,
+            title,
+            depends,
+            build=build,
+            keep="classifier",
+            streams={"train": Stream(features, labels, sampler, {"weights": weights})},
+            samples={"train": stores},
+            steps=0 if settings.classifier == "prototype" else steps_for(self.epochs, sampler),
+            backbone=None,
+        )
+
 
 def _fit_head(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
 ) -> TrainedClassifier:
     settings, centred = recipe.settings, config.features.centre
-    assert settings.batch_size is not None
     stores = [embed(context, splits, config, role) for role in recipe.roles]
     classes, labels, weights = recipe.targets(splits, stores)
-    sampler = Windows(len(labels), settings.batch_size, config.seed)
-    features = JoinedFeatures([(store, store) for store in stores])
     scale, share, withheld = recipe.guidance.scale, recipe.guidance.lean, splits.withheld
     zero_shot = splits.zero_shot if share else None
 
@@ -155,17 +186,9 @@ def _fit_head(
             head.start_from_prototypes(chunks_with(stores, labels, weights))
         return Classification(Network(None, head), settings)
 
-    head = training_stage(
-        context,
-        config,
-        title,
-        (recipe.depends(splits), centred, [store.fingerprint for store in stores]),
-        build=build,
-        keep="classifier",
-        streams={"train": Stream(features, labels, sampler, {"weights": weights})},
-        samples={"train": stores},
-        steps=0 if settings.classifier == "prototype" else steps_for(recipe.epochs, sampler),
-        backbone=None,
+    depends = (recipe.depends(splits), centred, [store.fingerprint for store in stores])
+    head = recipe.train_on_features(
+        context, config, title, depends, build, stores, (labels, weights)
     )
     return TrainedClassifier(splits.backbone, head, classes, pca_of(context, splits, config))
 
@@ -181,7 +204,7 @@ def chunks_with(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[An
 
 
 def _finetune(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
 ) -> TrainedClassifier:
     start, simnet = splits.backbone, recipe.guidance.simnet
     assert start is not None
@@ -234,7 +257,7 @@ def _finetune(
 
 
 def _probe(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: _Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
 ) -> Artifact:
     """Train the head on frozen features first, so that fine-tuning starts from a good model.
 

@@ -7,8 +7,9 @@ from weakshot.core.ops.graphs.search import search
 from weakshot.core.ops.kmeans import kmeans
 from weakshot.core.scoring.relevance import reference, scorers
 from weakshot.core.scoring.relevance.episodes import Episode
-from weakshot.core.scoring.relevance.losses import group_weights
+from weakshot.core.scoring.relevance.losses import group_weights, loss_weights
 from weakshot.core.scoring.relevance.scorers import SCORERS, Options, relevance_of
+from weakshot.core.scoring.relevance.stacked import fit_stacked
 from weakshot.core.settings import RelevanceSettings, SimNoiProSettings
 
 K = 8
@@ -67,6 +68,19 @@ def test_the_gcn_equals_a_literal_one_for_each_class(
         episodes = [Episode(episode.web, episode.clean) for episode in episodes]
     wanted = [literal(episode, method, settings) for episode in episodes]
     torch.testing.assert_close(relevance_of(method, episodes, settings), wanted, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("grouping", ["windows", "kmeans"])
+@pytest.mark.parametrize("size", SIZES)
+def test_stacked_gcns_equal_a_literal_one_for_each_setting(size, grouping, device, monkeypatch):
+    """The larger classes take several tiles, and the smaller ones a Gram matrix."""
+    for name in ("TILE_VALUES", "CUDA_TILE_VALUES"):
+        monkeypatch.setattr(f"weakshot.core.ops.tiles.{name}", 16 * 48 * 40)
+    episode = make(*size, device=device, width=40)
+    each = [options(20, alpha=a, beta=b, grouping=grouping) for a, b in ((1, 0), (0.05, 0.7))]
+    weights = torch.tensor([loss_weights(one.simnoipro) for one in each], dtype=torch.float64).T
+    wanted = torch.stack([literal(episode, "simnoipro", one) for one in each], dim=1)
+    torch.testing.assert_close(fit_stacked(episode, weights, each[0]), wanted, rtol=0, atol=1e-7)
 
 
 @pytest.mark.parametrize("width", [5, 128, 300])
