@@ -2,11 +2,15 @@
 
 import csv
 import json
+import subprocess
+import sys
+import time
 from pathlib import Path
 from statistics import fmean, median
 from typing import Annotated, Any, Literal
 
 import typer
+import yaml
 
 import weakshot
 from weakshot.benchmarks.harness.measure import print_machine, watch
@@ -15,6 +19,7 @@ from weakshot.benchmarks.harness.tables import print_table
 _NETWORK = {"backbone": "resnet18.a1_in1k", "image_size": 128}
 _BAD_START = {"simnoipro.alpha": 0.01, "simnoipro.beta": 0.01}
 """The corner of the paper's range, where weight decay outweighs the loss."""
+_RATES = ("backbone_lr", "lr")
 
 
 def main(
@@ -75,16 +80,19 @@ def _grid(task: Path, out: Path) -> None:
 def _asha(task: Path, out: Path) -> None:
     """One grid of fine-tunings of one epoch, with and without stopping early."""
     given = {"web": task / "web", "val": task / "clean", "method": "plain", "finetune": True}
-    given |= _NETWORK | {"image_size": 48, "epochs": 1, "train.batch_size": 32}
+    given |= _NETWORK | {"image_size": 32, "epochs": 1, "train.batch_size": 16}
     varied = ["--vary=train.backbone_lr=1e-5,1e-4,1e-3,1e-2", "--vary=train.lr=1e-3,1e-2,1e-1,1,10"]
     rows = []
     for flag in ("--no-asha", "--asha"):
         words = ["tune", *_flags(given), *varied, "--trials=20", flag, f"--out={flag[2:]}"]
-        seconds = watch(words, out)[0]
+        began = time.perf_counter()  # `watch` would take a tenth of a core to poll Ray's processes.
+        subprocess.run([sys.executable, "-m", "weakshot", *words], cwd=out, check=True)
+        seconds = time.perf_counter() - began
         with (out / flag[2:] / "trials.csv").open() as file:
             trials = [*csv.DictReader(file)]
-        winner = ", ".join(trials[0][name] for name in ("train.backbone_lr", "train.lr"))
-        spent = sum(float(trial["seconds"]) for trial in trials)
+        best = ", ".join(trials[0][f"train.{rate}"] for rate in _RATES)
+        config = yaml.safe_load((out / flag[2:] / "best.yaml").read_text())
+        kept = ", ".join(str(config["train"][rate] or "default") for rate in _RATES)
         finished = sum(trial["state"] == "finished" for trial in trials)
-        rows.append([flag, f"{seconds:.0f} s", f"{spent:.0f} s", finished, winner])
-    print_table(["", "The command", "Its trials", "Finished", "Best rates"], rows)
+        rows.append([flag, f"{seconds:.0f} s", finished, best, trials[0]["likelihood"], kept])
+    print_table(["", "Time", "Finished", "Best rates", "Likelihood", "Kept rates"], rows)

@@ -1,18 +1,26 @@
 """One module and its optimiser, on DeepSpeed with ZeRO stage 0, 1 or 2."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import deepspeed
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
-from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
 from torch import Tensor, nn
 
 from weakshot.core.settings import OptimizerSettings
 from weakshot.core.world import World
 from weakshot.distributed.training.engine import Engine
+
+# DeepSpeed's autotuner imports MLflow if it can, which takes each worker longer than all the rest.
+_hides_mlflow = sys.modules.setdefault("mlflow", None) is None  # type: ignore[arg-type]
+try:
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.utils import safe_get_full_optimizer_state, safe_set_full_optimizer_state
+finally:
+    if _hides_mlflow:
+        del sys.modules["mlflow"]
 
 # On a CPU, DeepSpeed would spend over a minute compiling its shared-memory collectives.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

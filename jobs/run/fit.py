@@ -43,6 +43,13 @@ def fit(context: RunContext, splits: Splits, config: Config) -> Fit:
     return Fit(config, scoring, train_classifier(context, splits, config, scoring.guidance))
 
 
+def fit_classifier(context: RunContext, splits: Splits, config: Config) -> TrainedClassifier:
+    """Return the classifier that `fit` would, without making scores that guide nothing."""
+    if method_named(config.method).denoises or splits.verified:
+        return fit(context, splits, config).classifier
+    return train_classifier(context, splits, complete_config(splits, config))
+
+
 def complete_config(splits: Splits, config: Config) -> Config:
     """Check that the method can use the data, and fill in the settings that follow from both."""
     method = method_named(config.method)

@@ -26,6 +26,9 @@ from weakshot.jobs.pipeline import RunContext, Splits
 
 LOOP_VERSION = 3
 """Raise it whenever a change to the training loop changes the weights that it gives."""
+MIN_RUNG_STEPS = 100
+"""A search cuts no training shorter. After 7 or 32 steps, rates that start fast still led the one
+that ended best."""
 
 
 def training_stage(
@@ -61,7 +64,8 @@ def training_stage(
     workers = context.workers
     # A head that trains beside a backbone keeps all its steps, since they take little time.
     if backbone is not None or not config.finetune:
-        steps = math.ceil(context.share * steps)
+        cut = max(math.ceil(context.share * steps), MIN_RUNG_STEPS)
+        steps = cut if 2 * cut <= steps else steps  # A longer rung would save too little.
     launch, count, image_size = workers.alone, 1, None
     if backbone is not None:
         launch, count = workers.together, workers.count

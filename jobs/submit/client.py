@@ -58,10 +58,13 @@ def submit(address: str, request: Request, options: Options, display: Display) -
     labels = _pairs("--driver-label", options.driver_labels)
     jobs = connect(address)
     with tempfile.TemporaryDirectory(prefix="weakshot-") as scratch:
-        folder = Path(scratch)
-        caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(Path(__file__).parents[2], folder / "weakshot", ignore=caches)
-        runtime: dict[str, Any] = {"working_dir": scratch, "env_vars": variables}
+        (folder := Path(scratch, "job")).mkdir()
+        package, caches = Path(scratch, "weakshot"), shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(__file__).parents[2], package, ignore=caches)
+        # Apart from the job's files, the code keeps its folder on a node from one job to the next,
+        # and with it the kernels that Numba has compiled.
+        runtime: dict[str, Any] = {"working_dir": str(folder), "py_modules": [str(package)]}
+        runtime["env_vars"] = variables
         display.say(f"Checking the cluster at {address}")
         answer = _ask(jobs, folder, runtime, request, display, grows=not options.dry_run)
         if missing := lacking([answer["head"], *answer["others"]], options.pip):

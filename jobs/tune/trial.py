@@ -19,14 +19,12 @@ from weakshot.distributed.runtime.devices import WorkerContext
 from weakshot.distributed.workers.base import Workers
 from weakshot.distributed.workers.tune import BUDGETS, Report
 from weakshot.jobs.config import Config, with_settings
-from weakshot.jobs.methods import method_named
 from weakshot.jobs.methods.sweep import sweep
 from weakshot.jobs.output.display import Display
 from weakshot.jobs.pipeline import RunContext, Splits
-from weakshot.jobs.run.fit import complete_config, fit
+from weakshot.jobs.run.fit import complete_config, fit_classifier
 from weakshot.jobs.run.plan import check_classes, plan_run
 from weakshot.jobs.run.run import open_run
-from weakshot.jobs.stages.classifier import train_classifier
 from weakshot.jobs.stages.embed import embed
 from weakshot.jobs.stages.evaluate import class_logits
 from weakshot.jobs.tune.confident import Confident
@@ -112,10 +110,7 @@ class Trial:
 
     def _on_fold(self, context: RunContext, fold: Splits, config: Config) -> Measured:
         training, config = _training(fold, config)
-        if method_named(config.method).denoises or training.verified:
-            classifier = fit(context, training, config).classifier
-        else:  # Its scores guide nothing, and would take a pass over all the web images.
-            classifier = train_classifier(context, training, config)
+        classifier = fit_classifier(context, training, config)
         val = embed(context, fold, config, "val", classifier.backbone, "classifier")
         logits = torch.cat(
             [part for _, part in class_logits(classifier, val, context.workers.device)]

@@ -42,6 +42,7 @@ def test_a_job_grows_a_cluster_outlives_a_node_and_ends_as_in_one_process(scenar
     settings |= {"method": "plain", "finetune": True, "image_size": 32, "epochs": 20}
     settings |= {"train.batch_size": 24, "train.optimizer": "sgd", "report.baselines": False}
     settings |= {"engine.precision": "float32", "engine.checkpoint_seconds": 0}
+    settings |= {"duplicates.keep_test_copies": True}  # Or aligning them would take the most time.
     options = [f"--set={name}={value}" for name, value in settings.items()]
     facts = scenario("lose_a_node", task, tmp_path, *options)
     log = facts.pop("log")

@@ -171,7 +171,11 @@ def test_a_point_that_diverges_fails_alone_among_those_that_train_together(
     assert states == ["finished", "finished", "failed"]
 
 
-def test_the_rungs_of_one_epoch_differ_in_their_steps(task, small, tmp_path):
+@pytest.mark.parametrize(("floor", "steps"), [(1, [1, 4, 16]), (3, [3, 4, 16]), (9, [16])])
+def test_the_rungs_of_one_epoch_differ_in_their_steps_down_to_a_floor(
+    floor, steps, task, small, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("weakshot.jobs.stages.training.MIN_RUNG_STEPS", floor)
     settings = small | {"web": task / "web", "val": task / "test", "method": "plain", "epochs": 1}
     settings |= {"finetune": True, "train.batch_size": 6, "store": tmp_path / "store"}
     trial = Trial(load_config(None, None, settings), "likelihood", None, "val")
@@ -180,7 +184,7 @@ def test_the_rungs_of_one_epoch_differ_in_their_steps(task, small, tmp_path):
     stages = [
         json.loads(file.read_text()) for file in tmp_path.glob("store/classifier/*/done.json")
     ]
-    assert sorted(stage["curves"][-1][0] for stage in stages) == [1, 4, 16]
+    assert sorted(stage["curves"][-1][0] for stage in stages) == steps
     assert not (tmp_path / "store/scores").exists()
 
 
