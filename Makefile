@@ -41,9 +41,10 @@ minio: $(MINIO)/minio
 $(MINIO)/minio: | install
 	micromamba create --yes --quiet --prefix $(dir $(MINIO)) --channel conda-forge minio-server
 
-# The tests start about a hundred Pythons, which should not each compile the source.
+# The tests start hundreds of Pythons, which should not each compile the source.
 test: install $(VENV)/img2dataset/bin/img2dataset
 	env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 PATH="$$PATH:$(MINIO)" \
+		PYTHONPATH=$(CURDIR)/tests/support/site \
 		$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # It installs nothing. -P keeps the checkout's root off sys.path.

@@ -100,11 +100,13 @@ def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back,
 
 
 def test_other_groups_save_and_free_their_room_when_one_is_lost(workers, tmp_path):
+    import ray
+
     from weakshot.distributed.workers.failures import WorkerLost
 
     def lead(item, group, report):
         if (tmp_path / "saved").exists():
-            return group.together(lambda worker: item)
+            return item, {room["state"] for room in ray.util.placement_group_table().values()}
         if item == "trains":
             group.together(
                 partial(sum_until_halted, tmp_path),
@@ -114,7 +116,8 @@ def test_other_groups_save_and_free_their_room_when_one_is_lost(workers, tmp_pat
             time.sleep(0.1)
         raise WorkerLost("gone")
 
-    assert workers.map_groups(lead, ["trains", "fails"], [1, 1]) == ["trains", "fails"]
+    found = workers.map_groups(lead, ["trains", "fails"], [1, 1])
+    assert found == [("trains", {"REMOVED"}), ("fails", {"REMOVED"})]
 
 
 def test_a_batch_too_large_for_fewer_gpus_waits_for_more(workers, give_back, monkeypatch):

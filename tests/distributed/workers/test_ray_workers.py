@@ -1,6 +1,7 @@
 """Two real Ray Train workers on DeepSpeed against the in-process loop. They share one cluster."""
 
 import gc
+import json
 import os
 import signal
 import sys
@@ -125,20 +126,16 @@ def fail_on_rank_one(worker):
     worker.world.sum(torch.ones(1, device=worker.world.device))
 
 
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_group_gives_back_its_share_of_a_cluster(workers, fails):
+def test_a_group_that_fails_gives_back_its_share_of_a_cluster(workers):
     """Or a search's next trial would wait for ever."""
     import ray
 
     from weakshot.distributed.workers.ray_workers import RayWorkers
 
     workers.close()
-    with closing(RayWorkers(2, None, 0, cluster=workers.cluster)) as share:
-        if fails:
-            with pytest.raises(UsageError, match="rank 1 objects"):
-                share.together(fail_on_rank_one)
-        else:
-            assert share.together(lambda worker: worker.world.size) == 2
+    share = RayWorkers(2, None, 0, cluster=workers.cluster)
+    with closing(share), pytest.raises(UsageError, match="rank 1 objects"):
+        share.together(fail_on_rank_one)
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
@@ -411,26 +408,6 @@ def test_training_goes_on_after_a_worker_is_killed(workers, packed, tmp_path):
     torch.testing.assert_close(got, wanted)
 
 
-def write_on_rank_one(folder, worker):
-    if worker.world.rank == 1:
-        (folder / "result").write_bytes(b"")
-    worker.world.sum(torch.ones(1, device=worker.world.device))
-
-
-def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
-    """The error is that a worker refuses to write, since the driver's lease is not there."""
-    import ray
-
-    from weakshot.data_pipes.storage.locks import LeaseLost, locked
-    from weakshot.data_pipes.storage.remote import Remote
-
-    folder = Remote("memory://run")  # Each process has its own, so a worker finds no lease in it.
-    with locked(folder / "lock", print), pytest.raises(LeaseLost):
-        workers.together(partial(write_on_rank_one, folder))
-    assert not ray.is_initialized()
-    assert "RAY_AUTH_TOKEN" not in os.environ
-
-
 def without_pairs(name, settings):
     return Classification(classification(name, settings).classifier, settings)
 
@@ -481,3 +458,52 @@ def test_workers_predict_what_one_process_does(workers, command, task, tmp_path,
     )
     assert (two["source"], two["label"]) == (one["source"], one["label"])
     assert two["probability"] == pytest.approx(one["probability"], abs=1e-4)
+
+
+def test_baselines_on_two_workers_give_one_workers_weights(
+    workers, command, miniatures, tmp_path, monkeypatch
+):
+    """DivideMix mixes across ranks, and SOMNet and NLNL remember their images."""
+    from weakshot.benchmarks.fixtures.miniatures import SMALL
+    from weakshot.jobs.reproduce.trial import RunExecutor
+
+    rows = {name: {"method": name} for name in ("dividemix", "somnet", "nlnl")}
+    recipe = {"title": "t", "paper": "simtrans", "dataset": "cub", "rows": rows, "ours": []}
+    (tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    settings = {"network.batch_statistics": False, "engine.precision": "float32"}
+    settings |= {"train.batch_size": 18, "engine.decoder": "torchvision", "epochs": 3}
+    words = ["reproduce", tmp_path / "r.yaml", "--data", miniatures / "features", *SMALL]
+    words += ["--backbone=test_resnet", "--workers=1"]
+    words += [f"--set={name}={value}" for name, value in settings.items()]
+    assert command(*words, "--out", tmp_path / "1")[0] == 0
+    monkeypatch.setattr(RunExecutor, "__call__", lambda it, t, w: it.lead(t, workers, w.report))
+    assert command(*words, "--out", tmp_path / "2")[0] == 0
+    stages = sorted(tmp_path.glob("1/store/classifier/*"))
+    assert len(stages) == 7
+    compared = 0
+    for alone in stages:
+        if (shared := tmp_path / "2/store/classifier" / alone.name).exists():
+            one, two = (load_tensors(folder / WEIGHTS) for folder in (alone, shared))
+            assert max((one[name] - two[name]).abs().max() for name in one) < 1e-4
+            compared += json.loads((shared / "done.json").read_text())["workers"] == 2
+    assert compared >= 5
+
+
+def write_on_rank_one(folder, worker):
+    if worker.world.rank == 1:
+        (folder / "result").write_bytes(b"")
+    worker.world.sum(torch.ones(1, device=worker.world.device))
+
+
+def test_an_error_on_one_rank_reaches_the_driver_and_stops_ray(workers):
+    """The error is that a worker refuses to write, since the driver's lease is not there."""
+    import ray
+
+    from weakshot.data_pipes.storage.locks import LeaseLost, locked
+    from weakshot.data_pipes.storage.remote import Remote
+
+    folder = Remote("memory://run")  # Each process has its own, so a worker finds no lease in it.
+    with locked(folder / "lock", print), pytest.raises(LeaseLost):
+        workers.together(partial(write_on_rank_one, folder))
+    assert not ray.is_initialized()
+    assert "RAY_AUTH_TOKEN" not in os.environ

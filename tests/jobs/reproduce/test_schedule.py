@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -44,22 +45,17 @@ def test_no_run_waits_for_a_network_that_another_is_training():
 
 
 @pytest.mark.ray
-def test_groups_of_workers_give_the_baselines_of_one_worker_and_go_on_after_a_kill(
-    command, miniatures, tmp_path
-):
-    """DivideMix mixes across ranks, and SOMNet and NLNL remember their images."""
-    rows = {name: {"method": name} for name in ("dividemix", "somnet", "nlnl")}
+def test_a_table_goes_on_after_a_kill_on_groups_of_workers(command, miniatures, tmp_path):
+    rows = {str(rate): {"method": "plain", "train.lr": rate} for rate in (0.01, 0.02)}
     recipe = {"title": "t", "paper": "simtrans", "dataset": "cub", "rows": rows, "ours": []}
     (tmp_path / "r.yaml").write_text(json.dumps(recipe))
     settings = {"network.batch_statistics": False, "engine.precision": "float32"}
-    settings |= {"train.batch_size": 18, "engine.decoder": "torchvision"}
+    settings |= {"train.batch_size": 18, "engine.decoder": "torchvision", "epochs": 3}
     words = ["reproduce", tmp_path / "r.yaml", "--data", miniatures / "features", *SMALL]
-    words += [
-        "--backbone=test_resnet",
-        "--epochs=3",
-        *(f"--set={k}={v}" for k, v in settings.items()),
-    ]
+    words += ["--backbone=test_resnet", *(f"--set={k}={v}" for k, v in settings.items())]
     assert command(*words, "--out", tmp_path / "1")[0] == 0
+    trainings = shutil.ignore_patterns("classifier")  # The rest need not be made again.
+    shutil.copytree(tmp_path / "1/store", tmp_path / "2/store", ignore=trainings)
     # Even these tiny runs are then worth spreading.
     code = """
 from weakshot.jobs.reproduce import costs, schedule
@@ -80,13 +76,11 @@ main()"""
             time.sleep(0.1)
         os.kill(first.pid, signal.SIGKILL)
     subprocess.run(spread, check=True)
-    assert [r["workers"] for r in json.loads(results.read_text())["runs"].values()].count(2) >= 2
+    assert [r["workers"] for r in json.loads(results.read_text())["runs"].values()] == [2, 2]
     stages = sorted(tmp_path.glob("1/store/classifier/*"))
-    assert len(stages) == 7
-    compared = 0
+    assert len(stages) == 2
     for alone in stages:
-        if (shared := tmp_path / "2/store/classifier" / alone.name).exists():
-            one, two = (load_tensors(folder / WEIGHTS) for folder in (alone, shared))
-            assert max((one[name] - two[name]).abs().max() for name in one) < 1e-4
-            compared += json.loads((shared / "done.json").read_text())["workers"] == 2
-    assert compared >= 4  # The kill may leave a run to one worker.
+        shared = tmp_path / "2/store/classifier" / alone.name
+        one, two = (load_tensors(folder / WEIGHTS) for folder in (alone, shared))
+        assert max((one[name] - two[name]).abs().max() for name in one) < 1e-4
+        assert json.loads((shared / "done.json").read_text())["workers"] == 2

@@ -106,6 +106,7 @@ def test_the_guide_to_clusters(world, submit, s3, birds, follow, tmp_path):
     """Its job is too short to show more than that the commands work, so it takes one worker."""
     page = (Path(__file__).parents[3] / "docs/guides/cluster.md").read_text()
     tiny = f"--epochs 5 --backbone {tmp_path}"  # The cluster does not share our default backbone.
+    tiny += " --set report.estimate=false --set report.baselines=false"
     (tmp_path / "guide.md").write_text(page.replace("--epochs 5", tiny))
     follow(tmp_path / "guide.md", RAY=world.cluster.url, BUCKET=s3.bucket, WORKERS=1)
     log = (s3.bucket / "runs/first/log.txt").read_bytes().decode()
