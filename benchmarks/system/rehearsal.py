@@ -12,6 +12,7 @@ import typer
 from weakshot.benchmarks.fixtures import stand_ins
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
+from weakshot.jobs.methods.sweep import STACK
 
 _OPTIONS = {
     "simtrans": [
@@ -19,9 +20,9 @@ _OPTIONS = {
         *("--set=network.pretrained=false", "--set=simnet.warmup_epochs=1"),
         *("--set=simnet.epochs=1", "--set=simnet.hidden=64", "--set=simnet.adversarial_pairs=256"),
     ],
-    "simnoipro": ["--epochs=1", "--search=2"],
+    "simnoipro": ["--epochs=1", "--set=relevance.steps=10", f"--search={STACK}"],
 }
-"""The schedules are cut to one epoch, since a stage's cost is linear in its epochs."""
+"""The schedules are cut short and the search to one stack, since the cost is linear in both."""
 _STAGE = re.compile(r"\] (?P<title>[^:]+): (?P<seconds>[\d.]+) s,.* (?P<gib>[\d.]+) GiB")
 
 

@@ -1,4 +1,4 @@
-"""A table for LaTeX, which needs the package booktabs."""
+"""A table for LaTeX, which needs the packages booktabs and graphicx."""
 
 import re
 from collections.abc import Sequence
@@ -33,13 +33,15 @@ def latex_table(header: Sequence[str], rows: Sequence[Sequence[str]], caption: s
             r"\begin{table}",
             r"  \centering",
             rf"  \caption{{{_text(caption)}}}",
+            # Five columns, each beside its published one, are twice as wide as a page.
+            r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"  \begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
             r"    \toprule",
             line(header),
             r"    \midrule",
             *map(line, rows),
             r"    \bottomrule",
-            r"  \end{tabular}",
+            r"  \end{tabular}}",
             r"\end{table}",
             "",
         ]
