@@ -1,5 +1,6 @@
 """A large recipe on stand-ins of its real size: each stage's time and memory, and the estimate."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+import yaml
 
 from weakshot.benchmarks.fixtures import stand_ins
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
 from weakshot.jobs.methods.sweep import STACK
+from weakshot.jobs.reproduce.recipe import FOLDER
 
 _OPTIONS = {
     "simtrans": [
@@ -41,11 +44,15 @@ def main(
             else stand_ins.low_shot_imagenet
         )
         write(data, splits, share)
-    command = ["reproduce", f"{paper}/imagenet", f"--data={data.resolve()}", "--out=tables"]
+    recipe = yaml.safe_load((FOLDER / paper / "imagenet.yaml").read_text("utf-8"))
+    if paper == "simnoipro":  # Its five columns cost alike.
+        recipe |= {"columns": {"k = 5": {"data.shots": 5}}, "claims": [], "published": {}}
+    (out / "imagenet.yaml").write_text(json.dumps(recipe))
+    command = ["reproduce", "imagenet.yaml", f"--data={data.resolve()}", "--out=tables"]
     command += ["--trials=1", *_OPTIONS[paper], *(f"--only={row}" for row in only or ())]
     print_machine()
     subprocess.run([sys.executable, "-m", "weakshot", *command, "--dry-run"], cwd=out, check=True)
-    log = out / "tables" / paper / "imagenet" / "log.txt"
+    log = out / "tables" / "imagenet" / "log.txt"
     log.unlink(missing_ok=True)  # A second rehearsal times only the stages that it makes.
     seconds, peak = watch(command, out)
     stages = defaultdict(list)

@@ -15,6 +15,7 @@ import yaml
 import weakshot
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
+from weakshot.jobs.tune.results import DEFAULT
 
 _NETWORK = {"backbone": "resnet18.a1_in1k", "image_size": 128}
 _BAD_START = {"simnoipro.alpha": 0.01, "simnoipro.beta": 0.01}
@@ -90,6 +91,7 @@ def _asha(task: Path, out: Path) -> None:
         seconds = time.perf_counter() - began
         with (out / flag[2:] / "trials.csv").open() as file:
             trials = [*csv.DictReader(file)]
+        trials = [trial for trial in trials if trial["trial"] != DEFAULT]
         best = ", ".join(trials[0][f"train.{rate}"] for rate in _RATES)
         config = yaml.safe_load((out / flag[2:] / "best.yaml").read_text())
         kept = ", ".join(str(config["train"][rate] or "default") for rate in _RATES)

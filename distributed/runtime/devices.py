@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from weakshot.core.models.backbones import Backbone
+from weakshot.core.models.backbones.tiny_maps import pad_tiny_maps
 from weakshot.core.models.simnet import Discriminator, SimNetHead
 from weakshot.core.progress import Listener, ignore
 from weakshot.core.world import World
@@ -176,6 +177,8 @@ def prepare(module: nn.Module, world: World, settings: EngineSettings) -> None:
         if not backbone.batch_statistics:  # Smaller groups would have other statistics.
             backbone.micro_batch = settings.micro_batch or micro_batch(world.device)
         backbone.fold_norms()
+        if backbone.autocast and not on_gpu:
+            pad_tiny_maps(backbone)
         if backbone.batch_statistics and on_gpu and world.size > 1:
             from timm.layers import convert_sync_batchnorm  # Seconds that only backbones need.
 

@@ -33,6 +33,8 @@ from weakshot.distributed.workers.ray_workers import RayWorkers
 REDUCTION = 4  # ASHA promotes one trial in this many from each rung to the next.
 BUDGETS = (1, 4, 16)
 """ASHA's rungs. The last is a whole trial."""
+MIN_PROMOTED = 3
+"""A rung ranks close trials poorly, so successive halving always takes on a few."""
 _QUIET = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -56,6 +58,9 @@ class Report(NamedTuple):
     seconds: float
     error: str
     details: dict[str, Any]
+
+
+Listen = Callable[[Report], None]
 
 
 class Suggestions(NamedTuple):
@@ -84,7 +89,7 @@ def run_trials(
     points: Sequence[Point] | Suggestions,
     asha: bool,
     where: TrialResources,
-    listen: Callable[[Report], None],
+    listen: Listen,
 ) -> None:
     """Run a search on Ray Tune, and return when every trial has ended.
 
@@ -98,12 +103,49 @@ def run_trials(
     Raises:
         WorkerLost: If a trial lost its worker more often than `where.retries`.
     """
-    with (
-        environment(_QUIET),
-        connect(where.workers, where.address, local_gpus()) as cluster,
-        tempfile.TemporaryDirectory(dir=cluster.scratch, ignore_cleanup_errors=True) as storage,
-    ):
-        budgets = BUDGETS if asha else BUDGETS[-1:]
+    with environment(_QUIET), connect(where.workers, where.address, local_gpus()) as cluster:
+        run = partial(_tune, trial, where, cluster)
+        if asha and not isinstance(points, Suggestions):
+            halve(run, points, listen)
+        else:
+            run(points, BUDGETS if asha else BUDGETS[-1:], listen)
+
+
+def halve(
+    run: Callable[[Sequence[Point], Sequence[int], Listen], None],
+    points: Sequence[Point],
+    listen: Listen,
+) -> None:
+    """Successive halving: `run` all the points on one rung, and then the best on the next.
+
+    ASHA suits points that come one by one. Given a list, it would promote early ones for want of
+    rivals, about twice as many in all.
+    """
+    latest: dict[str, Report] = {}
+
+    def record(spent: dict[str, float], report: Report) -> None:
+        key = json.dumps(report.point)
+        latest[key] = report._replace(seconds=report.seconds + spent.get(key, 0))
+        listen(latest[key])
+
+    for budget in BUDGETS:
+        promoted = max(MIN_PROMOTED, math.ceil(len(points) / REDUCTION))
+        if points and (len(points) > promoted or budget == BUDGETS[-1]):
+            run(points, [budget], partial(record, {key: r.seconds for key, r in latest.items()}))
+            sound = [r for point in points if not (r := latest[json.dumps(point)]).error]
+            points = [r.point for r in sorted(sound, key=lambda r: -r.score)[:promoted]]
+
+
+def _tune(
+    trial: Trial,
+    where: TrialResources,
+    cluster: Cluster,
+    points: Sequence[Point] | Suggestions,
+    budgets: Sequence[int],
+    listen: Listen,
+) -> None:
+    """Run each point on the `budgets` in turn, until ASHA stops it."""
+    with tempfile.TemporaryDirectory(dir=cluster.scratch, ignore_cleanup_errors=True) as storage:
         body = tune.with_parameters(_as_trial, work=(trial, budgets, where, cluster, held_leases()))
         # A trial that has workers of its own takes nothing, or it would starve them.
         resources: dict[str, float] = cluster.bundle if where.each == 1 else {"memory": 1}
@@ -112,7 +154,7 @@ def run_trials(
         settings = tune.TuneConfig(
             metric="score",
             mode="max",
-            scheduler=scheduler if asha else None,
+            scheduler=scheduler if len(budgets) > 1 else None,
             max_concurrent_trials=where.workers // where.each,
             reuse_actors=True,
             trial_dirname_creator=lambda trial: trial.trial_id,
@@ -199,7 +241,7 @@ def _workers_of_a_trial(where: TrialResources, cluster: Cluster) -> Workers:
 
 
 class _Relay(tune.Callback):
-    def __init__(self, listen: Callable[[Report], None]) -> None:
+    def __init__(self, listen: Listen) -> None:
         self._listen = listen
 
     def __getstate__(self) -> dict[str, Any]:

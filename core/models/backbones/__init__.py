@@ -5,6 +5,7 @@
 - `network`: builds the `Backbone` module from that description.
 - `timm_models` and `transformers_models`: the code that is specific to each library.
 - `folding`: folds frozen BatchNorms into convolutions, for speed.
+- `tiny_maps`: keeps bfloat16 gradients right on a CPU where feature maps are a few pixels wide.
 - `int8_vit`: runs a frozen DINOv2 or SigLIP in 8-bit integers, for speed on a CPU.
 """
 

@@ -289,6 +289,35 @@ def test_a_trial_with_two_workers_does_not_starve_them(tune):
 
 
 @pytest.mark.ray
+@pytest.mark.parametrize(
+    ("count", "rungs"), [(20, [20, 5, 3]), (80, [80, 20, 5]), (6, [6, 3]), (3, [3])]
+)
+def test_a_list_of_points_is_halved_rung_by_rung(count, rungs):
+    """The points get worse, and the best of them fails."""
+    from weakshot.distributed.workers.tune import Report, halve
+
+    tried, heard = [], []
+
+    def run(points, budgets, listen):
+        tried.append(len(points))
+        for point in points[::-1] * 2:  # Tune may tell a result twice.
+            listen(Report(point, *budgets, -point["n"], 1, "diverged" * (point["n"] == 0), {}))
+
+    halve(run, [{"n": n} for n in range(count)], heard.append)
+    finished = {(r.point["n"], r.seconds) for r in heard if r.budget == 16 and not r.error}
+    assert tried == rungs
+    assert finished == {(n, len(rungs)) for n in range(1, min(count, rungs[-1] + 1))}
+
+
+@pytest.mark.ray
+def test_a_grid_stops_all_but_its_best_trials(tune, sets):
+    rates = "--vary=train.lr=0.001,0.01,0.1,100,1000"
+    options = ["--method=similarity", "--search=grid", "--asha", f"--val={sets['val']}"]
+    stopped = [row for row in rows_of(tune(rates, *options)) if row["state"] == "stopped"]
+    assert {float(row["train.lr"]) for row in stopped} == {100, 1000}
+
+
+@pytest.mark.ray
 def test_optuna_with_asha_stops_weak_trials_and_a_longer_search_resumes(tune, sets):
     options = ["--vary=train.batch_size=16..256 log", "--vary=train.lr=0.001..30 log"]
     options += [
