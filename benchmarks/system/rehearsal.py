@@ -62,11 +62,7 @@ def main(
         [title, len(times), f"{sum(s for s, _ in times):.0f} s", f"{max(g for _, g in times):.1f}"]
         for title, times in stages.items()
     ]
-    rest = seconds - sum(s for times in stages.values() for s, _ in times)
-    rows += [
-        ["Outside the stages", "", f"{rest:.0f} s", ""],
-        ["All", "", f"{seconds:.0f} s", f"{peak / 2**30:.1f}"],
-    ]
+    rows.append(["All", "", f"{seconds:.0f} s", f"{peak / 2**30:.1f}"])
     print_table(["Stage", "Times", "In all", "Peak GiB"], rows)
     store = sum(f.stat().st_size for f in (out / "tables" / "store").rglob("*") if f.is_file())
     print(f"The store holds {store / 1e9:.1f} GB.")

@@ -1,5 +1,6 @@
 """The time and the disk that each stage of a run takes, from assumed rates."""
 
+import math
 from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
@@ -8,11 +9,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from weakshot.core.models.backbones import Backbone
+from weakshot.core.scoring.relevance.scorers import SCORERS
 from weakshot.core.settings import NetworkSettings
 from weakshot.data_pipes.sources.npz import Archive
 from weakshot.data_pipes.storage.files import fingerprint
 from weakshot.data_pipes.threads import available_cores
 from weakshot.distributed.runtime.devices import local_gpus
+from weakshot.distributed.tasks.graphs import EXACT_ROWS
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods import method_named
 from weakshot.jobs.methods.baselines import BASELINES
@@ -27,7 +30,7 @@ from weakshot.jobs.stages.duplicates import searched_against
 GPU_RATE, CORE_RATE = 34e12, 50e9
 """Multiply-adds a second: ResNet-50 training at 2,800 images a second, and a core with AVX-512."""
 GRAPH_WIDTH = 80
-"""What a GCN spends on a row whatever its width, measured as so many more features."""
+"""What a search spends on a pair, and a GCN on a row, whatever the width: as so many features."""
 MAX_IMAGES, PACKED_IMAGES, PACKED_BYTES = 7000, 400, 35_000
 """Assumed for a worker: images loaded a second, images packed a second, and bytes an image."""
 EDIT_IMAGES = 200
@@ -149,8 +152,11 @@ def _stage_costs(run: Run, dataset: Dataset, rate: float) -> Iterator[Cost]:
         step_seconds = 8 * simnet.hidden * per_hidden_unit / rate + STEP_SECONDS
         yield Cost((trial, simnet), steps * step_seconds, 8 * net.width * simnet.hidden)
     elif method.denoises:
-        pairs = sum(count**2 for count in sizes["web"].values()) / 2
-        yield Cost((prepared, "graphs"), pairs * net.width / rate, 400 * sizes["web"].total())
+        if config.method not in SCORERS or SCORERS[config.method].needs_graph:
+            most = math.inf if config.relevance.exact else EXACT_ROWS
+            pairs = sum(count * min(count, most) for count in sizes["web"].values()) / 2
+            searching = pairs * (net.width + GRAPH_WIDTH) / rate
+            yield Cost((prepared, "graphs"), searching, 400 * sizes["web"].total())
         fitting = 2 * 32 * config.relevance.steps * rows["web"] * (net.width + GRAPH_WIDTH) / rate
         yield Cost((run.key, "scores"), fitting, 30 * rows["web"])
     if run.method not in PROBES:
