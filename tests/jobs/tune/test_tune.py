@@ -313,8 +313,9 @@ def test_a_list_of_points_is_halved_rung_by_rung(count, rungs):
 def test_a_grid_stops_all_but_its_best_trials(tune, sets):
     rates = "--vary=train.lr=0.001,0.01,0.1,100,1000"
     options = ["--method=similarity", "--search=grid", "--asha", f"--val={sets['val']}"]
-    stopped = [row for row in rows_of(tune(rates, *options)) if row["state"] == "stopped"]
-    assert {float(row["train.lr"]) for row in stopped} == {100, 1000}
+    states = {row["train.lr"]: row["state"] for row in rows_of(tune(rates, *options))}
+    finished = dict.fromkeys(("0.002", "0.001", "0.01", "0.1"), "finished")  # With the default.
+    assert states == finished | {"100.0": "stopped", "1000.0": "failed"}
 
 
 @pytest.mark.ray
