@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
-import yaml
 
 from weakshot.benchmarks.fixtures import stand_ins
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
+from weakshot.jobs.config import read_yaml
 from weakshot.jobs.methods.sweep import STACK
 from weakshot.jobs.reproduce.recipe import FOLDER
 
@@ -44,7 +44,7 @@ def main(
             else stand_ins.low_shot_imagenet
         )
         write(data, splits, share)
-    recipe = yaml.safe_load((FOLDER / paper / "imagenet.yaml").read_text("utf-8"))
+    recipe = read_yaml(FOLDER / paper / "imagenet.yaml", "The recipe")
     if paper == "simnoipro":  # Its five columns cost alike.
         recipe |= {"columns": {"k = 5": {"data.shots": 5}}, "claims": [], "published": {}}
     (out / "imagenet.yaml").write_text(json.dumps(recipe))

@@ -10,11 +10,11 @@ from statistics import fmean, median
 from typing import Annotated, Any, Literal
 
 import typer
-import yaml
 
 import weakshot
 from weakshot.benchmarks.harness.measure import print_machine, watch
 from weakshot.benchmarks.harness.tables import print_table
+from weakshot.jobs.config import load_config
 from weakshot.jobs.tune.results import DEFAULT
 
 _NETWORK = {"backbone": "resnet18.a1_in1k", "image_size": 128}
@@ -93,8 +93,8 @@ def _asha(task: Path, out: Path) -> None:
             trials = [*csv.DictReader(file)]
         trials = [trial for trial in trials if trial["trial"] != DEFAULT]
         best = ", ".join(trials[0][f"train.{rate}"] for rate in _RATES)
-        config = yaml.safe_load((out / flag[2:] / "best.yaml").read_text())
-        kept = ", ".join(str(config["train"][rate] or "default") for rate in _RATES)
+        train = load_config(out / flag[2:] / "best.yaml").train
+        kept = ", ".join(str(getattr(train, rate) or "default") for rate in _RATES)
         finished = sum(trial["state"] == "finished" for trial in trials)
         rows.append([flag, f"{seconds:.0f} s", finished, best, trials[0]["likelihood"], kept])
     print_table(["", "Time", "Finished", "Best rates", "Likelihood", "Kept rates"], rows)

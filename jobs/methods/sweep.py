@@ -23,7 +23,7 @@ from weakshot.distributed.tasks.relevance import StackedRelevanceTask
 from weakshot.jobs.config import Config
 from weakshot.jobs.methods.relevance import relevance_task
 from weakshot.jobs.pipeline import RunContext, Splits, trained_classes, training_roles
-from weakshot.jobs.stages.classifier import Guidance, Recipe, chunks_with
+from weakshot.jobs.stages.classifier import ClassifierPlan, Guidance, chunks_with
 from weakshot.jobs.stages.embed import embed
 
 VERSION = 2
@@ -90,9 +90,9 @@ def train_stacked(
 
     `depends` must cover the relevance, the features and the settings of training.
     """
-    recipe, count = Recipe.of(config, splits, Guidance()), relevance.shape[1]
-    stores = [embed(context, splits, config, role) for role in recipe.roles]
-    classes, labels, unguided = recipe.targets(splits, stores)
+    plan, count = ClassifierPlan.of(config, splits, Guidance()), relevance.shape[1]
+    stores = [embed(context, splits, config, role) for role in plan.roles]
+    classes, labels, unguided = plan.targets(splits, stores)
     weights = unguided[:, None].repeat(count, 1)
     weights[: len(relevance)] *= relevance
     for column in torch.from_numpy(weights).T:
@@ -102,9 +102,9 @@ def train_stacked(
     def build() -> StackedClassification:
         head = StackedHead(len(classes), count, centre)
         head.start_from_prototypes(chunks_with(stores, labels, weights))
-        return StackedClassification(head, recipe.settings, config.engine.precision == "bfloat16")
+        return StackedClassification(head, plan.settings, config.engine.precision == "bfloat16")
 
-    trained = recipe.train_on_features(
+    trained = plan.train_on_features(
         context, config, "train classifiers", depends, build, stores, (labels, weights)
     )
     head = StackedHead(len(classes), count, centre)

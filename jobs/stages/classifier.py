@@ -75,9 +75,9 @@ def train_classifier(
 
     `config` must be complete. Without `guidance`, every image that is not withheld has weight 1.
     """
-    recipe = Recipe.of(config, splits, guidance or Guidance())
+    plan = ClassifierPlan.of(config, splits, guidance or Guidance())
     train = _finetune if config.finetune else _fit_head
-    return train(context, splits, config, "train classifier", recipe)
+    return train(context, splits, config, "train classifier", plan)
 
 
 def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> Artifact | None:
@@ -85,12 +85,12 @@ def warm_up(context: RunContext, splits: Splits, config: Config, role: str) -> A
     simnet = config.simnet
     # Its own rate, so that tuning the classifier's does not redo SimNet.
     settings = replace(config.train, backbone_lr=simnet.warmup_lr)
-    recipe = Recipe([role], settings, simnet.warmup_epochs, False, Guidance())
-    return _finetune(context, splits, config, "warm up", recipe).backbone
+    plan = ClassifierPlan([role], settings, simnet.warmup_epochs, False, Guidance())
+    return _finetune(context, splits, config, "warm up", plan).backbone
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ClassifierPlan:
     """What one classifier trains on, and how. `balanced` gives every class the same weight."""
 
     roles: list[str]
@@ -100,8 +100,8 @@ class Recipe:
     guidance: Guidance
 
     @classmethod
-    def of(cls, config: Config, splits: Splits, guidance: Guidance) -> "Recipe":
-        """Return the recipe of a run's own classifier."""
+    def of(cls, config: Config, splits: Splits, guidance: Guidance) -> "ClassifierPlan":
+        """Return the plan of a run's own classifier."""
         assert config.epochs is not None
         settings = config.train if config.finetune else replace(config.train, backbone_lr=0)
         roles = training_roles(config, splits)
@@ -164,12 +164,12 @@ class Recipe:
 
 
 def _fit_head(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, plan: ClassifierPlan
 ) -> TrainedClassifier:
-    settings, centred = recipe.settings, config.features.centre
-    stores = [embed(context, splits, config, role) for role in recipe.roles]
-    classes, labels, weights = recipe.targets(splits, stores)
-    scale, share, withheld = recipe.guidance.scale, recipe.guidance.lean, splits.withheld
+    settings, centred = plan.settings, config.features.centre
+    stores = [embed(context, splits, config, role) for role in plan.roles]
+    classes, labels, weights = plan.targets(splits, stores)
+    scale, share, withheld = plan.guidance.scale, plan.guidance.lean, splits.withheld
     zero_shot = splits.zero_shot if share else None
 
     def build() -> Classification:
@@ -186,10 +186,8 @@ def _fit_head(
             head.start_from_prototypes(chunks_with(stores, labels, weights))
         return Classification(Network(None, head), settings)
 
-    depends = (recipe.depends(splits), centred, [store.fingerprint for store in stores])
-    head = recipe.train_on_features(
-        context, config, title, depends, build, stores, (labels, weights)
-    )
+    depends = (plan.depends(splits), centred, [store.fingerprint for store in stores])
+    head = plan.train_on_features(context, config, title, depends, build, stores, (labels, weights))
     return TrainedClassifier(splits.backbone, head, classes, pca_of(context, splits, config))
 
 
@@ -204,15 +202,15 @@ def chunks_with(stores: list[FeatureStore], *columns: np.ndarray) -> Iterator[An
 
 
 def _finetune(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, plan: ClassifierPlan
 ) -> TrainedClassifier:
-    start, simnet = splits.backbone, recipe.guidance.simnet
+    start, simnet = splits.backbone, plan.guidance.simnet
     assert start is not None
-    assert recipe.settings.batch_size is not None
-    sets = [manifest_of(splits, role) for role in recipe.roles]
+    assert plan.settings.batch_size is not None
+    sets = [manifest_of(splits, role) for role in plan.roles]
     images = join(sets)
-    classes, labels, weights = recipe.targets(splits, sets)
-    sampler = epochs_over(images, recipe.settings.batch_size, config.seed)
+    classes, labels, weights = plan.targets(splits, sets)
+    sampler = epochs_over(images, plan.settings.batch_size, config.seed)
     extras: dict[str, Column] = {"weights": weights}
     live = config.simtrans.graph_features == "live"
     graph = None
@@ -221,12 +219,12 @@ def _finetune(
         if not live:
             stores = [
                 embed(context, splits, config, role, simnet.backbone, "SimNet")
-                for role in recipe.roles
+                for role in plan.roles
             ]
             extras["simnet_features"] = JoinedFeatures(list(zip(stores, sets, strict=True)))
 
     spec = load_spec(start.path)
-    probe = _probe(context, splits, config, title, recipe) if is_delicate(config, spec) else None
+    probe = _probe(context, splits, config, title, plan) if is_delicate(config, spec) else None
 
     def build() -> Classification:
         head = ClassifierHead(spec.width, len(classes))
@@ -234,14 +232,14 @@ def _finetune(
             head = ClassifierHead.restore(load_head(probe.path)).train()
         classifier = Network(trainable_backbone(start.path, config.network), head)
         teacher = None if simnet is None else _teacher(simnet, live)
-        return Classification(classifier, recipe.settings, teacher, config.simtrans)
+        return Classification(classifier, plan.settings, teacher, config.simtrans)
 
     trained = training_stage(
         context,
         config,
         title,
         (
-            recipe.depends(splits),
+            plan.depends(splits),
             images.fingerprint,
             graph,
             *([probe.fingerprint] if probe else []),
@@ -250,14 +248,14 @@ def _finetune(
         keep="classifier",
         streams={"train": Stream(augmented(config, images, "train"), labels, sampler, extras)},
         samples={"train": [images]},
-        steps=steps_for(recipe.epochs, sampler),
+        steps=steps_for(plan.epochs, sampler),
         backbone=start,
     )
     return TrainedClassifier(trained, trained, classes)
 
 
 def _probe(
-    context: RunContext, splits: Splits, config: Config, title: str, recipe: Recipe
+    context: RunContext, splits: Splits, config: Config, title: str, plan: ClassifierPlan
 ) -> Artifact:
     """Train the head on frozen features first, so that fine-tuning starts from a good model.
 
@@ -267,8 +265,8 @@ def _probe(
     frozen = replace(config, finetune=False, epochs=None, train=TrainSettings(), features=features)
     frozen = fit_to_data(frozen, splits, "linear")
     assert frozen.epochs is not None
-    recipe = replace(recipe, settings=frozen.train, epochs=frozen.epochs)
-    return _fit_head(context, splits, frozen, f"{title} (head)", recipe).head
+    plan = replace(plan, settings=frozen.train, epochs=frozen.epochs)
+    return _fit_head(context, splits, frozen, f"{title} (head)", plan).head
 
 
 def _teacher(simnet: Trained, live: bool) -> Network[SimNetHead]:

@@ -85,6 +85,8 @@ def give_back(with_gpus, monkeypatch):
 
 
 def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back, tmp_path, caplog):
+    import ray
+
     notes = []
 
     def listen(event):
@@ -97,6 +99,8 @@ def test_a_group_starts_with_fewer_and_grows_at_a_checkpoint(workers, give_back,
     assert [text[:36] for text in warnings_in(caplog)] == [
         f"Training goes on with {count} of 2 workers" for count in (1, 2)
     ]
+    workers.close()  # A group that ends well gives its room back, or a next trial would wait.
+    assert {room["state"] for room in ray.util.placement_group_table().values()} == {"REMOVED"}
 
 
 def test_other_groups_save_and_free_their_room_when_one_is_lost(workers, tmp_path):
